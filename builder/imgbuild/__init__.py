@@ -1,0 +1,49 @@
+"""One recipe, one image that runs the same under Docker, enroot and Apptainer.
+
+The names in `__all__` are the Python interface; everything else is private. They are imported on first
+use, so that the command line starts quickly.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from imgbuild.building.build import build
+    from imgbuild.building.options import BuildOptions
+    from imgbuild.building.result import Built
+    from imgbuild.convert.outputs import Converted, Outputs, convert_image
+    from imgbuild.errors import Error
+    from imgbuild.plan import Plan
+    from imgbuild.recipe.resolve import Overrides, Recipe
+    from imgbuild.render.context import generate
+    from imgbuild.sources import open_source
+
+__all__ = [
+    "BuildOptions",
+    "Built",
+    "Converted",
+    "Error",
+    "Outputs",
+    "Overrides",
+    "Plan",
+    "Recipe",
+    "build",
+    "convert_image",
+    "generate",
+    "open_source",
+]
+
+_MODULES = (
+    *("errors", "plan", "recipe.resolve", "render.context", "sources", "convert.outputs"),
+    *("building.result", "building.options", "building.build"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:
+            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,60 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from imgbuild.errors import Error, bad_input
+
+
+def check_writable(path: Path) -> None:
+    """Refuse an output that could not be written, before the work that would fill it."""
+    if path.exists() and not path.is_file():
+        raise bad_input(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a plain file'}")
+    nearest = next(folder for folder in path.resolve().parents if folder.exists())
+    if not nearest.is_dir():
+        raise bad_input(f"cannot write {path}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise bad_input(f"cannot write {path}: you may not write to {nearest}")
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A name beside `path` to fill; it replaces `path` when the block ends without an error."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".imgbuild-{secrets.token_hex(6)}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replace(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file to write and read; it replaces `path` when the block ends without an error."""
+    try:
+        with staged(path) as partial:
+            descriptor, nameless = _create(partial, mode)
+            with os.fdopen(descriptor, "w+b") as file:
+                yield file
+                file.flush()
+                if nameless:
+                    # Any dir_fd makes Python call linkat, which follows the link in /proc; link() would not.
+                    os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _create(partial: Path, mode: int) -> tuple[int, bool]:
+    # A nameless file leaves nothing behind even after kill -9. NFS and macOS have none.
+    if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
+        with contextlib.suppress(OSError):
+            return os.open(partial.parent, os.O_TMPFILE | os.O_RDWR, mode), True
+    return os.open(partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode), False

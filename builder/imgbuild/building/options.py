@@ -1,0 +1,76 @@
+"""What a build is asked to do, and the names that follow from it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from imgbuild.convert.outputs import Outputs
+from imgbuild.errors import bad_input, suggest
+from imgbuild.oci.reference import TAG, TAG_RULE, Reference, parse_reference
+from imgbuild.plan import Plan
+from imgbuild.render.lower import HOST_SECRET
+
+FORMATS = ("sqsh", "sif")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    image: str | None = None
+    """The repository; `localhost/<name>` if there is none."""
+    tag_suffix: str = ""
+    engine: str = "auto"
+    bootstrap: bool = False
+    pull: bool = False
+    push: bool = False
+    formats: Sequence[str] = ()
+    output: Path = Path("out")
+    compression: str = "gzip"
+    keep_owners: bool = False
+    network: str | None = None
+    secrets: Sequence[str] = ()
+    no_cache: bool = False
+
+    def reference(self, plan: Plan) -> Reference:
+        repository = parse_reference(f"localhost/{plan.name}" if self.image is None else self.image)
+        if repository.tag or repository.digest:
+            advice = f"The tag is the variant's name. Write --image {repository.repository}, and use --tag-suffix."
+            raise bad_input(f'--image takes a repository without a tag, not "{self.image}"', advice=advice)
+        tag = plan.variant + self.tag_suffix
+        if not TAG.fullmatch(tag):
+            raise bad_input(f'with --tag-suffix the tag would be "{tag}", which is not valid', advice=TAG_RULE)
+        if self.push and repository.local:
+            advice = "Name one with --image, such as --image registry.example.org/team/app."
+            raise bad_input(f"{repository.repository} is not in a registry, so it cannot be pushed", advice=advice)
+        return replace(repository, tag=tag)
+
+    def outputs(self, plan: Plan) -> Outputs:
+        for name in self.formats:
+            if name not in FORMATS:
+                raise bad_input(f'unknown format "{name}"', advice=suggest(name, FORMATS, "Formats"))
+        stem = f"{plan.name}-{self.reference(plan).tag}"
+        sqsh, sif = (self.output / f"{stem}.{name}" if name in self.formats else None for name in FORMATS)
+        return Outputs(sqsh, sif, self.compression, self.keep_owners)
+
+    def read_secrets(self) -> dict[str, bytes]:
+        return dict(map(_secret, self.secrets))
+
+
+def _secret(text: str) -> tuple[str, bytes]:
+    fields = {key: value for key, _, value in (field.partition("=") for field in text.split(","))}
+    name, source = fields.get("id", ""), fields.get("src") or fields.get("source")
+    known = set(fields) <= {"id", "src", "source", "env", "type"}
+    if not known or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name == HOST_SECRET:
+        raise bad_input("--secret takes id=NAME,src=FILE or id=NAME,env=VARIABLE")
+    if source:
+        try:
+            return name, Path(source).expanduser().read_bytes()
+        except OSError as error:
+            raise bad_input(f"cannot read the secret {name} from {source}: {error.strerror}") from error
+    variable = fields.get("env") or name
+    if variable not in os.environ:
+        raise bad_input(f"cannot read the secret {name}: the variable {variable} is not set")
+    return name, os.fsencode(os.environ[variable])

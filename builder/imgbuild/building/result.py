@@ -1,0 +1,20 @@
+"""What a build or a push has made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Built:
+    variant: str
+    image: str | None = None
+    """None with Apptainer, which makes only a SIF."""
+    digest: str | None = None
+    """Of the manifest in the registry after a push; otherwise the image's ID."""
+    sqsh: Path | None = None
+    sif: Path | None = None
+    engine: str | None = None
+    pushed: bool = False
+    seconds: float = 0.0

@@ -1,0 +1,42 @@
+"""The two compressors of a squashfs. Both release the GIL, so threads use all cores."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import deflate
+import zstandard
+
+BLOCK = 1 << 17
+GZIP_LEVEL = 2
+ZSTD_LEVEL = 3
+_per_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    """Names the cache's folder, so it must change whenever the output does."""
+    squashfs_id: int
+    compress: Callable[[bytes], bytes]
+    decompress: Callable[[bytes], bytes]
+
+
+def _zstd(data: bytes) -> bytes:
+    if not hasattr(_per_thread, "zstd"):
+        _per_thread.zstd = zstandard.ZstdCompressor(ZSTD_LEVEL)
+    compressor: zstandard.ZstdCompressor = _per_thread.zstd
+    return compressor.compress(data)
+
+
+CODECS = {
+    "gzip": Codec(
+        f"gzip{GZIP_LEVEL}",
+        1,
+        lambda data: bytes(deflate.zlib_compress(data, GZIP_LEVEL)),
+        lambda data: bytes(deflate.zlib_decompress(data, BLOCK)),
+    ),
+    "zstd": Codec(f"zstd{ZSTD_LEVEL}", 6, _zstd, zstandard.decompress),
+}

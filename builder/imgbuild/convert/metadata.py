@@ -1,0 +1,121 @@
+"""The files through which enroot and Apptainer learn an image's config."""
+
+from __future__ import annotations
+
+import json
+import re
+import stat
+from pathlib import Path
+
+from imgbuild import shell
+from imgbuild.convert.blocks import Content
+from imgbuild.oci.image import Config, Runtime
+from imgbuild.oci.layer import Entry
+from imgbuild.oci.merge import Node, Tree
+
+SOURCE_LABEL = "imgbuild.source.digest"
+APPTAINER_ENV = "/.singularity.d/env/10-docker2singularity.sh"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Where the runtimes mount things. Without an overlay they cannot make these themselves.
+MOUNT_FOLDERS = {
+    **dict.fromkeys(["dev", "etc", "home", "proc", "root", "sys", "var"], 0o755),
+    **dict.fromkeys(["tmp", "var/tmp"], 0o1777),
+    **dict.fromkeys([".singularity.d", ".singularity.d/env", ".singularity.d/libs"], 0o755),
+}
+MOUNT_FILES = ("etc/hosts", "etc/resolv.conf", "etc/hostname", ".singularity.d/env/90-environment.sh")
+
+
+def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
+    runtime = config.runtime
+    files = {
+        **{path: "" for path in MOUNT_FILES if not tree.find(path.encode())},
+        "etc/environment": _enroot_environment(runtime),
+        "etc/fstab": "",
+        "etc/rc": _enroot_rc(config),
+        "etc/rc.local": "# /etc/rc reads this file. pyxis mounts its own over it, to skip the entrypoint.\n",
+        APPTAINER_ENV: apptainer_environment(runtime),
+        ".singularity.d/env/99-base.sh": (Path(__file__).parent / "scripts/99-base.sh").read_text(),
+        ".singularity.d/labels.json": json.dumps(labels(config), indent=2, sort_keys=True) + "\n",
+        ".singularity.d/runscript": runscript(runtime),
+    }
+    layer: list[tuple[Entry, Content | None]] = [
+        (Entry(path.encode(), stat.S_IFDIR, mode, mtime=time), None)
+        for path, mode in ({runtime.workdir.strip("/") or "tmp": 0o755} | MOUNT_FOLDERS).items()
+        if not tree.find(path.encode())
+    ]
+    for path, text in files.items():
+        data, mode = text.encode(), 0o755 if text.startswith("#!") else 0o644
+        layer.append((Entry(path.encode(), stat.S_IFREG, mode, mtime=time, size=len(data)), data))
+    tree.apply(layer)
+    if dev := tree.find(b"dev"):
+        _drop_devices(dev)
+
+
+def _drop_devices(folder: Node[Content]) -> None:
+    # Every runtime mounts over /dev, and `enroot create` fails for a user who cannot make device nodes.
+    children = folder.children or {}
+    for name in [name for name, node in children.items() if node.entry.kind in (stat.S_IFCHR, stat.S_IFBLK)]:
+        del children[name]
+
+
+def labels(config: Config) -> dict[str, str]:
+    return {**config.runtime.labels, SOURCE_LABEL: config.digest}
+
+
+def uncarried(runtime: Runtime) -> list[str]:
+    """Variables that neither runtime can set, because their names are no shell names."""
+    return [name for name in runtime.env if not shell.NAME.fullmatch(name)]
+
+
+def _variables(runtime: Runtime) -> dict[str, str]:
+    named = {name: value for name, value in runtime.env.items() if shell.NAME.fullmatch(name)}
+    return dict(sorted({"PATH": DEFAULT_PATH, **named}.items()))
+
+
+def runscript(runtime: Runtime) -> str:
+    return _script(["#!/bin/sh", *shell.runscript(_entrypoint(runtime), runtime.cmd, runtime.workdir)])
+
+
+def apptainer_environment(runtime: Runtime) -> str:
+    # HOME is the runtime's to choose, and UID and GID cannot be assigned in its shell.
+    exports = [shell.export(*pair) for pair in _variables(runtime).items() if pair[0] not in ("HOME", "UID", "GID")]
+    # imgbuild_exact tells 91-imgbuild.sh that these values need no repair.
+    return _script(["#!/bin/sh", *exports, "imgbuild_exact=yes"])
+
+
+def _entrypoint(runtime: Runtime) -> tuple[str, ...]:
+    return () if runtime.entrypoint == ("",) else runtime.entrypoint
+
+
+def _needs_rc(name: str, value: str) -> bool:
+    return "\n" in value or name.startswith("ENROOT_")
+
+
+def _enroot_environment(runtime: Runtime) -> str:
+    lines = []
+    for name, value in _variables(runtime).items():
+        if not _needs_rc(name, value):
+            # enroot expands ${NAME} from the host, and then strips wrapping quotes, twice.
+            text = value.replace("${", "$${IMGBUILD_NEVER_SET}{")
+            lines.append(f'{name}=""{text}""' if re.fullmatch(r"""["'].*["']\s*""", text) else f"{name}={text}")
+    return _script(lines)
+
+
+def _enroot_rc(config: Config) -> str:
+    runtime = config.runtime
+    entrypoint, workdir = _entrypoint(runtime), shell.quote(runtime.workdir or "/")
+    default = runtime.cmd or (() if entrypoint else ("/bin/sh",))
+    return _script(
+        [
+            f"# Converted by imgbuild from the image {config.digest}",
+            *(shell.export_default(*pair) for pair in _variables(runtime).items() if _needs_rc(*pair)),
+            f"cd {workdir} && unset OLDPWD || exit",
+            "[ ! -s /etc/rc.local ] || . /etc/rc.local",
+            f'[ "$#" -gt 0 ] || set -- {shell.join(default)}',
+            " ".join(["exec", *map(shell.quote, entrypoint), '"$@"']),
+        ]
+    )
+
+
+def _script(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)

@@ -1,0 +1,142 @@
+"""One image to a .sqsh, a SIF or both."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from imgbuild import atomic, cache
+from imgbuild.convert import layers, metadata
+from imgbuild.convert.blocks import Content, copy_range
+from imgbuild.convert.codec import CODECS, Codec
+from imgbuild.convert.sif import Sif
+from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
+from imgbuild.errors import bad_input, suggest
+from imgbuild.oci.image import Image
+from imgbuild.oci.merge import Tree
+from imgbuild.progress import SILENT, Progress
+
+REVISION = 1
+"""Raise this when the same image would convert to other bytes, so that older outputs are written again."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What to write, and how."""
+
+    sqsh: Path | None = None
+    sif: Path | None = None
+    compression: str = "gzip"
+    keep_owners: bool = False
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.sqsh, self.sif) if path]
+
+    def check(self) -> None:
+        """Refuse what cannot work, before any work starts."""
+        if self.compression not in CODECS:
+            raise bad_input(f'unknown compression "{self.compression}"', advice=suggest(self.compression, CODECS))
+        if len({path.resolve() for path in self.paths}) < len(self.paths):
+            raise bad_input(f"the .sqsh and the SIF cannot both be {self.sif}")
+        for path in self.paths:
+            atomic.check_writable(path)
+        _source_date()
+
+
+@dataclass(frozen=True)
+class Converted:
+    digest: str
+    """The ID of the image, which both files record."""
+    layers: int
+    compressed: int
+    """How many layers were not in the cache."""
+    written: bool
+    """False if the files were up to date."""
+
+
+def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -> Converted:
+    outputs.check()
+    epoch = _source_date()
+    time = image.config.created if epoch is None else epoch
+    settings = Settings(CODECS[outputs.compression], time, NONE_32 if epoch is None else epoch, outputs.keep_owners)
+    identity = f"{REVISION} {image.config.digest} {settings.codec.name} {epoch} {outputs.keep_owners}"
+    targets = {path: f"{identity} {path == outputs.sif}" for path in outputs.paths}
+    if all(_is_current(*target) for target in targets.items()):
+        progress.note(f"Up to date: {', '.join(map(str, targets))}")
+        return Converted(image.config.digest, len(image.layers), 0, written=False)
+
+    if names := metadata.uncarried(image.config.runtime):
+        progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")
+    with contextlib.ExitStack() as stack:
+        tree, compressed = _merge(image, settings.codec, stack, progress)
+        metadata.add_metadata(tree, image.config, time)
+        _write(tree, outputs, settings, Sif(image.config, time, identity), progress)
+    for path, made_from in targets.items():
+        with atomic.replace(_stamp_path(path), 0o600) as stamp:
+            stamp.write(_stamp(path, made_from))
+    return Converted(image.config.digest, len(image.layers), compressed, written=True)
+
+
+def _merge(image: Image, codec: Codec, stack: contextlib.ExitStack, progress: Progress) -> tuple[Tree[Content], int]:
+    """The image's tree, and how many layers had to be compressed for it."""
+    distinct = {layer.diff_id: layer for layer in image.layers}
+    packs = {diff_id: found for diff_id, layer in distinct.items() if (found := layers.cached(layer, codec, stack))}
+    if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
+        sizes = [layer.size or 0 for layer in new]
+        title = f"Compressing {len(new)} of {len(image.layers)} layers"
+        with progress.task(title, sum(sizes) if all(sizes) else None) as task:
+            packs |= {layer.diff_id: layers.compress(layer, codec, stack, task.advance) for layer in new}
+    tree: Tree[Content] = Tree(progress.warn)
+    for packed in (packs[layer.diff_id] for layer in image.layers):
+        tree.apply([(entry, place and (packed, *place)) for entry, place in packed.entries])
+    return tree, len(new)
+
+
+def _write(tree: Tree[Content], outputs: Outputs, settings: Settings, sif: Sif, progress: Progress) -> None:
+    # Neither file replaces its predecessor until both are whole.
+    with (
+        progress.task(f"Writing {' and '.join(map(str, outputs.paths))}") as task,
+        contextlib.ExitStack() as stack,
+    ):
+        sqsh, size = None, 0
+        if outputs.sqsh:
+            sqsh = stack.enter_context(atomic.replace(outputs.sqsh))
+            size = write_squashfs(tree.root, sqsh, settings, task.advance)
+            sqsh.flush()
+        if outputs.sif:
+            file = stack.enter_context(atomic.replace(outputs.sif, 0o777))
+            file.seek(sif.partition_at)
+            if sqsh:
+                copy_range(sqsh, 0, size, file, task.advance)
+            else:
+                size = write_squashfs(tree.root, file, settings, task.advance)
+            file.seek(0)
+            file.write(sif.head(size))
+
+
+def _source_date() -> int | None:
+    text = os.environ.get("SOURCE_DATE_EPOCH")
+    if text and not (text.isascii() and text.isdigit() and int(text) <= NONE_32):
+        raise bad_input(f'SOURCE_DATE_EPOCH is "{text}", not a number of seconds since 1970')
+    return int(text) if text else None
+
+
+def _stamp_path(output: Path) -> Path:
+    return cache.folder("outputs") / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()
+
+
+def _stamp(output: Path, made_from: str) -> bytes:
+    status = output.stat()
+    return f"{made_from} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+
+
+def _is_current(output: Path, made_from: str) -> bool:
+    """Whether we wrote this file from the same image, and nothing has touched it since."""
+    try:
+        return _stamp_path(output).read_bytes() == _stamp(output, made_from)
+    except OSError:
+        return False

@@ -1,0 +1,256 @@
+"""Writes a squashfs 4.0 filesystem. All numbers are little-endian, and the parts follow in this order:
+
+    superblock        96 bytes
+    data              data and fragment blocks (blocks.py)
+    inode table       metadata; a folder's inode comes after those of all that it holds
+    directory table   metadata; runs of up to 256 names whose inodes share a metadata block
+    fragment table    metadata, then the position of each of its blocks
+    id table          the same, for user and group ids
+    xattr table       metadata with the pairs, metadata with the sets, then a header and positions
+    padding           to a multiple of 4096, which loop devices need
+
+Metadata is a stream cut into 8 KiB blocks, each compressed alone behind a 16-bit length. A reference into it
+is the position of a block in its table, and an offset in that block once decompressed.
+"""
+
+from __future__ import annotations
+
+import stat
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from imgbuild.convert.blocks import Content, Layout, write_blocks
+from imgbuild.convert.codec import BLOCK, Codec
+from imgbuild.errors import Error
+from imgbuild.oci.merge import Node
+
+MAGIC = b"hsqs"
+METADATA_BLOCK = 8192
+METADATA_UNCOMPRESSED = 0x8000
+PADDING = 4096
+NONE_32 = 0xFFFFFFFF
+NONE_64 = 0xFFFFFFFFFFFFFFFF
+NO_XATTRS = 0x0200
+MAX_NAMES_IN_RUN = 256
+MAX_IDS = 0xFFFF
+TYPES = {stat.S_IFDIR: 1, stat.S_IFREG: 2, stat.S_IFLNK: 3, stat.S_IFBLK: 4, stat.S_IFCHR: 5, stat.S_IFIFO: 6}
+EXTENDED = 7
+"""Added to a type for the longer inode, which has room for xattrs, link counts and 64-bit sizes."""
+XATTR_PREFIXES = (b"user.", b"trusted.", b"security.")
+BUILDER_XATTRS = (b"trusted.overlay.", b"user.overlay.", b"user.fuseoverlayfs.", b"security.selinux")
+
+SUPERBLOCK = struct.Struct("<4sIIIIHHHHHHQQQQQQQQ")
+INODE = struct.Struct("<HHHHII")  # type, mode, uid index, gid index, mtime, number
+FOLDER = struct.Struct("<IIHHI")  # listing's block, links, size, listing's offset, parent
+LONG_FOLDER = struct.Struct("<IIIIHHI")  # links, size, block, parent, index count, offset, xattrs
+FOLDER_INDEX = struct.Struct("<III")  # offset in the listing, block, length of the name - 1
+FILE = struct.Struct("<IIII")  # start, fragment, offset in it, size
+LONG_FILE = struct.Struct("<QQQIIII")  # start, size, bytes in holes, links, fragment, offset, xattrs
+RUN = struct.Struct("<III")  # names - 1, inodes' block, first inode number
+NAME = struct.Struct("<HhHH")  # inode's offset, its number from the run's, type, length - 1
+FRAGMENT = struct.Struct("<QII")  # start, size word, unused
+XATTR_SET = struct.Struct("<QII")  # reference to the pairs, count, size
+
+
+@dataclass(frozen=True)
+class Settings:
+    codec: Codec
+    time: int
+    """The filesystem's own time."""
+    latest: int = NONE_32
+    """Files that are newer get this time."""
+    keep_owners: bool = False
+
+
+class _Metadata:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self.done = bytearray()
+        self.open = bytearray()
+        self.starts: list[int] = []
+
+    def reference(self) -> int:
+        return len(self.done) << 16 | len(self.open)
+
+    def write(self, data: bytes) -> None:
+        self.open += data
+        while len(self.open) >= METADATA_BLOCK:
+            self._close_block()
+
+    def finish(self) -> bytearray:
+        if self.open:
+            self._close_block()
+        return self.done
+
+    def _close_block(self) -> None:
+        block = bytes(self.open[:METADATA_BLOCK])
+        del self.open[:METADATA_BLOCK]
+        packed = self._codec.compress(block)
+        self.starts.append(len(self.done))
+        if len(packed) < len(block):
+            self.done += struct.pack("<H", len(packed)) + packed
+        else:
+            self.done += struct.pack("<H", len(block) | METADATA_UNCOMPRESSED) + block
+
+
+class _Tables:
+    def __init__(self, root: Node[Content], settings: Settings) -> None:
+        self.settings = settings
+        self.inodes = _Metadata(settings.codec)
+        self.listings = _Metadata(settings.codec)
+        self.xattr_pairs = _Metadata(settings.codec)
+        self.xattr_sets: dict[tuple[tuple[bytes, bytes], ...], tuple[int, bytes]] = {}
+        self.ids = {0: 0}
+        self.references: dict[Node[Content], int] = {}
+        self.numbers = {root: 1}
+        self.more_links: dict[Node[Content], int] = {}
+        self.folders: list[tuple[Node[Content], list[tuple[bytes, Node[Content]]], Node[Content] | None]] = []
+        pending: list[tuple[Node[Content], Node[Content] | None]] = [(root, None)]
+        while pending:
+            folder, parent = pending.pop()
+            children = sorted((folder.children or {}).items())
+            self.folders.append((folder, children, parent))
+            for _, node in children:
+                if node in self.numbers:
+                    self.more_links[node] = self.more_links.get(node, 0) + 1
+                    continue
+                self.numbers[node] = len(self.numbers) + 1
+                if node.children is not None:
+                    pending.append((node, folder))
+
+    def write_tree(self, layout: Layout) -> None:
+        for folder, children, parent in reversed(self.folders):
+            for _, node in children:
+                if node not in self.references:
+                    self._write_leaf(node, layout)
+            self._write_folder(folder, children, self.numbers[parent] if parent else len(self.numbers) + 1)
+
+    def _write_inode(self, node: Node[Content], extended: bool, body: bytes) -> None:
+        entry, settings = node.entry, self.settings
+        uid, gid = (self._id(entry.uid), self._id(entry.gid)) if settings.keep_owners else (0, 0)
+        mtime = min(max(entry.mtime, 0), settings.latest)
+        kind = TYPES[entry.kind] + EXTENDED * extended
+        self.references[node] = self.inodes.reference()
+        self.inodes.write(INODE.pack(kind, entry.mode, uid, gid, mtime, self.numbers[node]) + body)
+
+    def _write_leaf(self, node: Node[Content], layout: Layout) -> None:
+        entry = node.entry
+        links = 1 + self.more_links.get(node, 0)
+        xattrs = self._xattrs(entry.xattrs) if entry.xattrs else NONE_32
+        extended = xattrs != NONE_32
+        if entry.kind == stat.S_IFREG:
+            fragment, offset = layout.tails.get(node, (NONE_32, 0))
+            start, words, holes = 0, b"", 0
+            if run := layout.blocks.get(node):
+                start, holes = run.start, run.words.count(0) * BLOCK
+                words = struct.pack(f"<{len(run.words)}I", *run.words)
+            extended = extended or links > 1 or holes > 0 or max(start, entry.size) > NONE_32
+            if extended:
+                body = LONG_FILE.pack(
+                    start, entry.size, min(holes, max(entry.size - 1, 0)), links, fragment, offset, xattrs
+                )
+            else:
+                body = FILE.pack(start, fragment, offset, entry.size)
+            self._write_inode(node, extended, body + words)
+            return
+        body = struct.pack("<I", links)
+        if entry.kind == stat.S_IFLNK:
+            body += struct.pack("<I", len(entry.target)) + entry.target
+        elif entry.kind != stat.S_IFIFO:
+            major, minor = entry.device
+            body += struct.pack("<I", (major & 0xFFF) << 8 | minor & 0xFF | (minor & 0xFFF00) << 12)
+        self._write_inode(node, extended, body + struct.pack("<I", xattrs) * extended)
+
+    def _write_folder(self, folder: Node[Content], children: list[tuple[bytes, Node[Content]]], parent: int) -> None:
+        block, offset = len(self.listings.done), len(self.listings.open)
+        size = indexed = position = 0
+        index: list[bytes] = []
+        while position < len(children):
+            first_name, first = children[position]
+            # One index entry for each metadata block lets a look-up skip to the right one.
+            if size - indexed >= METADATA_BLOCK and len(index) < 0xFFFF:
+                index.append(FOLDER_INDEX.pack(size, len(self.listings.done), len(first_name) - 1) + first_name)
+                indexed = size
+            inode_block, number, names = self.references[first] >> 16, self.numbers[first], []
+            for name, node in children[position : position + MAX_NAMES_IN_RUN]:
+                reference, distance = self.references[node], self.numbers[node] - number
+                if reference >> 16 != inode_block or not -0x8000 <= distance < 0x8000:
+                    break
+                names.append(NAME.pack(reference & 0xFFFF, distance, TYPES[node.entry.kind], len(name) - 1) + name)
+            run = RUN.pack(len(names) - 1, inode_block, number) + b"".join(names)
+            self.listings.write(run)
+            size += len(run)
+            position += len(names)
+        size += 3  # The kernel makes up "." and "..", and counts these bytes for them.
+        links = 2 + sum(node.children is not None for _, node in children)
+        xattrs = self._xattrs(folder.entry.xattrs)
+        if index or size > 0xFFFF or xattrs != NONE_32:
+            body = LONG_FOLDER.pack(links, size, block, parent, len(index), offset, xattrs)
+            self._write_inode(folder, True, body + b"".join(index))
+        else:
+            self._write_inode(folder, False, FOLDER.pack(block, links, size, offset, parent))
+
+    def _id(self, number: int) -> int:
+        if number not in self.ids and (len(self.ids) == MAX_IDS or not 0 <= number <= NONE_32):
+            raise Error(f"a squashfs cannot hold the owner {number}: it takes {MAX_IDS:,} ids of 32 bits")
+        return self.ids.setdefault(number, len(self.ids))
+
+    def _xattrs(self, given: tuple[tuple[bytes, bytes], ...]) -> int:
+        kept = (pair for pair in given if pair[0].startswith(XATTR_PREFIXES) and len(pair[0]) <= 255)
+        pairs = tuple(sorted(pair for pair in kept if not pair[0].startswith(BUILDER_XATTRS)))
+        if not pairs:
+            return NONE_32
+        if pairs not in self.xattr_sets:
+            reference = self.xattr_pairs.reference()
+            for key, value in pairs:
+                prefix, dot, name = key.partition(b".")
+                head = struct.pack("<HH", XATTR_PREFIXES.index(prefix + dot), len(name))
+                self.xattr_pairs.write(head + name + struct.pack("<I", len(value)) + value)
+            size = sum(len(key) + 1 + len(value) for key, value in pairs)
+            self.xattr_sets[pairs] = len(self.xattr_sets), XATTR_SET.pack(reference, len(pairs), size)
+        return self.xattr_sets[pairs][0]
+
+
+def write_squashfs(root: Node[Content], out: BinaryIO, settings: Settings, advance: Callable[[int], None]) -> int:
+    """Write the filesystem where `out` stands, and return its size."""
+    base = out.tell()
+    out.write(bytes(SUPERBLOCK.size))
+    tables = _Tables(root, settings)
+    layout = write_blocks(tables.numbers, out, base, settings.codec, advance)
+    tables.write_tree(layout)
+
+    def append(data: bytes | bytearray) -> int:
+        start = out.tell() - base
+        out.write(data)
+        return start
+
+    def append_table(data: bytes, header: bytes = b"") -> int:
+        table = _Metadata(settings.codec)
+        table.write(data)
+        start = append(table.finish())
+        return append(header + b"".join(struct.pack("<Q", start + block) for block in table.starts))
+
+    inodes_at = append(tables.inodes.finish())
+    listings_at = append(tables.listings.finish())
+    fragments_at = append_table(b"".join(FRAGMENT.pack(run.start, run.words[0], 0) for run in layout.fragments))
+    ids_at = append_table(struct.pack(f"<{len(tables.ids)}I", *tables.ids))
+    xattrs_at = NONE_64
+    if tables.xattr_sets:
+        header = struct.pack("<QII", append(tables.xattr_pairs.finish()), len(tables.xattr_sets), 0)
+        xattrs_at = append_table(b"".join(record for _, record in tables.xattr_sets.values()), header)
+    used = out.tell() - base
+    size = used + out.write(bytes(-used % PADDING))
+
+    out.seek(base)
+    out.write(
+        SUPERBLOCK.pack(
+            *(MAGIC, len(tables.numbers), min(settings.time, NONE_32), BLOCK, len(layout.fragments)),
+            *(settings.codec.squashfs_id, BLOCK.bit_length() - 1, 0 if tables.xattr_sets else NO_XATTRS),
+            *(len(tables.ids), 4, 0, tables.references[root], used),
+            *(ids_at, xattrs_at, inodes_at, listings_at, fragments_at, NONE_64),
+        )
+    )
+    out.seek(base + size)
+    return size

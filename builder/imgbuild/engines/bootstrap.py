@@ -1,0 +1,140 @@
+"""Debian and Ubuntu bases made with mmdebstrap from the distribution's signed archive, with no registry."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from imgbuild import atomic, cache, process
+from imgbuild.engines.host import HostSettings
+from imgbuild.errors import Error
+from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
+from imgbuild.oci.reference import Reference
+from imgbuild.progress import Task
+
+LABEL = "imgbuild.base.bootstrapped"
+RELEASES = {
+    "debian": {"11": "bullseye", "12": "bookworm", "13": "trixie", "14": "forky", "latest": "trixie"},
+    "ubuntu": {"20.04": "focal", "22.04": "jammy", "24.04": "noble", "26.04": "resolute"},
+}
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SLIM = (
+    *(f"path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
+    "path-include=/usr/share/doc/*/copyright",
+    # update-alternatives fails without the folders that its manual pages would go to.
+    "path-include=/usr/share/man/man[1-9]",
+)
+# mmdebstrap copies the first two from the host. The last keeps packages from starting services in a build.
+OWN_FILES = {
+    "./etc/hostname": (b"localhost\n", 0o644),
+    "./etc/resolv.conf": (b"", 0o644),
+    "./usr/sbin/policy-rc.d": (b"#!/bin/sh\nexit 101\n", 0o755),
+}
+USE_MIRROR = 'cd "$1/etc/apt" && cp sources.list sources.own && sed -i -E "$IMGBUILD_MIRRORS" sources.list'
+FORGET_MIRROR = 'cd "$1/etc/apt" && mv sources.own sources.list'
+
+
+@dataclass(frozen=True)
+class Distribution:
+    name: str
+    release: str
+    slim: bool
+    platform: Platform
+
+    @property
+    def reference(self) -> Reference:
+        foreign = "" if self.platform == native() else f"-{self.platform.architecture}"
+        return Reference(
+            "localhost", f"imgbuild-bootstrap/{self.name}", f"{self.release}{'-slim' * self.slim}{foreign}"
+        )
+
+    @property
+    def archive(self) -> Path:
+        name = f"{self.name}-{self.release}{'-slim' * self.slim}-{self.platform.architecture}.tar"
+        return cache.folder("bases") / name
+
+
+def distribution_of(base: Reference, platform: Platform) -> Distribution | None:
+    """What to bootstrap in place of a base. One that is pinned by digest or date has no stand-in."""
+    name = base.path.rpartition("/")[2]
+    releases = RELEASES.get(name, {})
+    version = base.version.removesuffix("-slim")
+    release = releases.get(version, version)
+    if release not in releases.values():
+        return None
+    return Distribution(name, release, base.version.endswith("-slim"), platform)
+
+
+def require_mmdebstrap() -> None:
+    process.require("mmdebstrap", "--bootstrap", "On Debian and Ubuntu: apt-get install mmdebstrap")
+
+
+def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> None:
+    """Write the distribution's `archive`, which every engine can load."""
+    require_mmdebstrap()
+    options = ["--variant=minbase", f"--architectures={DEBIAN_NAMES[distribution.platform.architecture]}"]
+    options += ["--components=main,universe"] if distribution.name == "ubuntu" else []
+    options += [f"--dpkgopt={rule}" for rule in SLIM] if distribution.slim else []
+    options += [f"--setup-hook={USE_MIRROR}", f"--customize-hook={FORGET_MIRROR}"] if host.mirrors else []
+    # mmdebstrap reads none of the host's apt settings, and would write its own into the image.
+    variables = {f"{scheme}_proxy": host.apt_proxies.get(f"Acquire::{scheme}::Proxy") for scheme in ("http", "https")}
+    env = {
+        **host.variables,
+        **{k: v for k, v in variables.items() if v},
+        "IMGBUILD_MIRRORS": host.mirror_edits,
+    }
+    with cache.scratch() as scratch:
+        argv = ["mmdebstrap", *options, distribution.release, str(scratch / "root.tar")]
+        made = process.follow(argv, task.output, env=env)
+        if made.status:
+            unsigned = re.search(r"NO_PUBKEY|not signed|keyring", made.output)
+            raise Error(
+                f"mmdebstrap cannot make {distribution.name} {distribution.release}",
+                details=made.tail,
+                advice=f"It needs a current {distribution.name} archive keyring and distro-info-data." * bool(unsigned),
+            )
+        _clean(scratch / "root.tar", scratch / "layer.tar")
+        _wrap(scratch / "layer.tar", distribution)
+
+
+def _clean(source: Path, target: Path) -> None:
+    with tarfile.open(source) as root, tarfile.open(target, "w") as layer:
+        for member in root:
+            if member.name not in OWN_FILES and not member.name.startswith("./dev/"):
+                layer.addfile(member, root.extractfile(member) if member.isreg() else None)
+        for name, (content, mode) in OWN_FILES.items():
+            _add(layer, name, content, mode)
+
+
+def _wrap(layer: Path, distribution: Distribution) -> None:
+    with layer.open("rb") as stream:
+        diff_id = hashlib.file_digest(stream, "sha256").hexdigest()
+    created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    label = f"{distribution.name} {distribution.release}"
+    config = {
+        "architecture": distribution.platform.architecture,
+        "os": "linux",
+        "created": created,
+        "config": {"Env": [f"PATH={PATH}"], "Cmd": ["bash"], "Labels": {LABEL: label}},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{diff_id}"]},
+        "history": [{"created": created, "created_by": f"mmdebstrap {label}"}],
+    }
+    data = json.dumps(config).encode()
+    name = f"{hashlib.sha256(data).hexdigest()}.json"
+    manifest = [{"Config": name, "RepoTags": [str(distribution.reference)], "Layers": [f"{diff_id}.tar"]}]
+    with atomic.replace(distribution.archive) as file, tarfile.open(fileobj=file, mode="w") as archive:
+        _add(archive, "manifest.json", json.dumps(manifest).encode(), 0o644)
+        _add(archive, name, data, 0o644)
+        archive.add(layer, f"{diff_id}.tar")
+
+
+def _add(archive: tarfile.TarFile, name: str, content: bytes, mode: int) -> None:
+    member = tarfile.TarInfo(name)
+    member.size, member.mode = len(content), mode
+    archive.addfile(member, io.BytesIO(content))

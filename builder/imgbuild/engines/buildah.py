@@ -1,0 +1,146 @@
+"""buildah and podman: no daemon, one store, and nearly one command line."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from imgbuild import cache, process
+from imgbuild.engines.protocol import Job, Unusable, inspected_config, platform_option
+from imgbuild.errors import Error
+from imgbuild.oci.image import Config, config_from
+from imgbuild.oci.platform import Platform
+from imgbuild.oci.reference import Reference, is_loopback
+from imgbuild.progress import Task
+
+RESULTS = "/run/imgbuild-results"
+# Failing on purpose spares the builder from committing a layer that nobody wants.
+RECORD = f'"$@" >{RESULTS}/stdout 2>{RESULTS}/stderr; echo "$?" >{RESULTS}/status; exit 1'
+
+
+class Buildah:
+    def __init__(self, program: str, network: str | None = None) -> None:
+        if not shutil.which(program):
+            raise Unusable("it is not installed")
+        self.name = program
+        # Both refuse to work when DOCKER_CONFIG names a folder without a config.json.
+        has_config = os.access(Path(os.environ.get("DOCKER_CONFIG", ""), "config.json"), os.R_OK)
+        self._variables = {} if has_config else {"DOCKER_CONFIG": None}
+        info = self._call("info")
+        if info.status:
+            raise Unusable(info.complaint)
+        version = re.search(r"\d[\d.]+", self._call("--version").text)
+        self.description = f"{program} {version[0] if version else ''}"
+        self._copies_every_step = re.search(r'(?i)GraphDriverName"?: "?vfs', info.text) is not None
+        self._network = network
+        self._options: list[str] | None = None
+        self._note = ""
+
+    def _call(self, *words: str) -> process.Result:
+        return process.run([self.name, *words], env=self._variables)
+
+    def adjust_to(self, base: str) -> str:
+        if self._options is None:
+            self._options, self._note = self._first_that_works(base)
+            if self._copies_every_step:
+                self._note += " Its vfs storage copies the whole image at every step; overlay is far quicker."
+        return self._note.strip()
+
+    def _first_that_works(self, base: str) -> tuple[list[str], str]:
+        ways = [(["--network", self._network] if self._network else [], "")]
+        if not self._network:
+            ways.append((["--network", "host"], "It cannot make a network, so steps use the host's."))
+        # A chroot always has the host's network.
+        if self._network in (None, "host") and "BUILDAH_ISOLATION" not in os.environ:
+            ways.append((["--isolation", "chroot"], "It cannot start containers, so steps run in a chroot."))
+        failure = process.Result(1)
+        for options, note in ways:
+            ran, failure = self._attempt(base, ["/bin/sh", "-c", ":"], options)
+            if ran:
+                return options, note
+        raise Error(
+            f"{self.name} cannot run /bin/sh in {base}",
+            details=failure.tail,
+            advice="The base needs a shell; another processor's needs qemu-user-static; a user who is not root\n"
+            "needs uidmap, and a range in /etc/subuid and /etc/subgid.",
+        )
+
+    def _build_command(self, options: Sequence[str]) -> list[str]:
+        # Only Docker's format has HEALTHCHECK, and enroot cannot import the other from every registry.
+        return [self.name, "build", "--format", "docker", "--pull=never", "--force-rm", *options]
+
+    def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
+        argv = self._build_command(["--layers", *(self._options or []), *job.options(), str(job.folder)])
+        return process.follow(argv, on_line, log=job.log, env=self._variables)
+
+    def run(self, image: str, argv: Sequence[str]) -> process.Result:
+        ran, result = self._attempt(image, argv, self._options or [])
+        if not ran:
+            raise Error(f"{self.name} cannot run a command in {image}", details=result.tail)
+        return result
+
+    def _attempt(self, image: str, argv: Sequence[str], options: Sequence[str]) -> tuple[bool, process.Result]:
+        """Run a command as a build step, which unlike `podman run` works wherever building does."""
+        with cache.scratch() as scratch:
+            results, context = scratch / "results", scratch / "context"
+            context.mkdir()
+            results.mkdir()
+            results.chmod(0o777)
+            command = json.dumps(["/bin/sh", "-c", RECORD, "sh", *argv])
+            (context / "Dockerfile").write_text(f"FROM {image}\nRUN {command}\n")
+            words = [*options, "--layers=false", "--volume", f"{results}:{RESULTS}:z", str(context)]
+            built = process.run(self._build_command(words), env=self._variables)
+            if not (results / "status").exists():
+                return False, built
+            stdout, stderr, status = ((results / name).read_bytes() for name in ("stdout", "stderr", "status"))
+            return True, process.Result(int(status), stdout, stderr)
+
+    def config(self, image: str) -> Config | None:
+        found = self._call("inspect", "--type", "image", image)
+        if found.status:
+            return None
+        document = json.loads(found.stdout)
+        if self.name == "podman":
+            return inspected_config(document[0])
+        return config_from(json.loads(document["Config"]), f"sha256:{document['FromImageID']}")
+
+    def pull(self, reference: Reference, platform: Platform, task: Task) -> process.Result:
+        always = ["--policy", "always"] if self.name == "buildah" else []
+        argv = [
+            self.name,
+            "pull",
+            *always,
+            *platform_option(platform),
+            *_transport(reference),
+            str(reference),
+        ]
+        return process.follow(argv, task.output, env=self._variables)
+
+    def load(self, archive: Path) -> None:
+        self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
+
+    def save(self, image: str, archive: Path) -> None:
+        self._call("push", "--quiet", image, f"docker-archive:{archive}").checked(f"{self.name} cannot save {image}")
+
+    def tag(self, image: str, reference: Reference) -> None:
+        self._call("tag", image, str(reference)).checked(f"{self.name} cannot tag {reference}")
+
+    def untag(self, reference: Reference) -> None:
+        self._call("rmi", str(reference))
+
+    def push(self, reference: Reference, task: Task) -> str:
+        with cache.scratch() as scratch:
+            options = ["--format", "v2s2", "--digestfile", str(scratch / "digest"), *_transport(reference)]
+            argv = [self.name, "push", *options, str(reference), f"docker://{reference}"]
+            pushed = process.follow(argv, task.output, env=self._variables)
+            if pushed.status:
+                raise Error(f"cannot push {reference}: {pushed.complaint.removeprefix('Error: ')}")
+            return (scratch / "digest").read_text().strip()
+
+
+def _transport(reference: Reference) -> list[str]:
+    return ["--tls-verify=false"] if is_loopback(reference.host) else []

@@ -1,0 +1,45 @@
+"""Picking an engine that works on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from imgbuild.engines.apptainer import Apptainer
+from imgbuild.engines.buildah import Buildah
+from imgbuild.engines.protocol import Engine, Unusable
+from imgbuild.errors import Error, bad_input, suggest
+
+STORES = ("docker", "podman", "buildah")
+ENGINES = (*STORES, "apptainer")
+"""In the order that `auto` tries them."""
+
+
+def candidates(name: str, among: Sequence[str] = ENGINES) -> Sequence[str]:
+    if name != "auto" and name not in among:
+        raise bad_input(f'unknown engine "{name}"', advice=suggest(name, ["auto", *among], "Engines"))
+    return among if name == "auto" else [name]
+
+
+def working(names: Sequence[str], network: str | None = None, *, building: bool = True) -> Iterator[Engine]:
+    """Each engine that works, started only when it is asked for. Fails, with the reasons, if none does."""
+    reasons = []
+    for name in names:
+        try:
+            engine = _start(name, network, building)
+        except Unusable as reason:
+            reasons.append(f"{name}: {reason}")
+        else:
+            yield engine
+    if len(reasons) == len(names) == 1:
+        raise Error(f"cannot use {reasons[0]}")
+    if len(reasons) == len(names):
+        details = "\n".join(f"  {reason}" for reason in reasons)
+        raise Error("no engine works on this machine", details=details, advice="buildah needs no daemon and no root.")
+
+
+def _start(name: str, network: str | None, building: bool) -> Engine:
+    if name == "docker":
+        from imgbuild.engines.docker import Docker
+
+        return Docker(network, building=building)
+    return Apptainer() if name == "apptainer" else Buildah(name, network)

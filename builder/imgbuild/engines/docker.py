@@ -1,0 +1,141 @@
+"""Docker: BuildKit through the command line, since the library has none, and the library for the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import docker
+import docker.errors
+
+from imgbuild import process, web
+from imgbuild.engines.protocol import Job, Unusable, inspected_config, platform_option
+from imgbuild.errors import Error
+from imgbuild.oci.image import Config
+from imgbuild.oci.platform import Platform
+from imgbuild.oci.reference import Reference
+from imgbuild.progress import Task
+
+FIRST_CLIENT_THAT_NEEDS_BUILDX = 23
+PING_SECONDS = 10
+REQUEST_SECONDS = 600
+# Attestations carry the time of the build, so the same build would get another ID.
+BUILD_VARIABLES = {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1", "DOCKER_CLI_HINTS": "false"}
+
+
+class Docker:
+    name = "docker"
+
+    def __init__(self, network: str | None = None, *, building: bool = True) -> None:
+        clients = _clients()
+        if not clients:
+            raise Unusable("it is not installed")
+        self._cli = clients[0]
+        host = os.environ.get("DOCKER_HOST") or self._current_endpoint()
+        try:
+            self._api = docker.from_env(timeout=PING_SECONDS, environment={**os.environ, "DOCKER_HOST": host}).api
+            self._api.timeout = REQUEST_SECONDS
+            self.description = f"Docker {self._api.version()['Version']}"
+            bridged = any(found["Name"] == "bridge" for found in self._api.networks())
+        except (docker.errors.DockerException, *web.FAILURES) as error:
+            raise Unusable(f"no daemon answers at {host}: {web.reason(error)}") from error
+        if building:
+            self._cli = next((client for client in clients if _has_buildkit(client)), "")
+            if not self._cli:
+                raise Unusable("its client cannot use BuildKit; install the buildx plugin")
+        self._network = network or (None if bridged else "host")
+        self._note = "" if network or bridged else "The daemon has no bridge, so steps use the host's network."
+
+    def _current_endpoint(self) -> str:
+        found = process.run([self._cli, "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"])
+        return found.text if found.status == 0 and found.text else "unix:///var/run/docker.sock"
+
+    def adjust_to(self, base: str) -> str:
+        return self._note
+
+    def _network_option(self) -> list[str]:
+        return ["--network", self._network] if self._network else []
+
+    def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
+        argv = [
+            self._cli,
+            "build",
+            "--progress",
+            "plain",
+            *self._network_option(),
+            *job.options(),
+            str(job.folder),
+        ]
+        return process.follow(argv, on_line, log=job.log, env=BUILD_VARIABLES)
+
+    def run(self, image: str, argv: Sequence[str]) -> process.Result:
+        name = f"imgbuild-{os.urandom(6).hex()}"
+        options = ["--rm", "--name", name, "--pull=never", "--no-healthcheck", *self._network_option()]
+        try:
+            return process.run([self._cli, "run", *options, "--entrypoint", argv[0], image, *argv[1:]])
+        except KeyboardInterrupt:
+            process.run([self._cli, "rm", "--force", name])
+            raise
+
+    def config(self, image: str) -> Config | None:
+        with _reporting(f"inspect {image}"), contextlib.suppress(docker.errors.NotFound):
+            return inspected_config(self._api.inspect_image(image))  # type: ignore[no-untyped-call]
+        return None
+
+    def pull(self, reference: Reference, platform: Platform, task: Task) -> process.Result:
+        return process.follow([self._cli, "pull", *platform_option(platform), str(reference)], task.output)
+
+    def load(self, archive: Path) -> None:
+        process.run([self._cli, "load", "--input", str(archive)]).checked(f"Docker cannot load {archive}")
+
+    def save(self, image: str, archive: Path) -> None:
+        process.run([self._cli, "save", "--output", str(archive), image]).checked(f"Docker cannot save {image}")
+
+    def tag(self, image: str, reference: Reference) -> None:
+        with _reporting(f"tag {reference}"):
+            self._api.tag(image, reference.repository, reference.tag, force=True)
+
+    def untag(self, reference: Reference) -> None:
+        with _reporting(f"remove the tag {reference}"), contextlib.suppress(docker.errors.NotFound):
+            self._api.remove_image(str(reference), noprune=True)
+
+    def push(self, reference: Reference, task: Task) -> str:
+        digest, sent = "", dict[str, int]()
+        with _reporting(f"push {reference}"):
+            for event in self._api.push(reference.repository, reference.tag, stream=True, decode=True):
+                # The request succeeds even when the push does not.
+                if failure := event.get("error") or event.get("errorDetail", {}).get("message"):
+                    raise Error(f"cannot push {reference}: {failure}")
+                if event.get("status") == "Pushing":
+                    done = event.get("progressDetail", {}).get("current", 0)
+                    task.advance(max(done - sent.get(event["id"], 0), 0))
+                    sent[event["id"]] = done
+                elif stated := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
+                    digest = stated[1]
+        if not digest:
+            raise Error(f"cannot push {reference}: the daemon stopped before it had sent the manifest")
+        return digest
+
+
+def _clients() -> list[str]:
+    """Every `docker` on PATH. A newer client without buildx may stand before one that can build."""
+    found = (Path(folder, "docker") for folder in os.get_exec_path())
+    return list(dict.fromkeys(str(path) for path in found if path.is_file() and os.access(path, os.X_OK)))
+
+
+def _has_buildkit(client: str) -> bool:
+    version = re.match(r"Docker version (\d+)", process.run([client, "--version"]).text)
+    if not version:  # podman, under another name
+        return False
+    return int(version[1]) < FIRST_CLIENT_THAT_NEEDS_BUILDX or process.run([client, "buildx", "version"]).status == 0
+
+
+@contextlib.contextmanager
+def _reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (docker.errors.DockerException, *web.FAILURES) as error:
+        raise Error(f"Docker cannot {action}: {getattr(error, 'explanation', None) or web.reason(error)}") from error

@@ -1,0 +1,136 @@
+"""Images on disk: OCI layouts, their tar files, and what `docker save` writes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from imgbuild.errors import Error, bad_input, suggest
+from imgbuild.oci.image import Image, Layer, Readable, parse_config, parse_json, read_document
+from imgbuild.oci.manifest import load_image
+from imgbuild.oci.platform import Platform
+from imgbuild.oci.reference import parse_reference
+
+NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
+DAMAGED = (tarfile.TarError, EOFError, zlib.error, OSError, RecursionError)
+
+
+class _Files:
+    """The files of a folder or of a tar archive."""
+
+    def __init__(self, path: Path, tar: tarfile.TarFile | None) -> None:
+        self.path = path
+        self.tar = tar
+        self.members = {posixpath.normpath(member.name): member for member in tar or ()}
+
+    def __contains__(self, name: str) -> bool:
+        return posixpath.normpath(name) in self.members if self.tar else (self.path / name).is_file()
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Readable]:
+        try:
+            if self.tar:
+                stream = self.tar.extractfile(self.members[posixpath.normpath(name)])
+            else:
+                stream = (self.path / name).open("rb")
+        except (KeyError, FileNotFoundError):
+            stream = None
+        except DAMAGED as error:
+            raise Error(f"cannot read {name} in {self.path}: {error}") from error
+        if stream is None:
+            raise Error(f"{self.path} is incomplete: it lacks {name}")
+        with stream:
+            yield stream
+
+    def size(self, name: str) -> int | None:
+        member = self.members.get(posixpath.normpath(name))
+        return (member.size or None) if member else None
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as stream:
+            return read_document(stream, f"{name} in {self.path}")
+
+
+@contextlib.contextmanager
+def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
+    """The image called `name`, or the only one. The format is recognised by what is inside."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if not path.is_dir():
+                _refuse_converted(path)
+            files = _Files(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
+        except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+            raise bad_input(f"cannot read {path}: {error.strerror}") from error
+        except DAMAGED as error:
+            raise Error(f"{path} is not a whole tar archive: {str(error).splitlines()[0]}") from error
+        try:
+            if "index.json" in files:
+                image = _oci_image(files, name, platform)
+            elif "manifest.json" in files:
+                image = _docker_image(files, name)
+            else:
+                advice = "Give what `docker save` or `skopeo copy` writes; `docker export` writes no image."
+                raise bad_input(f"{path} is not an image: it has no index.json or manifest.json", advice=advice)
+        except (AttributeError, KeyError, TypeError, ValueError, *DAMAGED) as error:
+            raise Error(f"{path} is malformed: {type(error).__name__}: {error}") from error
+        yield image
+
+
+def _refuse_converted(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"hsqs") or b"SIF_MAGIC" in head:
+        kind = "a squashfs" if head.startswith(b"hsqs") else "a SIF"
+        raise bad_input(f"{path} is {kind}, not an image with layers", advice="Convert the image that it came from.")
+
+
+def _oci_image(files: _Files, name: str, platform: Platform) -> Image:
+    index = parse_json(files.read("index.json"), f"index.json in {files.path}")
+    entries = index["manifests"]
+    if name or not all("platform" in entry for entry in entries):
+        names = [[entry.get("annotations", {}).get(key, "") for key in NAME_ANNOTATIONS] for entry in entries]
+        same = len({entry["digest"] for entry in entries}) == 1
+        index = {"manifests": [entries[0] if same and not name else _pick(files, entries, names, name)]}
+
+    def blob(digest: str) -> contextlib.AbstractContextManager[Readable]:
+        return files.open("blobs/" + digest.replace(":", "/"))
+
+    return load_image(index, platform, blob, blob)
+
+
+def _docker_image(files: _Files, name: str) -> Image:
+    entries = parse_json(files.read("manifest.json"), f"manifest.json in {files.path}")
+    entry = _pick(files, entries, [entry.get("RepoTags") or [] for entry in entries], name)
+    config = parse_config(files.read(entry["Config"]))
+    stated = posixpath.basename(entry["Config"]).removesuffix(".json").removeprefix("sha256:")
+    if len(stated) == 64 and config.digest != f"sha256:{stated}":
+        raise Error(f"the config in {files.path} has the digest {config.digest}, not sha256:{stated}")
+    layers = (
+        Layer(diff_id, functools.partial(files.open, member), size=files.size(member))
+        for diff_id, member in zip(config.diff_ids, map(str, entry["Layers"]), strict=True)
+    )
+    return Image(config, tuple(layers))
+
+
+def _pick(files: _Files, entries: list[Any], names: list[list[str]], wanted: str) -> Any:
+    if not wanted and len(entries) == 1:
+        return entries[0]
+    for entry, own in zip(entries, names, strict=True):
+        if wanted and any(name == wanted or _in_full(name) == _in_full(wanted) for name in own if name):
+            return entry
+    known = [name for own in names for name in own if name]
+    summary = f'{files.path} has no image "{wanted}"' if wanted else f"{files.path} holds {len(entries)} images"
+    raise bad_input(summary, advice=suggest(wanted, known, "Put one of these names after the path and a colon"))
+
+
+def _in_full(name: str) -> str:
+    with contextlib.suppress(Error):
+        reference = parse_reference(name)
+        return f"{reference.repository}:{reference.version}"
+    return name

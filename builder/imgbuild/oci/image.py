@@ -1,0 +1,128 @@
+"""An `Image`: a config and its layers, wherever they are stored."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Protocol
+
+from imgbuild.errors import Error
+from imgbuild.oci.platform import Platform
+from imgbuild.oci.reference import DIGEST
+
+MAX_DOCUMENT = 16 << 20
+"""For an index, a manifest or a config."""
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+Opener = Callable[[], AbstractContextManager[Readable]]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The part of a config that says how a container starts."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    workdir: str = ""
+    user: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    digest: str
+    """The image's ID."""
+    platform: Platform
+    created: int
+    runtime: Runtime
+    diff_ids: tuple[str, ...]
+    """The digests of the layers' uncompressed tar streams, lowest first."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    diff_id: str
+    open: Opener
+    """Gives the stored bytes, compressed or not. Nothing is fetched or exported before this is called."""
+    digest: str | None = None
+    """Of the stored bytes, where the source states it."""
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Image:
+    config: Config
+    layers: tuple[Layer, ...]
+
+
+def digest_of(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def read_document(stream: Readable, what: str, digest: str | None = None) -> bytes:
+    data = b""
+    while chunk := stream.read(1 << 20):
+        data += chunk
+        if len(data) > MAX_DOCUMENT:
+            raise Error(f"{what} is over the limit of {MAX_DOCUMENT >> 20} MiB")
+    if digest and digest_of(data) != digest:
+        raise Error(f"{what} has the digest {digest_of(data)}, not {digest}")
+    return data
+
+
+def parse_json(data: bytes, what: str) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{what} is not valid JSON: {error}") from error
+
+
+def parse_config(data: bytes) -> Config:
+    return config_from(parse_json(data, "the image's config"), digest_of(data))
+
+
+def config_from(document: Any, digest: str) -> Config:
+    try:
+        section = document.get("config") or {}
+        variables = (text.partition("=") for text in _texts(section.get("Env")))
+        labels = section.get("Labels") or {}
+        runtime = Runtime(
+            env={name: value for name, _, value in variables},
+            entrypoint=_texts(section.get("Entrypoint")),
+            cmd=_texts(section.get("Cmd")),
+            workdir=_text(section.get("WorkingDir") or ""),
+            user=_text(section.get("User") or ""),
+            labels=dict(zip(_texts(list(labels)), _texts(list(labels.values())), strict=True)),
+        )
+        diff_ids = _texts(document["rootfs"].get("diff_ids"))
+        if not all(map(DIGEST.fullmatch, diff_ids)):
+            raise ValueError("a layer's digest is not a sha256")
+        if document.get("os", "linux") not in ("linux", ""):
+            raise Error(f"this is an image for {document['os']}, not for Linux")
+        platform = Platform(_text(document.get("architecture") or "amd64"), _text(document.get("variant") or ""))
+        created = int(datetime.fromisoformat(document["created"]).timestamp()) if document.get("created") else 0
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise Error(f"the image's config is malformed: {type(error).__name__}: {error}") from error
+    return Config(digest, platform, max(created, 0), runtime, diff_ids)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise TypeError(f"{value!r:.40} is not text")
+    value.encode()
+    return value
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    if value is not None and not isinstance(value, list):
+        raise TypeError(f"{value!r:.40} is not a list")
+    return tuple(map(_text, value or ()))

@@ -1,0 +1,149 @@
+"""Layers merged into one tree, in memory: whiteouts, hard links and writes through symbolic links."""
+
+from __future__ import annotations
+
+import stat
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+from imgbuild.errors import Error
+from imgbuild.oci.layer import HARD_LINK, Entry
+
+WHITEOUT = b".wh."
+OPAQUE = b".wh..wh..opq"
+MAX_NAME = 255
+MAX_DEPTH = 2048
+MAX_LINKS = 40
+
+Content = TypeVar("Content")
+
+
+class Node(Generic[Content]):
+    """An inode. Hard links are one node under several names."""
+
+    __slots__ = ("children", "content", "entry")
+
+    def __init__(self, entry: Entry, content: Content | None = None) -> None:
+        self.entry = entry
+        self.content = content
+        self.children: dict[bytes, Node[Content]] | None = {} if entry.kind == stat.S_IFDIR else None
+
+
+Folder = dict[bytes, Node[Content]]
+
+
+class Tree(Generic[Content]):
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.root: Node[Content] = Node(Entry(b"", stat.S_IFDIR))
+        self._warn = warn
+        self._followed: set[bytes] = set()
+
+    def apply(self, layer: Sequence[tuple[Entry, Content | None]]) -> None:
+        """Put a layer on top. Its whiteouts hide only what lies below it, wherever they stand in it."""
+        whiteouts = [entry for entry, _ in layer if WHITEOUT in entry.path]
+        if whiteouts:
+            folders = {_split(entry.path) for entry, _ in layer if entry.kind == stat.S_IFDIR}
+            for entry in whiteouts:
+                self._hide(_split(entry.path), folders)
+        last_parent, folder = None, None
+        for entry, content in layer:
+            parent, _, name = entry.path.rpartition(b"/")
+            if parent != last_parent or folder is None or name in (b"", b".", b".."):
+                parts = _split(entry.path)
+                if any(part.startswith(WHITEOUT) for part in parts):
+                    continue
+                if not parts:
+                    continue  # The root stays mode 755: builders leave it unwritable, which stops enroot.
+                last_parent = parent if name == parts[-1] else None
+                folder, name = self._walk(parts[:-1], create=entry.path), parts[-1]
+                assert folder is not None
+            if not name.startswith(WHITEOUT):
+                self._add(folder, name, entry, content)
+
+    def find(self, path: bytes) -> Node[Content] | None:
+        """The node at a path; a symbolic link at its end is not followed."""
+        *parents, name = _split(path) or (b"",)
+        return (self._walk(parents) or {}).get(name)
+
+    def _add(self, folder: Folder[Content], name: bytes, entry: Entry, content: Content | None) -> None:
+        if len(name) > MAX_NAME or b"\0" in name:
+            raise Error(f"{_shown(entry.path)} has a name with a NUL, or over the limit of {MAX_NAME} bytes")
+        if entry.kind == HARD_LINK:
+            target = self.find(entry.target)
+            if target is None or target.children is not None:
+                raise Error(f"{_shown(entry.path)} is a hard link to {_shown(entry.target)}, which is no file")
+            folder[name] = target
+        elif entry.kind == stat.S_IFDIR and (present := folder.get(name)) and present.children is not None:
+            present.entry = entry
+        else:
+            folder[name] = Node(entry, content)
+
+    def _hide(self, parts: tuple[bytes, ...], own_folders: set[tuple[bytes, ...]]) -> None:
+        if not parts or not parts[-1].startswith(WHITEOUT):
+            return
+        # Where the layer has a folder in place of a link, what the link led to is not its to hide.
+        for depth in range(1, len(parts)):
+            if parts[:depth] in own_folders:
+                node = (self._walk(parts[: depth - 1]) or {}).get(parts[depth - 1])
+                if node is None or node.children is None:
+                    return
+        folder = self._walk(parts[:-1]) or {}
+        if parts[-1] == OPAQUE:
+            folder.clear()
+        else:
+            folder.pop(parts[-1][len(WHITEOUT) :], None)
+
+    def _walk(self, parts: Iterable[bytes], create: bytes | None = None) -> Folder[Content] | None:
+        """Follow a path as a chroot would. With `create`, the path of an entry, make the folders that it lacks."""
+        trail = [self.root]
+        pending, links = list(parts)[::-1], 0
+        while pending:
+            part, folder = pending.pop(), trail[-1].children
+            assert folder is not None
+            if part == b"..":
+                del trail[max(len(trail) - 1, 1) :]
+            elif part in (b"", b"."):
+                continue
+            elif (node := folder.get(part)) and node.entry.kind == stat.S_IFLNK:
+                if (links := links + 1) > MAX_LINKS:
+                    if create is None:
+                        return None
+                    raise Error(f"{_shown(create)} lies behind a loop of symbolic links")
+                if create is not None:
+                    self._note_link(create, node.entry)
+                if node.entry.target.startswith(b"/"):
+                    del trail[1:]
+                pending += node.entry.target.split(b"/")[::-1]
+            elif node and node.children is not None:
+                trail.append(node)
+            elif create is None:
+                return None
+            else:
+                self._add(folder, part, Entry(create, stat.S_IFDIR), None)
+                trail.append(folder[part])
+        return trail[-1].children
+
+    def _note_link(self, path: bytes, link: Entry) -> None:
+        if link.path not in self._followed:
+            self._followed.add(link.path)
+            self._warn(
+                f"a layer writes {_shown(path)} through the symbolic link {_shown(link.path)}; "
+                "the link is followed here, while Docker's overlay driver hides it"
+            )
+
+
+def _split(path: bytes) -> tuple[bytes, ...]:
+    """The parts of an entry's name. `..` cannot leave the root."""
+    parts: list[bytes] = []
+    for part in path.split(b"/"):
+        if part == b"..":
+            del parts[-1:]
+        elif part not in (b"", b"."):
+            parts.append(part)
+    if len(parts) > MAX_DEPTH:
+        raise Error(f"{_shown(path)} is deeper than the limit of {MAX_DEPTH:,} folders")
+    return tuple(parts)
+
+
+def _shown(path: bytes) -> str:
+    return "/" + path.removeprefix(b"./").lstrip(b"/")[:200].decode(errors="backslashreplace")

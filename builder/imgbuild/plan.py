@@ -1,0 +1,167 @@
+"""A `Plan`: one variant with every block, variable and condition resolved.
+
+Renderers, engines and the build read plans and know nothing of YAML. Paths inside the image are absolute.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from imgbuild.errors import Place
+from imgbuild.oci.platform import Platform
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step or check was written, and the block that holds it, if any."""
+
+    at: Place
+    block: str | None = None
+
+
+@dataclass(frozen=True)
+class Packages:
+    origin: Origin
+    names: tuple[tuple[str, tuple[str, ...]], ...]
+    """Package names by manager; the manager "any" fits every base."""
+
+
+@dataclass(frozen=True)
+class Fetch:
+    origin: Origin
+    url: str
+    sha256: str
+    to: str
+    unpack: bool = False
+    strip: int = 0
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Workdir:
+    origin: Origin
+    path: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One file, which becomes `to`, or the contents of a folder, which go into `to`."""
+
+    origin: Origin
+    source: Path
+    to: str
+    members: tuple[str, ...] | None = None
+    """For a folder: its files, links and empty folders, relative to `source`."""
+    mode: int | None = None
+
+
+@dataclass(frozen=True)
+class File:
+    origin: Origin
+    path: str
+    content: str
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Run:
+    origin: Origin
+    script: str
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    value: str
+    how: Literal["set", "prepend", "append"] = "set"
+
+
+@dataclass(frozen=True)
+class Env:
+    origin: Origin
+    variables: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class Alias:
+    origin: Origin
+    commands: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class User:
+    origin: Origin
+    name: str
+
+
+@dataclass(frozen=True)
+class Labels:
+    origin: Origin
+    labels: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Paths that a block's build stage made, copied to the same places."""
+
+    origin: Origin
+    stage: str
+    paths: tuple[str, ...]
+
+
+Step = Packages | Fetch | Workdir | Copy | File | Run | Env | Alias | User | Labels | Outputs
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    origin: Origin
+    run: str
+    expect: str | None = None
+
+
+@dataclass(frozen=True)
+class Bake:
+    enabled: bool = True
+    files: tuple[str, ...] = ()
+    """Start-up files to read; none means those of an interactive bash."""
+    exclude: tuple[str, ...] = ()
+
+
+Entrypoint = Literal["strip", "keep", "bake"] | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    variant: str
+    recipe: Path
+    base: str
+    platform: Platform
+    stages: tuple[Stage, ...] = ()
+    """Build stages, each before any stage that copies from it."""
+    steps: tuple[Step, ...] = ()
+    entrypoint: Entrypoint = "strip"
+    cmd: tuple[str, ...] | None = None
+    bake: Bake = Bake()
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def fetches(self) -> list[Fetch]:
+        everything = [*(step for stage in self.stages for step in stage.steps), *self.steps]
+        return [step for step in everything if isinstance(step, Fetch)]
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    """`stem`, or else the first of `stem-2`, `stem-3`... that is free."""
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)

@@ -1,0 +1,33 @@
+"""How long work says where it is. The base class says nothing; the command line draws it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+
+class Task:
+    def detail(self, text: str) -> None:
+        """Name the part of the task that begins now."""
+
+    def output(self, line: str) -> None:
+        """Pass on a line that a program printed."""
+
+    def advance(self, size: int) -> None:
+        """Count bytes done."""
+
+
+class Progress:
+    def note(self, text: str) -> None:
+        """Say something that the user should know."""
+
+    def warn(self, text: str) -> None:
+        """Say something that the user may have to act on."""
+
+    @contextlib.contextmanager
+    def task(self, title: str, total: int | None = None) -> Iterator[Task]:
+        """Frame one long step; `total` is its size in bytes, where that is known."""
+        yield Task()
+
+
+SILENT = Progress()

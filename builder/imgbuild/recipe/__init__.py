@@ -1,0 +1,1 @@
+"""Recipes: YAML with positions, checked against models, resolved into plans."""

@@ -1,0 +1,100 @@
+"""Finding blocks, and binding their typed parameters."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from imgbuild.errors import Place, bad_input, suggest
+from imgbuild.recipe import models, values
+from imgbuild.recipe.document import Text, read_document
+from imgbuild.recipe.expressions import Names, Scope, Word, as_text
+
+TYPES = ("string", "int", "bool", "list")
+SPELLINGS = {"str": "string", "text": "string", "integer": "int", "boolean": "bool"}
+
+
+def bundled_folder() -> Path:
+    """The recipes that ship with imgbuild: inside the package, or at the top of a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "bundled" if (package / "bundled").is_dir() else package.parents[1] / "recipes"
+
+
+def yaml_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in ("*.yaml", "*.yml") for path in folder.glob(pattern))
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    path: Path
+    model: models.Block
+
+
+class Blocks:
+    """The bundled blocks and those in `blocks/` beside a recipe, which win. Each is read when first used."""
+
+    def __init__(self, recipe_folder: Path) -> None:
+        folders = (bundled_folder(), recipe_folder)
+        self.paths = {path.stem: path for folder in folders for path in yaml_files(folder / "blocks")}
+        self._read: dict[str, Block] = {}
+
+    def get(self, name: str, at: Place | None = None) -> Block:
+        if name not in self.paths:
+            raise bad_input(f'unknown block "{name}"', at, suggest(name, self.paths, "Blocks"))
+        if not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
+            raise bad_input(f'the block name "{name}" may only have letters, digits and "_.+-"', at)
+        if name not in self._read:
+            model = models.validate(models.Block, read_document(self.paths[name]))
+            if bool(model.build) != bool(model.outputs):
+                raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
+            self._read[name] = Block(name, self.paths[name], model)
+        return self._read[name]
+
+
+def type_of(parameter: models.Parameter) -> str:
+    if parameter.type is None:
+        return "list" if isinstance(parameter.default, list) else "string"
+    kind = SPELLINGS.get(parameter.type, str(parameter.type))
+    if kind not in TYPES:
+        raise bad_input(f'unknown type "{kind}"', parameter.type.at, suggest(kind, TYPES, "Types"))
+    return kind
+
+
+def bind(block: Block, step: models.Step, caller: Scope) -> Scope:
+    """The scope inside a block: the caller's names, with the block's own `params`."""
+    declared = {str(name): parameter for name, parameter in block.model.params.items()}
+    for name in step.arguments:
+        if name not in declared:
+            advice = suggest(name, declared, "It has")
+            raise bad_input(f'the block "{block.name}" has no parameter "{name}"', name.at, advice)
+    bound: dict[str, Any] = {}
+    inside = Scope({**caller.names, "params": Names("params", bound, bound.__getitem__)})
+    for key, parameter in declared.items():
+        if (given := step.arguments.get(Text(key, step.at))) is not None:
+            value, at = caller.value(given), given.at
+        elif parameter.default is not None:
+            value, at = inside.value(parameter.default), parameter.default.at
+        else:
+            advice = f"Add `with: {{{key}: ...}}` to the step."
+            raise bad_input(f'the block "{block.name}" needs the parameter "{key}"', step.at, advice)
+        bound[key] = _typed(key, parameter, value, at, inside)
+    return inside
+
+
+def _typed(name: str, parameter: models.Parameter, value: Any, at: Place, scope: Scope) -> Any:
+    kind = type_of(parameter)
+    if kind != "list" and isinstance(value, list):
+        raise bad_input(f'"{name}" takes one {kind}, not a list', at)
+    items = values.split_list(value, at) if kind == "list" else [as_text(value, at)]
+    choices = values.words(scope, parameter.choices)
+    for item in items:
+        if choices and item not in choices:
+            raise bad_input(f'"{name}" cannot be "{item}"', at, suggest(item, choices, "Choices"))
+    if kind == "list":
+        return [Word(item) for item in items]
+    if kind == "string":
+        return Word(items[0])
+    return values.integer(items[0], at) if kind == "int" else values.boolean(items[0], at)

@@ -1,0 +1,45 @@
+"""Finding the recipes that a command is about, and the variants that it names."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Sequence
+from pathlib import Path
+
+from imgbuild.errors import bad_input, suggest
+from imgbuild.plan import Plan
+from imgbuild.recipe.blocks import bundled_folder, yaml_files
+from imgbuild.recipe.document import shown
+from imgbuild.recipe.resolve import Overrides, Recipe
+
+
+def find_recipes(path: Path | None) -> list[Recipe]:
+    """The given recipe, else ./imgbuild.yaml, else ./recipes/*.yaml, else the bundled ones."""
+    if path is not None:
+        return [Recipe(path / "imgbuild.yaml" if path.is_dir() else path)]
+    here = [name for name in (Path("imgbuild.yaml"), Path("imgbuild.yml")) if name.exists()]
+    return [Recipe(found) for found in here[:1] or yaml_files(Path("recipes")) or yaml_files(bundled_folder())]
+
+
+def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overrides) -> list[Plan]:
+    """Plans for the variants that match any pattern. With no pattern there must be only one variant."""
+    offered = [(recipe, variant) for recipe in recipes for variant in recipe.variants]
+    names = [variant for _, variant in offered]
+    if not patterns and len(offered) > 1:
+        raise bad_input("choose a variant with --variant, or all with --all", advice=suggest("", names, "Variants"))
+    chosen: dict[str, Recipe] = {}
+    for pattern in patterns or ["*"]:
+        # A tag cannot hold "+", but people write mpich+hpcx.
+        matches = [pair for pair in offered if fnmatch.fnmatchcase(pair[1], pattern.replace("+", "-"))]
+        if not matches:
+            raise bad_input(f'unknown variant "{pattern}"', advice=suggest(pattern, names, "Variants"))
+        for recipe, variant in matches:
+            if (other := chosen.setdefault(variant, recipe)) is not recipe:
+                summary = f'both {shown(other.path)} and {shown(recipe.path)} have a variant "{variant}"'
+                raise bad_input(summary, advice="Choose one with --recipe.")
+    declared = {name for variant, recipe in chosen.items() for name in recipe.vars(variant)}
+    for name in overrides.vars:
+        if name not in declared:
+            advice = suggest(name, declared, "Its vars") or 'Declare it under "vars".'
+            raise bad_input(f'--set {name}: the recipe has no var "{name}"', advice=advice)
+    return [recipe.plan(variant, overrides) for variant, recipe in chosen.items()]

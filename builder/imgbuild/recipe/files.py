@@ -1,0 +1,75 @@
+"""Which files a `copy` step takes from beside its recipe or block."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from imgbuild.errors import Place, bad_input, suggest
+from imgbuild.recipe.document import shown
+from imgbuild.recipe.values import one_line
+from imgbuild.render.context import is_generated
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Where `copy` steps start, and how far they may reach."""
+
+    path: Path
+    context: Path
+    recipe_name: str
+
+    def select(self, text: str, at: Place) -> tuple[Path, tuple[str, ...] | None]:
+        """A file and None, or a folder and its members. A pattern makes a folder of what it matches."""
+        source, pattern = self.path / text, "*"
+        if not source.exists() and any(mark in source.name for mark in "*?["):
+            source, pattern = source.parent, source.name
+        source = Path(os.path.realpath(source))
+        if not source.is_relative_to(self.context):
+            advice = "Move it there, or widen the context with --context FOLDER."
+            raise bad_input(f'"{text}" is outside the build context {self.context}', at, advice)
+        try:
+            if not source.exists() or (pattern != "*" and not any(source.glob(pattern))):
+                nearby = [path.name for path in source.parent.glob("*")]
+                summary = f'there is no "{text}" in {shown(self.path)}'
+                raise bad_input(summary, at, suggest(source.name, nearby, "That folder has"))
+            if not source.is_dir():
+                return _readable(source, at), None
+            found = self._walk(sorted(source.glob(pattern)), self._not_ignored(), at)
+            return source, tuple(one_line(str(path.relative_to(source)), at, "a file name") for path in found)
+        except OSError as error:
+            raise bad_input(f"cannot read {error.filename}: {error.strerror}", at) from error
+
+    def _walk(self, paths: list[Path], wanted: set[Path] | None, at: Place) -> Iterator[Path]:
+        for path in paths:
+            if self._is_not_source(path):
+                continue
+            if path.is_dir() and not path.is_symlink() and (children := sorted(path.iterdir())):
+                yield from self._walk(children, wanted, at)
+            elif wanted is None or path in wanted or not path.is_relative_to(self.path):
+                yield path if path.is_symlink() or path.is_dir() else _readable(path, at)
+
+    def _is_not_source(self, path: Path) -> bool:
+        # Otherwise `copy: {from: .}` would put each build's results into the next.
+        output = path.name.startswith(f"{self.recipe_name}-") and path.suffix in (".sqsh", ".sif")
+        return output or path.name == ".git" or is_generated(path)
+
+    def _not_ignored(self) -> set[Path] | None:
+        rules = self.path / ".dockerignore"
+        if not rules.is_file():
+            return None
+        from docker.utils.build import PatternMatcher
+
+        lines = (line.strip() for line in rules.read_text("utf-8-sig", "replace").splitlines())
+        matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
+        return {self.path / name for name in matcher.walk(str(self.path))}
+
+
+def _readable(path: Path, at: Place) -> Path:
+    if not path.is_file():
+        raise bad_input(f"cannot copy {shown(path)}: it is not a file, folder or link", at)
+    if not os.access(path, os.R_OK):
+        raise bad_input(f"cannot copy {shown(path)}: you may not read it", at)
+    return path

@@ -1,0 +1,235 @@
+"""The shape of recipes and blocks.
+
+Every leaf is still `Text`, because it may hold an expression. Values are checked once they are expanded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from imgbuild.errors import Error, Place, bad_input, suggest, together
+from imgbuild.recipe.document import Items, Node, Table, Text
+
+T = TypeVar("T")
+STEP_KINDS = ("packages", "fetch", "workdir", "copy", "file", "run", "env", "alias", "user", "labels", "use")
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, Text) and value in ("", "~", "null")
+
+
+def _text(value: Node) -> Text:
+    if isinstance(value, Text):
+        return value
+    raise ValueError("takes text, not " + ("a list" if isinstance(value, Items) else "a mapping"))
+
+
+def _words(value: Node) -> Node:
+    if isinstance(value, Text) or (isinstance(value, Items) and all(isinstance(w, Text) for w in value)):
+        return value
+    raise ValueError("takes text or a list of words")
+
+
+def _short_for(key: str) -> Callable[[Node], Node]:
+    """Let a plain value stand for a mapping with that one key."""
+
+    def widen(value: Node) -> Node:
+        if isinstance(value, Table):
+            return value
+        table = Table({Text(key, value.at): value})
+        table.at = value.at
+        return table
+
+    return widen
+
+
+Scalar = Annotated[Text, PlainValidator(_text)]
+Words = Annotated[Text | Items, PlainValidator(_words)]
+Anything = Annotated[Node, PlainValidator(lambda value: value)]
+Many = Annotated[list[T], BeforeValidator(lambda value: [] if _is_blank(value) else value)]
+Named = Annotated[dict[Scalar, T], BeforeValidator(lambda value: {} if _is_blank(value) else value)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    at: Annotated[Place, PlainValidator(lambda value: value), Field(alias=" at")]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Node, info: ValidationInfo) -> Any:
+        if _is_blank(data):
+            return {" at": data.at}
+        if not isinstance(data, Table):
+            raise ValueError("takes a mapping")
+        known = [field.alias or name for name, field in cls.model_fields.items() if name != "at"]
+        noun = "step" if cls is Step else "key"
+        for key in data:
+            if key not in known and not (cls in (Recipe, Block) and key.startswith("x-")):
+                assert info.context is not None
+                info.context.append(bad_input(f'unknown {noun} "{key}"', key.at, suggest(key, known)))
+        return {**data, " at": data.at}
+
+
+class PackagesByManager(Model):
+    any: Words | None = None
+    apt: Words | None = None
+    dnf: Words | None = None
+    apk: Words | None = None
+    zypper: Words | None = None
+
+
+class Fetch(Model):
+    url: Scalar
+    sha256: Scalar
+    to: Scalar
+    unpack: Scalar | None = None
+    strip: Scalar | None = None
+    mode: Scalar | None = None
+
+
+class Copy(Model):
+    source: Scalar = Field(alias="from")
+    to: Scalar
+    mode: Scalar | None = None
+
+
+class File(Model):
+    path: Scalar
+    content: Scalar
+    mode: Scalar | None = None
+
+
+class Variable(Model):
+    value: Scalar | None = None
+    prepend: Words | None = None
+    append: Words | None = None
+
+
+class Step(Model):
+    packages: Annotated[PackagesByManager, BeforeValidator(_short_for("any"))] | None = None
+    fetch: Fetch | None = None
+    workdir: Scalar | None = None
+    copy_: Copy | None = Field(None, alias="copy")
+    file: File | None = None
+    run: Scalar | None = None
+    env: Named[Annotated[Variable, BeforeValidator(_short_for("value"))]] | None = None
+    alias: Named[Scalar] | None = None
+    user: Scalar | None = None
+    labels: Named[Scalar] | None = None
+    use: Scalar | None = None
+    arguments: Named[Anything] = Field({}, alias="with")
+    when: Scalar | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self, info: ValidationInfo) -> Self:
+        assert info.context is not None
+        kinds = [kind for kind in STEP_KINDS if {kind, f"{kind}_"} & self.model_fields_set]
+        if len(kinds) > 1:
+            summary = f'a step does one thing, and this one has "{kinds[0]}" and "{kinds[1]}"'
+            info.context.append(bad_input(summary, self.at, 'Start each step with "- ".'))
+        elif not kinds and not info.context:
+            info.context.append(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
+        elif kinds and self.arguments and self.use is None:
+            info.context.append(bad_input('"with" belongs to a "use" step', self.at))
+        return self
+
+
+class Check(Model):
+    run: Scalar
+    expect: Scalar | None = None
+    when: Scalar | None = None
+
+
+class Bake(Model):
+    enabled: Scalar | None = None
+    files: Words | None = None
+    exclude: Words | None = None
+
+
+Checks = Many[Annotated[Check, BeforeValidator(_short_for("run"))]]
+
+
+class Section(Model):
+    """What the top of a recipe, a matrix value and a variant have in common."""
+
+    base: Scalar | None = None
+    vars: Named[Anything] = {}
+    steps: Many[Step] = []
+    matrix: Named[Named[Section]] = {}
+    exclude: Words | None = None
+    variants: Named[Variant] = {}
+    entrypoint: Words | None = None
+    cmd: Words | None = None
+    bake: Annotated[Bake, BeforeValidator(_short_for("enabled"))] | None = None
+    checks: Checks = []
+
+
+class Variant(Section):
+    extends: Scalar | None = None
+
+
+class Recipe(Section):
+    name: Scalar
+
+
+class Parameter(Model):
+    type: Scalar | None = None
+    default: Anything | None = None
+    choices: Words | None = None
+    description: Scalar | None = None
+
+
+class Block(Model):
+    description: Scalar | None = None
+    params: Named[Parameter] = {}
+    build: Many[Step] = []
+    outputs: Words | None = None
+    steps: Many[Step] = []
+    checks: Checks = []
+
+
+M = TypeVar("M", bound=Model)
+
+
+def validate(model: type[M], document: Node) -> M:
+    """Check a whole file, and report all that is wrong with its shape at once."""
+    problems: list[Error] = []
+    try:
+        checked = model.model_validate(document, context=problems)
+    except ValidationError as error:
+        for found in error.errors():
+            problem = _explain(document, found["loc"], found["type"], found["msg"])
+            # A misspelt key is also a missing one; the first report says it better.
+            misspelt = f'Did you mean "{found["loc"][-1]}"?' if found["type"] == "missing" else None
+            if not any(other.advice == misspelt for other in problems):
+                problems.append(problem)
+    if problems:
+        raise together(sorted(problems, key=lambda problem: problem.at.line if problem.at else 0))
+    return checked
+
+
+def _explain(document: Node, path: tuple[int | str, ...], kind: str, message: str) -> Error:
+    node, name = document, "the file"
+    for part in path:
+        if isinstance(node, Table) and part in node:
+            node, name = node[Text(str(part), node.at)], f'"{part}"'
+        elif isinstance(node, Items) and isinstance(part, int):
+            node, name = node[part], f"each item of {name}"
+    if kind == "missing":
+        return bad_input(f'{name} needs "{path[-1]}"', node.at)
+    wanted = {"list_type": "takes a list", "dict_type": "takes a mapping"}.get(kind)
+    advice = 'Quote a value that holds ": " or starts with "[" or "{".' if "takes text" in message else ""
+    return bad_input(f"{name} {wanted or message.removeprefix('Value error, ')}", node.at, advice)

@@ -1,0 +1,90 @@
+"""Expanded values read as the types that their keys declare."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from imgbuild.errors import Place, bad_input
+from imgbuild.recipe.document import Items, Text
+from imgbuild.recipe.expressions import TRUTH, Scope, as_text
+
+
+def flatten(value: Any, at: Place) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from flatten(item, at)
+    else:
+        yield as_text(value, at)
+
+
+def split_list(value: Any, at: Place) -> list[str]:
+    """A list as it stands, or text split at spaces and at commas that end a word."""
+    if isinstance(value, list):
+        return [item for item in flatten(value, at) if item]
+    return [word for word in re.split(r",?\s+|,$", as_text(value, at)) if word]
+
+
+def words(scope: Scope, node: Text | Items | None) -> tuple[str, ...]:
+    return () if node is None else tuple(split_list(scope.value(node), node.at))
+
+
+def command(scope: Scope, node: Text | Items) -> tuple[str, ...]:
+    """A list of arguments as it stands, or text split as a shell would split it."""
+    value = scope.value(node)
+    if isinstance(value, list):
+        return tuple(one_line(word, node.at, "an argument") for word in flatten(value, node.at))
+    text = as_text(value, node.at).strip()
+    try:
+        lexer = shlex.shlex(text, posix=False, punctuation_chars=True)
+        lexer.whitespace_split = True
+        if any(set(token) <= set("();<>|&") for token in lexer):
+            raise ValueError("it has shell operators, and no shell runs it")
+        return tuple(shlex.split(one_line(text, node.at, "a command")))
+    except ValueError as error:
+        advice = "Write a list, such as [sh, -c, 'first && second']."
+        raise bad_input(f"cannot split this into arguments: {error}", node.at, advice) from error
+
+
+def boolean(text: str, at: Place) -> bool:
+    if text.lower() not in TRUTH:
+        raise bad_input(f'"{text}" is neither true nor false', at)
+    return TRUTH[text.lower()]
+
+
+def integer(text: str, at: Place) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,18}", text):
+        raise bad_input(f'"{text}" is not a whole number', at)
+    return int(text)
+
+
+def file_mode(scope: Scope, node: Text | None) -> int | None:
+    if node is None:
+        return None
+    text = scope.text(node)
+    if not (match := re.fullmatch(r"(?:0o?)?([0-7]{3,4})", text)):
+        raise bad_input(f'"{text}" is not a file mode', node.at, "A mode is octal, such as 0644 or 755.")
+    return int(match[1], 8)
+
+
+def one_line(text: str, at: Place, what: str) -> str:
+    if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", text):
+        advice = 'Neither a Dockerfile nor a definition file can carry it. ">-" folds YAML lines into one.'
+        raise bad_input(f"{what} cannot hold a line break or a control character", at, advice)
+    return text
+
+
+def image_path(text: str, at: Place, workdir: str) -> str:
+    """A path in the image, made absolute."""
+    if not text:
+        raise bad_input("this path is empty", at)
+    if text == "~" or text.startswith("~/"):
+        raise bad_input('"~" is not expanded in a path', at, "Write the whole path, such as /root/.bashrc.")
+    return "/" + posixpath.normpath(posixpath.join(workdir, one_line(text, at, "a path"))).lstrip("/")
+
+
+def names_a_folder(text: str) -> bool:
+    return text.rpartition("/")[2] in ("", ".", "..")

@@ -1,0 +1,1 @@
+"""Plans as Dockerfiles and definition files, with the build context that they share."""
