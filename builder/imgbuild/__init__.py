@@ -35,15 +35,21 @@ __all__ = [
     "open_source",
 ]
 
-_MODULES = (
-    *("errors", "plan", "recipe.resolve", "render.context", "sources", "convert.outputs"),
-    *("building.result", "building.options", "building.build"),
-)
+_MODULES = {
+    "building.build": ["build"],
+    "building.options": ["BuildOptions"],
+    "building.result": ["Built"],
+    "convert.outputs": ["Converted", "Outputs", "convert_image"],
+    "errors": ["Error"],
+    "plan": ["Plan"],
+    "recipe.resolve": ["Overrides", "Recipe"],
+    "render.context": ["generate"],
+    "sources": ["open_source"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module in _MODULES:
-            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-                return found
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

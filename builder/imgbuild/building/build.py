@@ -22,7 +22,6 @@ from imgbuild.engines.stored import open_stored
 from imgbuild.engines.trace import Trace
 from imgbuild.environment.report import READ_REPORT, Report, announce, parse_report
 from imgbuild.errors import Error, Place, bad_input
-from imgbuild.oci.reference import Reference
 from imgbuild.oci.registry import Repository
 from imgbuild.plan import Labels, Origin, Plan
 from imgbuild.progress import SILENT, Progress
@@ -123,12 +122,13 @@ class _Builder:
         reference, outputs = self.options.reference(plan), self.options.outputs(plan)
         engine.tag(image, reference)
         digest = publish(engine, reference, self.progress) if self.options.push else image
+        gpu = False
         if outputs.paths:
             if (config := engine.config(image)) is None:
                 raise Error(f"{reference} was removed from {engine.name} during the build")
             with open_stored(engine, config, self.progress) as stored:
-                convert_image(stored, outputs, self.progress)
-        return Built(plan.variant, str(reference), digest, outputs.sqsh, outputs.sif, pushed=self.options.push)
+                gpu = convert_image(stored, outputs, self.progress).gpu
+        return Built(plan.variant, str(reference), digest, outputs.sqsh, outputs.sif, pushed=self.options.push, gpu=gpu)
 
     def _run_steps(self, plan: Plan, base: Base, downloads: dict[str, Path], scratch: Path, result: Path) -> Job:
         secrets = {
@@ -170,17 +170,12 @@ class _Builder:
 
     def _add_env(self, engine: Store, image: str, variables: dict[str, str], plan: Plan, scratch: Path) -> str:
         """Change the config alone; no layer is built again."""
-        # BuildKit takes an ID in FROM for a name on Docker Hub.
-        name = Reference("localhost", "imgbuild-unbaked", image[7:19])
-        text, arguments = render_baked(str(name), variables)
-        job = Job(scratch / "env", scratch / "env-id", plan.platform, arguments=arguments)
-        job.folder.mkdir()
-        (job.folder / "Dockerfile").write_text(text, "utf-8")
-        engine.tag(image, name)
-        try:
+        with engine.as_base(image) as name:
+            text, arguments = render_baked(name, variables)
+            job = Job(scratch / "env", scratch / "env-id", plan.platform, arguments=arguments)
+            job.folder.mkdir()
+            (job.folder / "Dockerfile").write_text(text, "utf-8")
             engine.build(job, lambda line: None).checked("cannot add the baked variables to ENV")
-        finally:
-            engine.untag(name)
         return job.image_id()
 
     def _explain_entrypoint(self, image: str, plan: Plan, entrypoint: Sequence[str]) -> None:

@@ -17,4 +17,6 @@ class Built:
     sif: Path | None = None
     engine: str | None = None
     pushed: bool = False
+    gpu: bool = False
+    """The files ask runtimes for NVIDIA's driver."""
     seconds: float = 0.0

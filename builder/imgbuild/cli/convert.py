@@ -43,4 +43,4 @@ def convert(
         return
     reused = f"{converted.layers - converted.compressed} of {converted.layers} layers were cached"
     print(f"\nConverted in {duration(time.monotonic() - started)}; {reused}")
-    print(*file_lines(sqsh, sif), "Run it:", *run_lines(sqsh, sif), sep="\n")
+    print(*file_lines(sqsh, sif), "Run it:", *run_lines(sqsh, sif, converted.gpu), sep="\n")

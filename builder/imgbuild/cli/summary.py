@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -36,18 +37,22 @@ def _summary(built: Built) -> Iterator[str]:
         yield f"  buildah run --tty $(buildah from {built.image}) bash"
     elif built.image:
         yield f"  {built.engine} run --rm -it {built.image}"
-    yield from run_lines(built.sqsh, built.sif)
+    yield from run_lines(built.sqsh, built.sif, built.gpu)
 
 
 def file_lines(sqsh: Path | None, sif: Path | None) -> Iterator[str]:
     yield from (f"  {path}  {size(path.stat().st_size)}" for path in (sqsh, sif) if path)
 
 
-def run_lines(sqsh: Path | None, sif: Path | None) -> Iterator[str]:
+def run_lines(sqsh: Path | None, sif: Path | None, gpu: bool) -> Iterator[str]:
     if sqsh:
         # pyxis takes a name without a leading "./" for an image in a registry.
         path = quote(str(sqsh) if sqsh.is_absolute() else f"./{sqsh}")
-        yield f"  enroot start {path}"
+        if gpu and not shutil.which("nvidia-container-cli"):
+            # enroot's hook refuses such an image on a machine without NVIDIA's tools.
+            yield f"  enroot start --env NVIDIA_VISIBLE_DEVICES=void {path}    # no --env on a GPU node"
+        else:
+            yield f"  enroot start {path}"
         yield f"  srun --container-image {path} --pty bash"
     if sif:
         yield f"  apptainer shell {quote(str(sif))}"

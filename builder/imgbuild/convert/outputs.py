@@ -56,6 +56,8 @@ class Converted:
     """How many layers were not in the cache."""
     written: bool
     """False if the files were up to date."""
+    gpu: bool
+    """The image asks runtimes for NVIDIA's driver."""
 
 
 def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -> Converted:
@@ -65,9 +67,10 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
     settings = Settings(CODECS[outputs.compression], time, NONE_32 if epoch is None else epoch, outputs.keep_owners)
     identity = f"{REVISION} {image.config.digest} {settings.codec.name} {epoch} {outputs.keep_owners}"
     targets = {path: f"{identity} {path == outputs.sif}" for path in outputs.paths}
+    gpu = image.config.runtime.env.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("", "void")
     if all(_is_current(*target) for target in targets.items()):
         progress.note(f"Up to date: {', '.join(map(str, targets))}")
-        return Converted(image.config.digest, len(image.layers), 0, written=False)
+        return Converted(image.config.digest, len(image.layers), 0, written=False, gpu=gpu)
 
     if names := metadata.uncarried(image.config.runtime):
         progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")
@@ -78,7 +81,7 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
     for path, made_from in targets.items():
         with atomic.replace(_stamp_path(path), 0o600) as stamp:
             stamp.write(_stamp(path, made_from))
-    return Converted(image.config.digest, len(image.layers), compressed, written=True)
+    return Converted(image.config.digest, len(image.layers), compressed, written=True, gpu=gpu)
 
 
 def _merge(image: Image, codec: Codec, stack: contextlib.ExitStack, progress: Progress) -> tuple[Tree[Content], int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -129,8 +130,8 @@ class Buildah:
     def tag(self, image: str, reference: Reference) -> None:
         self._call("tag", image, str(reference)).checked(f"{self.name} cannot tag {reference}")
 
-    def untag(self, reference: Reference) -> None:
-        self._call("rmi", str(reference))
+    def as_base(self, image: str) -> contextlib.AbstractContextManager[str]:
+        return contextlib.nullcontext(image)
 
     def push(self, reference: Reference, task: Task) -> str:
         with cache.scratch() as scratch:

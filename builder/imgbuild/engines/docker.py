@@ -98,9 +98,16 @@ class Docker:
         with _reporting(f"tag {reference}"):
             self._api.tag(image, reference.repository, reference.tag, force=True)
 
-    def untag(self, reference: Reference) -> None:
-        with _reporting(f"remove the tag {reference}"), contextlib.suppress(docker.errors.NotFound):
-            self._api.remove_image(str(reference), noprune=True)
+    @contextlib.contextmanager
+    def as_base(self, image: str) -> Iterator[str]:
+        # BuildKit would look for an ID on Docker Hub.
+        name = Reference("localhost", "imgbuild-unbaked", image[7:19])
+        self.tag(image, name)
+        try:
+            yield str(name)
+        finally:
+            with contextlib.suppress(docker.errors.APIError):
+                self._api.remove_image(str(name), noprune=True)
 
     def push(self, reference: Reference, task: Task) -> str:
         digest, sent = "", dict[str, int]()

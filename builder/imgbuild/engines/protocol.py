@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -78,7 +79,8 @@ class Store(Engine, Protocol):
 
     def tag(self, image: str, reference: Reference) -> None: ...
 
-    def untag(self, reference: Reference) -> None: ...
+    def as_base(self, image: str) -> AbstractContextManager[str]:
+        """A name for an image ID that FROM takes."""
 
     def push(self, reference: Reference, task: Task) -> str:
         """Push, and return the digest of the manifest that was sent."""

@@ -116,8 +116,9 @@ class _Reader:
             raise bad_input(f"with aliases expanded, the file is over the limit of {MAX_NODES:,} values", at)
         if depth > MAX_DEPTH:
             raise bad_input(f"this is nested deeper than the limit of {MAX_DEPTH} levels", at)
-        if not node.tag.startswith("tag:yaml.org,2002:"):
-            raise bad_input(f'YAML takes "{node.tag}" for a tag', at, 'Quote a value that starts with "!".')
+        # YAML would drop the "!" of `run: ! grep ...` without a word.
+        if not node.tag.startswith("tag:yaml.org,2002:") or self.text.startswith("! ", node.start_mark.index):
+            raise bad_input('YAML takes this "!" for the start of a tag', at, 'Quote a value that starts with "!".')
         if isinstance(node, yaml.ScalarNode):
             return self._text(node, at)
         if isinstance(node, yaml.SequenceNode):

@@ -1,0 +1,27 @@
+BIN := .venv/bin
+VARIANT ?= mpich-glvnd
+PYTEST ?=
+# The tests start a Docker daemon, mount filesystems and act as a second user.
+AS_ROOT := $(shell [ "$$(id -u)" -eq 0 ] || echo sudo --preserve-env env "'PATH=$$PATH'")
+
+.PHONY: image test test-heavy lint
+
+image:
+	@scripts/setup.sh image
+	$(BIN)/imgbuild build --variant $(VARIANT) --bootstrap --format sqsh,sif
+
+lint:
+	@scripts/setup.sh lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find builder recipes scripts -name '*.sh' -exec shellcheck --external-sources .ci/run {} +
+	$(BIN)/imgbuild generate --check
+
+test: lint
+	@scripts/setup.sh test
+	$(AS_ROOT) $(BIN)/python -B -m pytest $(PYTEST)
+
+test-heavy:
+	@scripts/setup.sh test
+	$(AS_ROOT) $(BIN)/python -B -m pytest -m heavy $(PYTEST)

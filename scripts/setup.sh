@@ -1,0 +1,118 @@
+#!/usr/bin/env bash
+# setup.sh image|lint|test: installs what that make target needs and this machine lacks.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+testbed=/opt/imgbuild-testbed
+test_user=imgbuild-test
+PATH=$PATH:/usr/sbin:/sbin
+missing=()
+
+as_root() {
+    if [[ $EUID -eq 0 ]]; then "$@"; else sudo --preserve-env "$@"; fi
+}
+
+# need PROGRAM-OR-FILE PACKAGE...
+need() {
+    [[ $1 == /* && -e $1 ]] || command -v "$1" >/dev/null || missing+=("${@:2}")
+}
+
+apt_update() {
+    [[ -n ${updated-} ]] || as_root apt-get update -qq
+    updated=yes
+}
+
+install_missing() {
+    [[ ${#missing[@]} -gt 0 ]] || return 0
+    if ! command -v apt-get >/dev/null; then
+        echo "Install these, under whatever names your system has for them, and try again: ${missing[*]}" >&2
+        exit 1
+    fi
+    echo "Installing with apt-get, as root: ${missing[*]}"
+    apt_update
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+    missing=()
+}
+
+find_python() {
+    for python in "${PYTHON:-python3}" python3.14 python3.13 python3.12 python3.11; do
+        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then return 0; fi
+    done
+    return 1
+}
+
+# python_environment [EXTRAS]
+python_environment() {
+    local stamp=.venv/installed${1-}
+    [[ ! $stamp -nt pyproject.toml ]] || return 0
+    if ! find_python || ! "$python" -c 'import ensurepip' 2>/dev/null; then missing+=(python3 python3-venv); fi
+    install_missing
+    find_python || { echo "imgbuild needs Python 3.11 or later; set PYTHON to one." >&2 && exit 1; }
+    echo "Installing imgbuild${1-} and its Python libraries into .venv"
+    [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
+    .venv/bin/pip install -qq --editable ".${1-}"
+    touch "$stamp"
+}
+
+builder() {
+    need buildah buildah
+    command -v crun >/dev/null || need runc runc
+    need newuidmap uidmap
+    need mmdebstrap mmdebstrap
+    need /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
+}
+
+testbed() {
+    builder
+    need dockerd docker.io
+    need docker docker.io
+    need podman podman
+    need htpasswd apache2-utils
+    need unsquashfs squashfs-tools
+    need siftool siftool
+    need skopeo skopeo
+    need umoci umoci
+    need getcap libcap2-bin
+    need /usr/share/doc/busybox-static busybox-static
+    install_missing
+
+    if [[ ! -x $testbed/bin/apptainer || ! $testbed/installed -nt pyproject.toml ]]; then
+        echo "Installing Apptainer, buildx and a Python that every user can read into $testbed, as root"
+        as_root .venv/bin/python scripts/conda_install.py "$testbed" 'apptainer 1.4.*' docker-buildx 'python 3.12.*' pip
+        as_root "$testbed/bin/python" -m pip install -qq --root-user-action ignore .
+        as_root touch "$testbed/installed"
+    fi
+    if [[ ! -x $testbed/bin/docker-registry ]]; then
+        # Installing the package would start a registry that listens on every address.
+        echo "Unpacking Debian's docker-registry into $testbed, as root"
+        local folder
+        folder=$(mktemp -d)
+        apt_update
+        (cd "$folder" && apt-get download -qq docker-registry 2>/dev/null && dpkg-deb -x ./*.deb .)
+        as_root install "$folder/usr/bin/docker-registry" "$testbed/bin/"
+        rm -rf "$folder"
+    fi
+    if ! id "$test_user" >/dev/null 2>&1; then
+        echo "Adding the user $test_user, whom the tests act as when they must not be root"
+        as_root useradd --create-home --shell /bin/sh "$test_user"
+    fi
+    [[ $EUID -eq 0 ]] || echo "The tests run under sudo: they start a Docker daemon of their own and mount images."
+}
+
+case ${1-} in
+    image)
+        builder
+        install_missing
+        python_environment
+        ;;
+    lint)
+        need shellcheck shellcheck
+        install_missing
+        python_environment '[dev]'
+        ;;
+    test)
+        python_environment '[dev]'
+        testbed
+        ;;
+    *) echo "usage: $0 image|lint|test" >&2 && exit 2 ;;
+esac

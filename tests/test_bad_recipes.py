@@ -1,0 +1,97 @@
+"""A bad recipe gets one clear error, with its place, and exit status 2."""
+
+import pytest
+
+from imgbuild import Error, Recipe
+from testbed.machine import imgbuild, write
+
+pytestmark = pytest.mark.usefixtures("work")
+HEAD = "name: demo\nbase: localhost/base\n"
+SUM = "0" * 64
+BOMB = "vars:\n  a0: &a0 [x]\n" + "".join(f"  a{n}: &a{n} [{f'*a{n - 1}, ' * 10}]\n" for n in range(1, 10))
+MILLION = "matrix:\n" + "".join(f"  {axis}: {{{', '.join(f'{axis}{n}' for n in range(10))}}}\n" for axis in "abcdef")
+
+
+def failure(text):
+    with pytest.raises(Error) as caught:
+        recipe = Recipe(write("imgbuild.yaml", (HEAD + text).encode()))
+        for variant in recipe.variants:
+            recipe.plan(variant)
+    assert caught.value.status == 2
+    return str(caught.value)
+
+
+def test_an_error_shows_the_line_and_what_was_meant():
+    write("imgbuild.yaml", HEAD + "steps:\n  - pakages: [git]\n")
+    assert imgbuild("build", status=2).stderr.splitlines() == [
+        'imgbuild.yaml:4:5: unknown step "pakages"',
+        "  4 |   - pakages: [git]",
+        "    |     ^^^^^^^",
+        'Did you mean "packages"?',
+    ]
+
+
+def test_all_faults_of_shape_are_reported_together():
+    message = failure("stesp: []\nchecks:\n  - {run: [a]}\nvariants:\n  a: {name: b}\n")
+    assert [line.split(":")[1] for line in message.splitlines() if line.startswith("imgbuild.yaml")] == ["3", "5", "7"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        ("cmd: [a]\ncmd: [b]", 4, "twice, on lines 3 and 4"),
+        ("steps:\n\t- run: x", 4, "tab"),
+        ("steps:\n  - run: \u201cecho\u201d", 4, "curly quotes"),
+        ("steps:\n  - use: x\n    with: {v: ${{ vars.v }}}", 5, "quote a value"),
+        ("steps:\n  - run: ! grep a b", 4, 'starts with "!"'),
+        ("steps:\n  - run: !grep a b", 4, 'starts with "!"'),
+        ("steps:\n  - run: a\n    workdir: /b", 4, "one thing"),
+        ("steps:\n  - when: true", 4, "does nothing"),
+        ("steps:\n  - run: echo a: b", 4, 'holds ": "'),
+        ("steps: [fetch: {url: 'http://localhost/a', to: /a}]", 3, 'needs "sha256"'),
+        ("steps: [fetch: {url: 'http://localhost/a', sha256: abc, to: /a}]", 3, "64 hexadecimal"),
+        (f"steps: [fetch: {{url: 'file:///etc/passwd', sha256: {SUM}, to: /a}}]", 3, "http or https"),
+        ("steps: [file: {path: /x, content: a, mode: 999}]", 3, "octal"),
+        ("steps: [env: {A-B: 1}]", 3, "not a name for a variable"),
+        ("steps: [env: {PATH: '/x:$PATH'}]", 3, "prepend"),
+        ('steps: [env: {A: "a\\nb"}]', 3, "line break"),
+        ("steps: [user: 'a b']", 3, "not a user"),
+        ("steps: [packages: [--force]]", 3, "not a package"),
+        ("steps: [copy: {from: ../../.ssh, to: /x}]", 3, "outside the build context"),
+        ("steps: [copy: {from: imgbuild.yml, to: /x}]", 3, 'Did you mean "imgbuild.yaml"'),
+        ("steps: [use: mpic]", 3, 'Did you mean "mpich"'),
+        ("steps: [{use: mpich, with: {compiler: yes}}]", 3, 'Did you mean "compilers"'),
+        ("steps: [{use: mpich, with: {compilers: maybe}}]", 3, "neither true nor false"),
+        ("vars: {version: 1}\nsteps: [run: '${{ vars.verison }}']", 4, 'Did you mean "version"'),
+        ("steps: [run: '${{ nothing }}']", 3, '"nothing" is not defined'),
+        ("steps: [run: '${{ name']", 3, "never closed"),
+        ("steps: [run: '${{ name.__class__ }}']", 3, "unsafe"),
+        ("steps: [run: '${{ name * 10000000000 }}']", 3, "takes numbers"),
+        ("vars: {v: 4.10}\nsteps: [{run: x, when: vars.v == 4.1}]", 4, "quote the number"),
+        ("vars: {a: '${{ vars.b }}', b: '${{ vars.a }}'}\ncmd: '${{ vars.a }}'", 3, "a -> b -> a"),
+        ("variants:\n  a: {extends: b}\n  b: {extends: a}", 5, "a -> b -> a"),
+        ("variants:\n  a b: {}", 4, "cannot be a tag"),
+        ("matrix:\n  a: {x: {base: p}}\n  b: {y: {base: q}}", 5, 'two matrix axes set "base"'),
+        ("matrix: {a: {one: {}}}\nexclude: [on]", 4, 'Did you mean "one"'),
+        ("entrypoint: stirp", 3, "strip, keep, bake"),
+        ("cmd: a && b", 3, "shell operators"),
+        (BOMB, None, "limit of 100,000"),
+        (MILLION, None, "limit of 1,000"),
+        ("vars: " + "[" * 5000, None, "limit of 50"),
+    ],
+)
+def test_the_error_names_cause_and_place(text, line, words):
+    message = failure(text)
+    assert words in message
+    assert message.startswith(f"imgbuild.yaml:{line}:" if line else "imgbuild.yaml")
+
+
+def test_a_block_that_uses_itself_shows_the_circle():
+    write("blocks/a.yaml", "steps: [use: b]")
+    write("blocks/b.yaml", "steps: [use: a]")
+    assert failure("steps: [use: a]").startswith("blocks/b.yaml:1:14: blocks use each other in a circle: a -> b -> a")
+
+
+def test_a_link_does_not_lead_out_of_the_context(work):
+    (work / "link").symlink_to("/etc")
+    assert "outside the build context" in failure("steps: [copy: {from: link/passwd, to: /x}]")

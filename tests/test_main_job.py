@@ -1,0 +1,77 @@
+"""The bundled mpich-glvnd, from its recipe to two MPI ranks and a rendered picture on every runtime."""
+
+import json
+
+import pytest
+
+from testbed.bases import docker_build
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_json, new_folder, run
+from testbed.runtimes import apptainer, docker_run, enroot_container, mounted, needs_enroot
+
+
+def selftests_pass(start):
+    assert sorted(start("mpiexec", "-n", "2", "mpi-selftest").stdout.splitlines()) == ["rank 0 of 2", "rank 1 of 2"]
+    return start("gl-selftest").stdout.startswith("renderer: ")
+
+
+@pytest.fixture(scope="module", params=["docker", "buildah"])
+def job(request, debian, registry):
+    folder = new_folder("main")
+    command = [
+        "build",
+        "--variant",
+        "mpich-glvnd",
+        "--bootstrap",
+        "--image",
+        f"{registry}/hpc-{request.param}",
+        "--push",
+    ]
+    command += ["--format", "sqsh,sif", "--output", folder, "--engine", request.param]
+    [built] = imgbuild_json(*command, cwd=folder)
+    return command, built
+
+
+def test_docker_runs_what_was_pushed(job):
+    _, built = job
+    image = f"{built['image']}@{built['digest']}"
+    run("docker", "pull", image)
+    assert selftests_pass(lambda *command: docker_run(image, *command))
+    assert "software rendering" in docker_run(image, "gl-selftest", "--gpu", status=1).stderr
+
+
+@pytest.mark.parametrize("user", [False, True])
+def test_apptainer_runs_the_sif(job, user):
+    assert selftests_pass(lambda *command: apptainer("exec", job[1]["sif"], *command, user=user))
+
+
+@needs_enroot
+def test_enroot_runs_the_sqsh(job):
+    with enroot_container(job[1]["sqsh"]) as start:
+        assert selftests_pass(start)
+
+
+def test_no_compiler_or_package_list_is_left(job):
+    with mounted(job[1]["sqsh"]) as root:
+        assert (root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json").is_file()
+        patterns = ("usr/bin/*gcc*", "usr/bin/cc", "var/lib/apt/lists/*", "var/cache/apt/archives/*.deb", "src")
+        assert [path for pattern in patterns for path in root.glob(pattern)] == []
+
+
+def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
+    command, built = job
+    again = imgbuild(*command, "--json")
+    assert json.loads(again.stdout)[0]["digest"] == built["digest"]
+    assert "Up to date" in again.stderr and "Compressing" not in again.stderr and "Exporting" not in again.stderr
+
+
+def test_the_committed_dockerfile_builds_without_imgbuild(debian):
+    image = docker_build(CHECKOUT / "images/mpich-glvnd", "localhost/hpc:plain", "--build-arg", f"BASE={debian}")
+    assert selftests_pass(lambda *command: docker_run(image, *command))
+
+
+@pytest.mark.heavy
+def test_the_definition_file_builds_without_imgbuild(remote_debian, work):
+    imgbuild("generate", "--variant", "mpich-glvnd", "--base", remote_debian)
+    sif = work / "hpc.sif"
+    run("apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def", cwd="images/mpich-glvnd", user=True)
+    assert selftests_pass(lambda *command: apptainer("exec", sif, *command))

@@ -1,0 +1,67 @@
+"""Pushing to a real registry."""
+
+import base64
+import json
+
+import pytest
+import requests
+
+from testbed.machine import imgbuild, imgbuild_json, run, write
+from testbed.services import free_port, web_server
+
+pytestmark = pytest.mark.usefixtures("work")
+each_engine = pytest.mark.parametrize("engine", ["docker", "podman", "buildah"])
+
+
+@pytest.fixture(autouse=True)
+def recipe(work, busybox):
+    write("imgbuild.yaml", f"name: pushed\nbase: {busybox}\nvars: {{v: 1}}\nsteps: [run: 'echo ${{{{ vars.v }}}} >/v']")
+
+
+def remote_digest(image, *options):
+    return json.loads(run("skopeo", "inspect", "--tls-verify=false", *options, f"docker://{image}").stdout)["Digest"]
+
+
+@each_engine
+def test_push_sends_what_was_built_last(registry, engine):
+    options = ["--engine", engine, "--tag-suffix", f"-{engine}"]
+    remote = [*options, "--image", f"{registry}/pushed"]
+    assert "not built yet" in imgbuild("push", *remote, status=1).stderr
+    digests = set()
+    for version in (1, 2):
+        imgbuild("build", *options, "--set", f"v={engine}{version}")
+        [pushed] = imgbuild_json("push", *remote)
+        assert pushed["digest"] == remote_digest(f"{registry}/pushed:latest-{engine}")
+        digests.add(pushed["digest"])
+    assert len(digests) == 2
+
+
+@each_engine
+def test_a_refused_push_fails_and_a_login_mends_it(private_registry, engine, work):
+    options = ["build", "--engine", engine, "--image", f"{private_registry}/pushed", "--push"]
+    assert "cannot push" in imgbuild(*options, status=1).stderr
+    login = {"auths": {private_registry: {"auth": base64.b64encode(b"ada:secret-word").decode()}}}
+    write("login/config.json", json.dumps(login))
+    [built] = imgbuild_json(*options, env={"DOCKER_CONFIG": work / "login"})
+    assert built["digest"] == remote_digest(built["image"], "--creds", "ada:secret-word")
+
+
+def test_an_absent_registry_is_found_before_the_build():
+    done = imgbuild("build", "--image", f"127.0.0.1:{free_port()}/pushed", "--push", status=1)
+    assert "Connection refused" in done.stderr and "Building" not in done.stderr
+
+
+def test_a_registry_that_serves_something_else_fails_the_push(registry):
+    def stale(request):
+        if request.command == "GET" and "/manifests/" in request.path:
+            return 200, {}, b'{"an": "old copy"}'
+        headers = {name: value for name, value in request.headers.items() if name != "Transfer-Encoding"}
+        answer = requests.request(
+            request.command, f"http://{registry}{request.path}", headers=headers, data=request.body
+        )
+        return answer.status_code, answer.headers, answer.content
+
+    imgbuild("build", "--engine", "docker", "--image", f"{registry}/stale", "--push")
+    with web_server(stale) as proxy:
+        failed = imgbuild("build", "--engine", "docker", "--image", f"{proxy.address}/stale", "--push", status=1)
+    assert "serves another image" in failed.stderr

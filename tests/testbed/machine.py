@@ -1,0 +1,124 @@
+"""The folders, users and programs that tests work with. Nothing here touches the machine's own images."""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+TOOLS = Path("/opt/imgbuild-testbed")
+USER = "imgbuild-test"
+# Not under /tmp, which containers hide or share, and open to the second user.
+ROOT = Path(tempfile.mkdtemp(prefix="imgbuild-test-", dir="/var/tmp"))
+PASSED_ON = ("SSL_CERT_FILE", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+
+
+def run(*argv, user=False, env=None, status=0, cwd=None, timeout=900, text=True):
+    """Run a program, as root or as the ordinary user, and check its exit status unless that is None."""
+    argv, variables = [str(word) for word in argv], {**os.environ, **(env or {})}
+    identity = {}
+    if user:
+        account = pwd.getpwnam(USER)
+        identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+        variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        variables |= {"PATH": f"/usr/local/bin:/usr/bin:/bin:/usr/sbin:{TOOLS}/bin", "LANG": "C.UTF-8"}
+        variables |= {"HOME": str(ROOT / "home"), "XDG_RUNTIME_DIR": str(ROOT / "home/run"), "USER": USER}
+        variables |= {"PYTHONPATH": str(ROOT / "copy/builder"), "NVIDIA_VISIBLE_DEVICES": "void", **(env or {})}
+    variables = {name: str(value) for name, value in variables.items() if value is not None}
+    decoding = {"encoding": "utf-8", "errors": "surrogateescape"} if text else {}
+    options = {"cwd": cwd, "env": variables, "stdin": subprocess.DEVNULL, "timeout": timeout}
+    done = subprocess.run(argv, capture_output=True, **options, **decoding, **identity)
+    assert status is None or done.returncode == status, f"{argv} gave {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def imgbuild_command(user=False):
+    return [str(TOOLS / "bin/python") if user else sys.executable, "-B", "-m", "imgbuild"]
+
+
+def imgbuild(*argv, user=False, **options):
+    done = run(*imgbuild_command(user), *argv, user=user, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def imgbuild_json(*argv, **options):
+    return json.loads(imgbuild(*argv, "--json", **options).stdout)
+
+
+def write(path, text, mode=0o644):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+    path.chmod(mode)
+    return path
+
+
+def new_folder(name):
+    path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=ROOT))
+    path.chmod(0o777)
+    return path
+
+
+def pytest_unconfigure():
+    # Rootless podman leaves a process behind to hold its namespaces.
+    for pause in ROOT.glob("home/run/libpod/tmp/pause.pid"):
+        os.kill(int(pause.read_text()), signal.SIGKILL)
+    mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
+    for mount in sorted((m for m in mounts if m.startswith(f"{ROOT}/")), reverse=True):
+        subprocess.run(["umount", "--lazy", mount], check=False)
+    shutil.rmtree(ROOT, ignore_errors=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def machine():
+    if os.getuid() != 0 or not (TOOLS / "installed").exists():
+        pytest.fail("the tests need root and the testbed; run `make test`", pytrace=False)
+    os.umask(0o022)
+    ROOT.chmod(0o755)
+    # The checkout and its Python may lie where the second user cannot look.
+    for name in ("builder", "recipes"):
+        shutil.copytree(CHECKOUT / name, ROOT / "copy" / name)
+    run("chmod", "-R", "a+rX", ROOT / "copy")
+    (ROOT / "home/run").mkdir(0o700, parents=True)
+    run("chown", "-R", f"{USER}:", ROOT / "home")
+    write(ROOT / "docker/config.json", "{}")
+    (ROOT / "docker/cli-plugins").mkdir()
+    (ROOT / "docker/cli-plugins/docker-buildx").symlink_to(TOOLS / "bin/docker-buildx")
+    storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{ROOT}/containers"\nrunroot = "{ROOT}/run"\n'
+    settings = {
+        "PATH": f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin",
+        "IMGBUILD_CACHE": ROOT / "cache",
+        "DOCKER_HOST": f"unix://{ROOT}/docker.sock",
+        "DOCKER_CONFIG": ROOT / "docker",
+        "CONTAINERS_STORAGE_CONF": write(ROOT / "storage.conf", storage),
+        "APPTAINER_CACHEDIR": ROOT / "apptainer",
+        **{f"ENROOT_{name.upper()}_PATH": ROOT / "enroot" / name for name in ("data", "cache", "runtime")},
+        # Keeps enroot's hook from looking for a driver.
+        "NVIDIA_VISIBLE_DEVICES": "void",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("IMGBUILD_", "SOURCE_DATE", "DOCKER_"))]:
+            patch.delenv(name)
+        for name, value in settings.items():
+            patch.setenv(name, str(value))
+        patch.chdir(ROOT)
+        yield
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """An empty current folder that both users can write to."""
+    path = new_folder("work")
+    monkeypatch.chdir(path)
+    yield path
+    monkeypatch.undo()
+    shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,74 @@
+"""Running images the way users do, with the runtimes' own commands."""
+
+import contextlib
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from testbed.machine import new_folder, run
+
+needs_enroot = pytest.mark.skipif(not shutil.which("enroot"), reason="enroot is not installed")
+
+
+def docker_run(image, *command, options=(), **more):
+    return run("docker", "run", "--rm", "--pull=never", "--network", "host", *options, image, *command, **more)
+
+
+def docker_config(image):
+    return json.loads(run("docker", "image", "inspect", image).stdout)[0]["Config"]
+
+
+def apptainer(action, sif, *command, options=(), user=False, **more):
+    # /dev/fuse may be root's alone.
+    mount = "--unsquash" if user else "--userns"
+    return run("apptainer", "--silent", action, mount, "--cleanenv", *options, sif, *command, user=user, **more)
+
+
+@contextlib.contextmanager
+def enroot_container(sqsh, user=True):
+    name = f"test-{os.urandom(4).hex()}"
+    run("enroot", "create", "--name", name, sqsh, user=user)
+    try:
+        yield lambda *command, options=(), **more: run("enroot", "start", *options, name, *command, user=user, **more)
+    finally:
+        run("enroot", "remove", "--force", name, user=user)
+
+
+def parse_env(output):
+    """What `env -0` printed."""
+    return dict(item.split("=", 1) for item in output.split("\0") if "=" in item)
+
+
+@contextlib.contextmanager
+def mounted(path):
+    """A .sqsh or a SIF, mounted by the kernel."""
+    offset = 0
+    if str(path).endswith(".sif"):
+        line = next(line for line in run("siftool", "list", path).stdout.splitlines() if "Squashfs" in line)
+        offset = int(line.split("|")[3].split("-")[0])
+    folder = new_folder("mount")
+    run("mount", "-t", "squashfs", "-o", f"ro,loop,offset={offset}", path, folder)
+    try:
+        yield folder
+    finally:
+        run("umount", folder)
+
+
+def listing(root, owners=False):
+    """Every path under a folder, with its mode and its content or target."""
+    found = {}
+    for folder, names, files in os.walk(root):
+        for path in (Path(folder, name) for name in names + files):
+            status = path.lstat()
+            content = None
+            if stat.S_ISLNK(status.st_mode):
+                content = str(path.readlink())
+            elif stat.S_ISREG(status.st_mode):
+                content = path.read_bytes()
+            owner = (status.st_uid, status.st_gid) if owners else ()
+            found[str(path.relative_to(root))] = (stat.filemode(status.st_mode), content, *owner)
+    return found

@@ -1,0 +1,117 @@
+"""The real servers that tests need, each on loopback or on a socket of its own."""
+
+import contextlib
+import http.server
+import socket
+import subprocess
+import threading
+import time
+
+import pytest
+
+from testbed.machine import ROOT, new_folder, run, write
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+@contextlib.contextmanager
+def daemon(*argv, ready, **options):
+    log = new_folder("log") / "output"
+    with log.open("w") as output:
+        process = subprocess.Popen(list(map(str, argv)), stdout=output, stderr=output, **options)
+    try:
+        wait_until(lambda: process.poll() is not None or ready(), argv[0])
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@pytest.fixture(scope="session")
+def dockerd(machine):
+    folders = ["--data-root", ROOT / "dockerd", "--exec-root", ROOT / "exec", "--pidfile", ROOT / "dockerd.pid"]
+    no_network = ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
+    own = ["--host", f"unix://{ROOT}/docker.sock", "--config-file", write(ROOT / "daemon.json", "{}")]
+
+    def ready():
+        return run("docker", "version", status=None).returncode == 0
+
+    with daemon("dockerd", *folders, *own, *no_network, ready=ready):
+        yield
+
+
+@contextlib.contextmanager
+def docker_registry(extra=""):
+    folder, port = new_folder("registry"), free_port()
+    config = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}}}}}\nhttp: {{addr: '127.0.0.1:{port}'}}\n"
+    with daemon("docker-registry", "serve", write(folder / "config.yml", config + extra), ready=lambda: listens(port)):
+        yield f"127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="session")
+def registry(machine):
+    with docker_registry() as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def private_registry(machine):
+    """Takes the user ada with the password secret-word."""
+    passwords = write(new_folder("auth") / "htpasswd", run("htpasswd", "-Bbn", "ada", "secret-word").stdout)
+    with docker_registry(f"auth: {{htpasswd: {{realm: test, path: {passwords}}}}}\n") as address:
+        yield address
+
+
+@contextlib.contextmanager
+def web_server(respond, tls=None):
+    """Serves `respond(request) -> (status, headers, body)`. The server has `address` and the `seen` paths."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            server.seen.append(self.path)
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = respond(self)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        do_HEAD = do_POST = do_PUT = do_PATCH = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.seen, server.address = [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def serving(files, tls=None):
+    return web_server(lambda r: (200, {}, files[r.path]) if r.path in files else (404, {}, b""), tls)
