@@ -114,7 +114,9 @@ def built(remote_debian):
 def comparable(files):
     """Without groups, which Apptainer drops when it unpacks a base."""
     return {
-        path: facts[:3] for path, facts in files.items() if not any(f"{path}/".startswith(f"{n}/") for n in NOT_COMPARED)
+        path: facts[:3]
+        for path, facts in files.items()
+        if not any(f"{path}/".startswith(f"{n}/") for n in NOT_COMPARED)
     }
 
 

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
+import tempfile
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from imgbuild.errors import Error
 
 TAIL_LINES = 25
 GRACE_SECONDS = 10
+TIMED_OUT = -1000
 
+Stream = int | IO[bytes]
 Variables = Mapping[str, str | None]
 """Changes to our own environment for a child; None removes a variable."""
 
@@ -56,11 +63,64 @@ def require(program: str, purpose: str, advice: str) -> None:
         raise Error(f"{program} is not installed, and {purpose} needs it", advice=advice)
 
 
-def run(argv: Sequence[str], *, env: Variables | None = None) -> Result:
-    """Run a program to its end and keep what it printed."""
-    with _child(argv, env, None, subprocess.PIPE) as child:
-        stdout, stderr = child.communicate()
-    return Result(child.returncode, stdout, stderr)
+def run(
+    argv: Sequence[str], *, env: Variables | None = None, stdin: bytes = b"", timeout: float | None = None
+) -> Result:
+    """Run a program to its end and keep what it printed. Past the timeout, the status is TIMED_OUT."""
+    with running(argv, env=env, stdin=stdin) as child:
+        return child.finish(timeout)
+
+
+@dataclass(frozen=True)
+class Running:
+    """Its output goes to files: a pipe would stay open for as long as anything that it started."""
+
+    child: subprocess.Popen[bytes]
+    stdout: IO[bytes]
+    stderr: IO[bytes]
+
+    def finish(self, timeout: float | None) -> Result:
+        # Popen.wait polls when it has a timeout, which would blur the times that verify measures.
+        late = threading.Event()
+
+        def expire() -> None:
+            late.set()
+            _signal(self.child, signal.SIGTERM)
+            time.sleep(1)  # srun needs a moment to cancel its job.
+            _signal(self.child, signal.SIGKILL)
+
+        timer = threading.Timer(timeout or 0, expire)
+        if timeout:
+            timer.start()
+        try:
+            status = self.child.wait()
+        finally:
+            timer.cancel()
+        return Result(TIMED_OUT if late.is_set() else status, _contents(self.stdout), _contents(self.stderr))
+
+    def wait_for(self, pattern: bytes, timeout: float) -> re.Match[bytes] | None:
+        """Wait until the output matches, the program ends, or the time is up."""
+        deadline = time.monotonic() + timeout
+        while self.child.poll() is None and time.monotonic() < deadline:
+            if found := re.search(pattern, _contents(self.stdout)):
+                return found
+            time.sleep(0.02)
+        return None
+
+
+@contextlib.contextmanager
+def running(argv: Sequence[str], *, env: Variables | None = None, stdin: bytes = b"") -> Iterator[Running]:
+    """Start a program. If it still runs when the block ends, it is ended with all that it started."""
+    with tempfile.TemporaryFile() as typed, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        os.pwrite(typed.fileno(), stdin, 0)
+        with _child(argv, env, None, typed, out, err) as child:
+            yield Running(child, out, err)
+            if child.poll() is None:
+                _end(child)
+
+
+def _contents(file: IO[bytes]) -> bytes:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
 
 
 def follow(
@@ -73,7 +133,8 @@ def follow(
 ) -> Result:
     """Run a long program, handing over each line as it comes. The result holds only the last lines."""
     tail: deque[bytes] = deque(maxlen=TAIL_LINES)
-    with (log or Path(os.devnull)).open("ab", 0) as sink, _child(argv, env, cwd, subprocess.STDOUT) as child:
+    streams = (subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT)
+    with (log or Path(os.devnull)).open("ab", 0) as sink, _child(argv, env, cwd, *streams) as child:
         for line in child.stdout or ():
             sink.write(line)
             tail.append(line)
@@ -83,15 +144,15 @@ def follow(
 
 @contextlib.contextmanager
 def _child(
-    argv: Sequence[str], env: Variables | None, cwd: Path | None, stderr: int
+    argv: Sequence[str], env: Variables | None, cwd: Path | None, stdin: Stream, stdout: Stream, stderr: Stream
 ) -> Iterator[subprocess.Popen[bytes]]:
     variables = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
     try:
         # With a session of its own, nothing in a build can wait for the terminal, and all of it can be ended.
         child = subprocess.Popen(
             argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
+            stdin=stdin,
+            stdout=stdout,
             stderr=stderr,
             env=variables,
             cwd=cwd,
@@ -109,6 +170,11 @@ def _child(
 
 def _end(child: subprocess.Popen[bytes]) -> None:
     for request in (signal.SIGTERM, signal.SIGKILL):
-        with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-            os.killpg(child.pid, request)
+        _signal(child, request)
+        with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(GRACE_SECONDS)
+
+
+def _signal(child: subprocess.Popen[bytes], request: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, request)

@@ -31,6 +31,20 @@ RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
      "gcc -O2 -Wall -s -o /usr/local/bin/gl-selftest /src/gl-selftest.c -lEGL -lOpenGL"]
 
 FROM base AS image
+# block cluster-defaults
+COPY --chmod=644 files/cluster-defaults-etc-imgbuild-env.d-10-cluster-defaults.sh/defaults.sh /etc/imgbuild/env.d/10-cluster-defaults.sh
+COPY --chmod=644 files/cluster-defaults-etc-imgbuild-private-folder.sh/private-folder.sh /etc/imgbuild/private-folder.sh
+COPY --chmod=644 files/cluster-defaults-etc-imgbuild-mount-points/mount-points /etc/imgbuild/mount-points
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "run", \
+     "for folder in cuda nvidia-gl mesa; do mkdir -p -m 1777 \"/var/cache/imgbuild/$folder\"; done", \
+     "while read -r folder; do [ -z \"$folder\" ] || mkdir -p -m 1777 \"$folder\"; done </etc/imgbuild/mount-points"]
+ENV CUDA_CACHE_PATH="/var/cache/imgbuild/cuda" \
+    __GL_SHADER_DISK_CACHE_PATH="/var/cache/imgbuild/nvidia-gl" \
+    MESA_SHADER_CACHE_DIR="/var/cache/imgbuild/mesa" \
+    IMGBUILD_PER_USER="CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR" \
+    TERM="xterm"
+
 # block mpich
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "mpich"]
@@ -49,7 +63,7 @@ ENV NVIDIA_VISIBLE_DEVICES="all" \
 # the same environment on every way into the container
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN ["/bin/sh", "/.imgbuild/bake.sh", "--declared", \
-     "UCX_POSIX_USE_PROC_LINK NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"]
+     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"]
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

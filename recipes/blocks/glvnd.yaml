@@ -2,7 +2,7 @@ description: OpenGL and EGL that use NVIDIA's driver where there is one, else Me
 
 build:
   - packages: {apt: [gcc, libc6-dev, libegl-dev, libgl-dev, libopengl-dev]}
-  - copy: {from: glvnd/gl-selftest.c, to: /src/}
+  - copy: {from: gl/gl-selftest.c, to: /src/}
   - run: gcc -O2 -Wall -s -o /usr/local/bin/gl-selftest /src/gl-selftest.c -lEGL -lOpenGL
 outputs: [/usr/local/bin/gl-selftest]
 

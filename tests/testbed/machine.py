@@ -21,21 +21,33 @@ ROOT = Path(tempfile.mkdtemp(prefix="imgbuild-test-", dir="/var/tmp"))
 PASSED_ON = ("SSL_CERT_FILE", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
-def run(*argv, user=False, env=None, status=0, cwd=None, timeout=900, text=True):
-    """Run a program, as root or as the ordinary user, and check its exit status unless that is None."""
-    argv, variables = [str(word) for word in argv], {**os.environ, **(env or {})}
-    identity = {}
+def user_variables():
+    variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    variables |= {"PATH": f"/usr/local/bin:/usr/bin:/bin:/usr/sbin:{TOOLS}/bin", "LANG": "C.UTF-8"}
+    variables |= {"HOME": str(ROOT / "home"), "XDG_RUNTIME_DIR": str(ROOT / "home/run"), "USER": USER}
+    return variables | {"PYTHONPATH": str(ROOT / "copy/builder"), "NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+def _identity(user, env):
+    variables = {**(user_variables() if user else os.environ), **(env or {})}
+    options = {"env": {name: str(value) for name, value in variables.items() if value is not None}}
     if user:
         account = pwd.getpwnam(USER)
-        identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
-        variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-        variables |= {"PATH": f"/usr/local/bin:/usr/bin:/bin:/usr/sbin:{TOOLS}/bin", "LANG": "C.UTF-8"}
-        variables |= {"HOME": str(ROOT / "home"), "XDG_RUNTIME_DIR": str(ROOT / "home/run"), "USER": USER}
-        variables |= {"PYTHONPATH": str(ROOT / "copy/builder"), "NVIDIA_VISIBLE_DEVICES": "void", **(env or {})}
-    variables = {name: str(value) for name, value in variables.items() if value is not None}
-    decoding = {"encoding": "utf-8", "errors": "surrogateescape"} if text else {}
-    options = {"cwd": cwd, "env": variables, "stdin": subprocess.DEVNULL, "timeout": timeout}
-    done = subprocess.run(argv, capture_output=True, **options, **decoding, **identity)
+        options |= {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+    return options
+
+
+def spawn(*argv, user=False, env=None, **options):
+    return subprocess.Popen(list(map(str, argv)), **_identity(user, env), **options)
+
+
+def run(*argv, user=False, env=None, status=0, cwd=None, timeout=600, text=True, typed=""):
+    """Run a program, as root or as the ordinary user, and check its exit status unless that is None."""
+    argv = [str(word) for word in argv]
+    options = {"cwd": cwd, "input": typed.encode(), "timeout": timeout, **_identity(user, env)}
+    done = subprocess.run(argv, capture_output=True, **options)
+    if text:
+        done.stdout, done.stderr = os.fsdecode(done.stdout), os.fsdecode(done.stderr)
     assert status is None or done.returncode == status, f"{argv} gave {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 

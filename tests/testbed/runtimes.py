@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from testbed.machine import new_folder, run
+from testbed.machine import new_folder, run, spawn
 
 needs_enroot = pytest.mark.skipif(not shutil.which("enroot"), reason="enroot is not installed")
 
@@ -31,11 +33,37 @@ def apptainer(action, sif, *command, options=(), user=False, **more):
 @contextlib.contextmanager
 def enroot_container(sqsh, user=True):
     name = f"test-{os.urandom(4).hex()}"
+
+    def start(*command, options=(), **more):
+        return run("enroot", "start", *options, name, *command, user=user, **more)
+
     run("enroot", "create", "--name", name, sqsh, user=user)
     try:
-        yield lambda *command, options=(), **more: run("enroot", "start", *options, name, *command, user=user, **more)
+        start.name = name
+        yield start
     finally:
         run("enroot", "remove", "--force", name, user=user)
+
+
+@contextlib.contextmanager
+def holding(*start, user=False):
+    """A running container that `start` makes, and the number of the runtime's first process."""
+    script = "cd /var && echo ready && exec sleep 600"
+    with spawn(*start, "sh", "-c", script, user=user, stdout=subprocess.PIPE, start_new_session=True) as process:
+        try:
+            assert process.stdout.readline() == b"ready\n"
+            yield process.pid
+        finally:
+            os.killpg(process.pid, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def docker_container(image, *options):
+    name = docker_run(image, "sleep", "600", options=["--detach", *options]).stdout.strip()
+    try:
+        yield name, run("docker", "inspect", "--format", "{{.State.Pid}}", name).stdout.strip()
+    finally:
+        run("docker", "rm", "--force", name)
 
 
 def parse_env(output):

@@ -7,21 +7,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from imgbuild import atomic, cache, environment
+from imgbuild import atomic, cache
 from imgbuild.building.base import Base, Bases, check_bootstrappable
 from imgbuild.building.checks import run_checks
 from imgbuild.building.downloads import download
 from imgbuild.building.options import BuildOptions
 from imgbuild.building.publish import SUBSTITUTE_LABEL, publish
 from imgbuild.building.result import Built
+from imgbuild.convert.metadata import warn_of_uncarried
 from imgbuild.convert.outputs import convert_image
 from imgbuild.engines.choose import ENGINES, STORES, candidates, working
 from imgbuild.engines.host import host_settings
 from imgbuild.engines.protocol import Job, Store
 from imgbuild.engines.stored import open_stored
 from imgbuild.engines.trace import Trace
-from imgbuild.environment.report import READ_REPORT, Report, announce, parse_report
+from imgbuild.environment.report import READ_REPORT, Report, announce, parse_report, survey_command
 from imgbuild.errors import Error, Place, bad_input
+from imgbuild.oci.image import Runtime
 from imgbuild.oci.registry import Repository
 from imgbuild.plan import Labels, Origin, Plan
 from imgbuild.progress import SILENT, Progress
@@ -114,18 +116,21 @@ class _Builder:
 
     def _build_image(self, engine: Store, plan: Plan, base: Base, downloads: dict[str, Path], scratch: Path) -> Built:
         image = self._run_steps(plan, base, downloads, scratch, scratch / "id").image_id()
-        if baked := self._read_report(image).baked:
-            image = self._add_env(engine, image, baked, plan, scratch)
+        report = self._read_report(image)
+        if report.baked:
+            image = self._add_env(engine, image, report.baked, plan, scratch)
         if base.runtime and base.runtime.entrypoint and plan.entrypoint != "keep":
-            self._explain_entrypoint(image, plan, base.runtime.entrypoint)
+            self._explain_entrypoint(image, plan, base.runtime, report)
         run_checks(engine, image, plan, self.progress)
         reference, outputs = self.options.reference(plan), self.options.outputs(plan)
         engine.tag(image, reference)
         digest = publish(engine, reference, self.progress) if self.options.push else image
         gpu = False
-        if outputs.paths:
-            if (config := engine.config(image)) is None:
-                raise Error(f"{reference} was removed from {engine.name} during the build")
+        if (config := engine.config(image)) is None:
+            raise Error(f"{reference} was removed from {engine.name} during the build")
+        if not outputs.paths:
+            warn_of_uncarried(config.runtime, self.progress)
+        else:
             with open_stored(engine, config, self.progress) as stored:
                 gpu = convert_image(stored, outputs, self.progress).gpu
         return Built(plan.variant, str(reference), digest, outputs.sqsh, outputs.sif, pushed=self.options.push, gpu=gpu)
@@ -178,11 +183,11 @@ class _Builder:
             engine.build(job, lambda line: None).checked("cannot add the baked variables to ENV")
         return job.image_id()
 
-    def _explain_entrypoint(self, image: str, plan: Plan, entrypoint: Sequence[str]) -> None:
-        self.progress.note(f"Removed the base's entrypoint: {join(entrypoint)}")
+    def _explain_entrypoint(self, image: str, plan: Plan, base: Runtime, report: Report) -> None:
+        self.progress.note(f"Removed the base's entrypoint: {join(base.entrypoint)}")
         if plan.entrypoint != "bake":
-            lost = self.engine.run(image, ["/bin/sh", f"{environment.HOME}/wrapper.sh", *entrypoint]).text.split()
-            if lost:
+            found = parse_report(self.engine.run(image, survey_command(base, files=False)).stdout)
+            if lost := [name for name, value in found.baked.items() if report.image.get(name) != value]:
                 self.progress.warn(f"it set {', '.join(lost)}, now lost; `entrypoint: bake` keeps what it sets")
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from imgbuild.cli import build, convert, generate, init, push, show, variants
+from imgbuild.cli import attach, build, convert, generate, init, push, show, variants, verify
 from imgbuild.errors import FAILED, Error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +20,8 @@ app.command("generate")(generate.generate)
 app.command("build")(build.build)
 app.command("push")(push.push)
 app.command("convert")(convert.convert)
+app.command("verify")(verify.verify)
+app.command("attach")(attach.attach)
 
 
 def _print_version(wanted: bool) -> None:

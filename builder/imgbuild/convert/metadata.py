@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 import stat
 from pathlib import Path
 
 from imgbuild import shell
 from imgbuild.convert.blocks import Content
-from imgbuild.oci.image import Config, Runtime
+from imgbuild.environment import APPTAINER_KEEPS
+from imgbuild.oci.image import DEFAULT_PATH, Config, Runtime
 from imgbuild.oci.layer import Entry
 from imgbuild.oci.merge import Node, Tree
+from imgbuild.progress import Progress
 
 SOURCE_LABEL = "imgbuild.source.digest"
 APPTAINER_ENV = "/.singularity.d/env/10-docker2singularity.sh"
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Where the runtimes mount things. Without an overlay they cannot make these themselves.
 MOUNT_FOLDERS = {
     **dict.fromkeys(["dev", "etc", "home", "proc", "root", "sys", "var"], 0o755),
@@ -62,9 +62,11 @@ def labels(config: Config) -> dict[str, str]:
     return {**config.runtime.labels, SOURCE_LABEL: config.digest}
 
 
-def uncarried(runtime: Runtime) -> list[str]:
-    """Variables that neither runtime can set, because their names are no shell names."""
-    return [name for name in runtime.env if not shell.NAME.fullmatch(name)]
+def warn_of_uncarried(runtime: Runtime, progress: Progress) -> None:
+    if names := [name for name in runtime.env if not shell.NAME.fullmatch(name)]:
+        progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")
+    if names := [name for name in runtime.env if name in APPTAINER_KEEPS]:
+        progress.warn(f"Apptainer does not take these variables from an image: {', '.join(names)}")
 
 
 def _variables(runtime: Runtime) -> dict[str, str]:
@@ -77,8 +79,7 @@ def runscript(runtime: Runtime) -> str:
 
 
 def apptainer_environment(runtime: Runtime) -> str:
-    # HOME is the runtime's to choose, and UID and GID cannot be assigned in its shell.
-    exports = [shell.export(*pair) for pair in _variables(runtime).items() if pair[0] not in ("HOME", "UID", "GID")]
+    exports = [shell.export(*pair) for pair in _variables(runtime).items() if pair[0] not in APPTAINER_KEEPS]
     # imgbuild_exact tells 91-imgbuild.sh that these values need no repair.
     return _script(["#!/bin/sh", *exports, "imgbuild_exact=yes"])
 
@@ -95,9 +96,9 @@ def _enroot_environment(runtime: Runtime) -> str:
     lines = []
     for name, value in _variables(runtime).items():
         if not _needs_rc(name, value):
-            # enroot expands ${NAME} from the host, and then strips wrapping quotes, twice.
+            # enroot expands ${NAME} from the host, and then twice strips wrapping quotes or backslashes.
             text = value.replace("${", "$${IMGBUILD_NEVER_SET}{")
-            lines.append(f'{name}=""{text}""' if re.fullmatch(r"""["'].*["']\s*""", text) else f"{name}={text}")
+            lines.append(f'{name}=""{text}""' if text.startswith(('"', "'", "\\")) else f"{name}={text}")
     return _script(lines)
 
 

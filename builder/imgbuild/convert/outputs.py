@@ -72,8 +72,7 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
         progress.note(f"Up to date: {', '.join(map(str, targets))}")
         return Converted(image.config.digest, len(image.layers), 0, written=False, gpu=gpu)
 
-    if names := metadata.uncarried(image.config.runtime):
-        progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")
+    metadata.warn_of_uncarried(image.config.runtime, progress)
     with contextlib.ExitStack() as stack:
         tree, compressed = _merge(image, settings.codec, stack, progress)
         metadata.add_metadata(tree, image.config, time)

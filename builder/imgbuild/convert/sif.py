@@ -46,18 +46,10 @@ class Sif:
             "labels": metadata.labels(self.config),
             "runscript": metadata.runscript(runtime),
         }
-        config = {
-            "User": runtime.user,
-            "Env": [f"{name}={value}" for name, value in runtime.env.items()],
-            "Entrypoint": runtime.entrypoint,
-            "Cmd": runtime.cmd,
-            "WorkingDir": runtime.workdir,
-            "Labels": runtime.labels,
-        }
         return [
             (DEFINITION, "", definition.encode()),
             (JSON, "inspect-metadata.json", _json({"data": {"attributes": attributes}, "type": "container"})),
-            (JSON, "oci-config.json", _json({key: value for key, value in config.items() if value})),
+            (JSON, "oci-config.json", _json(runtime.document())),
         ]
 
     @property

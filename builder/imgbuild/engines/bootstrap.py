@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import io
-import json
 import re
 import tarfile
+import time
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
-from imgbuild import atomic, cache, process
+from imgbuild import cache, process
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
+from imgbuild.oci.image import DEFAULT_PATH, Config, Image, Layer, Runtime
 from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
 from imgbuild.oci.reference import Reference
+from imgbuild.oci.writer import add_file, write_archive
 from imgbuild.progress import Task
 
 LABEL = "imgbuild.base.bootstrapped"
@@ -23,7 +23,6 @@ RELEASES = {
     "debian": {"11": "bullseye", "12": "bookworm", "13": "trixie", "14": "forky", "latest": "trixie"},
     "ubuntu": {"20.04": "focal", "22.04": "jammy", "24.04": "noble", "26.04": "resolute"},
 }
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SLIM = (
     *(f"path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
     "path-include=/usr/share/doc/*/copyright",
@@ -100,7 +99,7 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
                 advice=f"It needs a current {distribution.name} archive keyring and distro-info-data." * bool(unsigned),
             )
         _clean(scratch / "root.tar", scratch / "layer.tar")
-        _wrap(scratch / "layer.tar", distribution)
+        _wrap(scratch / "layer.tar", distribution, task)
 
 
 def _clean(source: Path, target: Path) -> None:
@@ -109,32 +108,14 @@ def _clean(source: Path, target: Path) -> None:
             if member.name not in OWN_FILES and not member.name.startswith("./dev/"):
                 layer.addfile(member, root.extractfile(member) if member.isreg() else None)
         for name, (content, mode) in OWN_FILES.items():
-            _add(layer, name, content, mode)
+            add_file(layer, name, content, mode)
 
 
-def _wrap(layer: Path, distribution: Distribution) -> None:
+def _wrap(layer: Path, distribution: Distribution, task: Task) -> None:
     with layer.open("rb") as stream:
-        diff_id = hashlib.file_digest(stream, "sha256").hexdigest()
-    created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    label = f"{distribution.name} {distribution.release}"
-    config = {
-        "architecture": distribution.platform.architecture,
-        "os": "linux",
-        "created": created,
-        "config": {"Env": [f"PATH={PATH}"], "Cmd": ["bash"], "Labels": {LABEL: label}},
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{diff_id}"]},
-        "history": [{"created": created, "created_by": f"mmdebstrap {label}"}],
-    }
-    data = json.dumps(config).encode()
-    name = f"{hashlib.sha256(data).hexdigest()}.json"
-    manifest = [{"Config": name, "RepoTags": [str(distribution.reference)], "Layers": [f"{diff_id}.tar"]}]
-    with atomic.replace(distribution.archive) as file, tarfile.open(fileobj=file, mode="w") as archive:
-        _add(archive, "manifest.json", json.dumps(manifest).encode(), 0o644)
-        _add(archive, name, data, 0o644)
-        archive.add(layer, f"{diff_id}.tar")
-
-
-def _add(archive: tarfile.TarFile, name: str, content: bytes, mode: int) -> None:
-    member = tarfile.TarInfo(name)
-    member.size, member.mode = len(content), mode
-    archive.addfile(member, io.BytesIO(content))
+        diff_id = "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+    labels = {LABEL: f"{distribution.name} {distribution.release}"}
+    runtime = Runtime({"PATH": DEFAULT_PATH}, cmd=("bash",), labels=labels)
+    config = Config("", distribution.platform, int(time.time()), runtime, (diff_id,))
+    image = Image(config, (Layer(diff_id, lambda: layer.open("rb")),))
+    write_archive(image, distribution.archive, task.advance, [str(distribution.reference)])

@@ -35,6 +35,7 @@ class Docker:
             raise Unusable("it is not installed")
         self._cli = clients[0]
         host = os.environ.get("DOCKER_HOST") or self._current_endpoint()
+        self.is_local = host.startswith("unix://")
         try:
             self._api = docker.from_env(timeout=PING_SECONDS, environment={**os.environ, "DOCKER_HOST": host}).api
             self._api.timeout = REQUEST_SECONDS
@@ -72,13 +73,31 @@ class Docker:
         return process.follow(argv, on_line, log=job.log, env=BUILD_VARIABLES)
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
+        with self.container(image, ["--entrypoint", argv[0]]) as (_, start):
+            return process.run([*start, *argv[1:]])
+
+    @contextlib.contextmanager
+    def container(self, image: str, options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+        """A container's name and the command that starts it. It is gone afterwards, whatever it was doing."""
         name = f"imgbuild-{os.urandom(6).hex()}"
-        options = ["--rm", "--name", name, "--pull=never", "--no-healthcheck", *self._network_option()]
+        common = [
+            "--rm",
+            "--name",
+            name,
+            "--pull=never",
+            "--no-healthcheck",
+            "--sig-proxy=false",
+            *self._network_option(),
+        ]
         try:
-            return process.run([self._cli, "run", *options, "--entrypoint", argv[0], image, *argv[1:]])
-        except KeyboardInterrupt:
-            process.run([self._cli, "rm", "--force", name])
-            raise
+            yield name, [self._cli, "run", *common, *options, image]
+        finally:
+            with contextlib.suppress(docker.errors.APIError, *web.FAILURES):
+                self._api.remove_container(name, v=True, force=True)
+
+    def remove(self, image: str) -> None:
+        with contextlib.suppress(docker.errors.APIError):
+            self._api.remove_image(image, noprune=True)
 
     def config(self, image: str) -> Config | None:
         with _reporting(f"inspect {image}"), contextlib.suppress(docker.errors.NotFound):
@@ -106,8 +125,7 @@ class Docker:
         try:
             yield str(name)
         finally:
-            with contextlib.suppress(docker.errors.APIError):
-                self._api.remove_image(str(name), noprune=True)
+            self.remove(str(name))
 
     def push(self, reference: Reference, task: Task) -> str:
         digest, sent = "", dict[str, int]()

@@ -10,5 +10,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 HOME = "/.imgbuild"
 """Where the scripts live in an image."""
 ALIAS_FOLDER = "/opt/imgbuild/bin"
+APPTAINER_KEEPS = ("HOME", "UID", "GID")
+"""HOME is its to choose, and the other two cannot be assigned in its shell."""
 MARKER = "IMGBUILD_ENV"
 """Unset: the image's ENV did not arrive. "declared": it did. "baked": it holds the baked values too."""

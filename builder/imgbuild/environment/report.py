@@ -1,35 +1,69 @@
-"""What baking found, read back from the image."""
+"""What baking found, or would find, read back from a container."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from imgbuild.environment import HOME
+from imgbuild.environment import HOME, SCRIPTS
+from imgbuild.oci.image import Runtime
 from imgbuild.progress import Progress
+from imgbuild.shell import quote
 
 READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {HOME}/report")
+SURVEY_SCRIPTS = ("survey.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh")
+SURVEY_SECONDS = 120
+BEGIN, END = "\0imgbuild-begin\0", "imgbuild-end\0"
+"""Frame the records in output that an image's own scripts may print into."""
+
+Record = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
 class Report:
+    image: dict[str, str] = field(default_factory=dict)
+    """The whole environment, baked values included."""
     baked: dict[str, str] = field(default_factory=dict)
     """Variables for ENV."""
     per_user: dict[str, str] = field(default_factory=dict)
+    """What follows the user's HOME in each of these."""
     commands: dict[str, str] = field(default_factory=dict)
+    """Aliases that become commands."""
+    present: dict[str, str] = field(default_factory=dict)
+    """Such commands that the image has already."""
     skipped: dict[str, str] = field(default_factory=dict)
     """What was left out, with the reason."""
 
 
+def records_in(text: str) -> list[Record]:
+    """Each record has three fields, and each field ends with NUL."""
+    fields = text.rpartition(BEGIN)[2].partition(END)[0].split("\0")
+    return list(zip(fields[::3], fields[1::3], fields[2::3], strict=False))
+
+
 def parse_report(data: bytes) -> Report:
+    return from_records(records_in(data.decode(errors="surrogateescape")))
+
+
+def from_records(records: Iterable[Record]) -> Report:
     report = Report()
-    tables = {"baked": report.baked, "per-user": report.per_user, "command": report.commands}
-    fields = data.decode(errors="surrogateescape").split("\0")
-    for kind, name, text in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
+    tables = {"image": report.image, "baked": report.baked, "per-user": report.per_user}
+    tables |= {"command": report.commands, "present": report.present}
+    for kind, name, text in records:
         if kind == "baked" and text != text.encode(errors="replace").decode():
             report.skipped[name] = "it is not UTF-8, so only shells and Apptainer get it"
         else:
             tables.get(kind, report.skipped)[name] = text
     return report
+
+
+def survey_command(runtime: Runtime, files: bool = True) -> Sequence[str]:
+    """A command for any image, which brings survey.sh with it."""
+    lines = ["_tools=/usr/bin:/bin:$PATH", "_to=$(PATH=$_tools mktemp -d /tmp/.imgbuild.XXXXXX) || exit"]
+    lines += [f'printf %s {quote((SCRIPTS / name).read_text())} >"$_to/{name}"' for name in SURVEY_SCRIPTS]
+    lines += ['/bin/sh "$_to/survey.sh" "$@"', "_status=$?", 'PATH=$_tools rm -rf "$_to"', 'exit "$_status"']
+    who = [runtime.user.partition(":")[0] or "0", runtime.env.get("HOME", "")]
+    return ["/bin/sh", "-c", "\n".join(lines), "sh", "all" if files else "entrypoint", *who, *runtime.entrypoint]
 
 
 def announce(report: Report, progress: Progress) -> None:

@@ -62,8 +62,9 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
     """The image called `name`, or the only one. The format is recognised by what is inside."""
     with contextlib.ExitStack() as stack:
         try:
-            if not path.is_dir():
-                _refuse_converted(path)
+            if not path.is_dir() and (kind := converted_kind(path)):
+                summary = f"{path} is {'a SIF' if kind == 'sif' else 'a squashfs'}, not an image with layers"
+                raise bad_input(summary, advice="Convert the image that it came from.")
             files = _Files(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
         except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
             raise bad_input(f"cannot read {path}: {error.strerror}") from error
@@ -82,12 +83,11 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
         yield image
 
 
-def _refuse_converted(path: Path) -> None:
+def converted_kind(path: Path) -> str | None:
+    """For a file that is converted already: "sqsh" or "sif"."""
     with path.open("rb") as file:
         head = file.read(64)
-    if head.startswith(b"hsqs") or b"SIF_MAGIC" in head:
-        kind = "a squashfs" if head.startswith(b"hsqs") else "a SIF"
-        raise bad_input(f"{path} is {kind}, not an image with layers", advice="Convert the image that it came from.")
+    return "sqsh" if head.startswith(b"hsqs") else "sif" if b"SIF_MAGIC" in head else None
 
 
 def _oci_image(files: _Files, name: str, platform: Platform) -> Image:

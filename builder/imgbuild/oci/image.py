@@ -14,6 +14,7 @@ from imgbuild.errors import Error
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST
 
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_DOCUMENT = 16 << 20
 """For an index, a manifest or a config."""
 
@@ -35,6 +36,18 @@ class Runtime:
     workdir: str = ""
     user: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+
+    def document(self) -> dict[str, object]:
+        """As the `config` section of an image's config."""
+        fields = {
+            "User": self.user,
+            "Env": [f"{name}={value}" for name, value in self.env.items()],
+            "Entrypoint": self.entrypoint,
+            "Cmd": self.cmd,
+            "WorkingDir": self.workdir,
+            "Labels": self.labels,
+        }
+        return {key: value for key, value in fields.items() if value}
 
 
 @dataclass(frozen=True)

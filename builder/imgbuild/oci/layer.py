@@ -123,6 +123,10 @@ def read_layer(layer: Layer, take: Callable[[Entry, Readable | None], None], adv
         raise Error(f"the layer {name} is damaged: it unpacks to the digest {diff_id}, not {layer.diff_id}")
 
 
+def decompressed(stream: Readable) -> Readable:
+    return _decompressed(_Hashed(stream, lambda size: None, False))
+
+
 def _decompressed(stored: _Hashed) -> Readable:
     magic = stored.peek()[:4]
     if magic.startswith(b"\x1f\x8b\x08"):

@@ -6,6 +6,7 @@ vars:                           # override with --set greeting=hi
   greeting: hello
 
 steps:                          # every variant starts with these
+  - use: cluster-defaults       # caches off the home folder, mount points, HOME and TERM
   - packages: [ca-certificates]
   - workdir: /opt/app
   - file:

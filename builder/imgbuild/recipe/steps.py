@@ -124,7 +124,7 @@ def _variable(key: Text, model: models.Variable, scope: Scope) -> Iterator[plan.
     if (model.value is None) == (model.prepend is None and model.append is None):
         raise bad_input(f'"{name}" takes either a value, or "prepend" and "append"', key.at)
     if model.value is not None:
-        value = values.one_line(scope.text(model.value), model.value.at, "a variable")
+        value = values.one_line(scope.text(model.value), model.value.at, f"the variable {name}")
         if name.endswith("PATH") and re.search(rf"\$({name}\b|\{{{name}\}})", value):
             advice = f"To add a folder, write {name}: {{prepend: /some/folder}}, or append."
             raise bad_input(f"values are literal, so ${name} would not be expanded", model.value.at, advice)
@@ -133,7 +133,7 @@ def _variable(key: Text, model: models.Variable, scope: Scope) -> Iterator[plan.
         if node is not None:
             # An empty element would put the current folder on the path.
             folders = ":".join(values.flatten(scope.value(node), node.at)).split(":")
-            if value := values.one_line(":".join(filter(None, folders)), node.at, "a variable"):
+            if value := values.one_line(":".join(filter(None, folders)), node.at, f"the variable {name}"):
                 yield plan.Variable(name, value, "prepend" if node is model.prepend else "append")
 
 

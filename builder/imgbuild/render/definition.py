@@ -143,7 +143,7 @@ def _export(variable: p.Variable) -> str:
 
 def _start(plan: p.Plan, script: Script) -> Iterator[str]:
     steps = [step for step in script.stages[-1].instructions if isinstance(step, p.Env)]
-    exports = [_export(variable) for step in steps for variable in step.variables]
+    exports = [_export(v) for step in steps for v in step.variables if v.name not in environment.APPTAINER_KEEPS]
     yield from _section("%environment", [*exports, shell.export(environment.MARKER, "declared")])
     runtime = script.runtime
     if plan.entrypoint != "keep":

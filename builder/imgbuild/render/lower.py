@@ -90,7 +90,7 @@ def lower(plan: p.Plan, supplied: Supplied) -> Script:
     lowering = _Lowering(supplied)
     for stage in plan.stages:
         lowering.stage(stage.name, stage.steps)
-    scripts = {path.name: path for path in sorted(environment.SCRIPTS.glob("*.sh"))}
+    scripts = {path.name: path for path in sorted(environment.SCRIPTS.glob("*.sh")) if path.name != "survey.sh"}
     tools = [lowering.tool("step", Path(__file__).with_name("step.sh"))]
     if any(isinstance(step, p.Alias) for steps in [plan.steps, *(s.steps for s in plan.stages)] for step in steps):
         tools.append(lowering.tool("alias.sh", scripts["alias.sh"]))

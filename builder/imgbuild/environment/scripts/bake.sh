@@ -14,10 +14,15 @@ umask 022
 _path=${PATH-}
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$_path
 _here=/.imgbuild
-_user=0 _files='' _read_files=yes _excluded='' _declared=' ' _newline='
-'
+_user=0
 # shellcheck source-path=SCRIPTDIR source=observe.sh
 . "$_here/observe.sh"
+# shellcheck source-path=SCRIPTDIR source=judge.sh
+. "$_here/judge.sh"
+
+as_user() { PATH=$_path "$_here/step" --as "$_user" exec "$@"; }
+
+make_command() { "$_here/step" bash-alias "$1" "$2"; }
 
 while [ "$#" -gt 0 ]; do
     case $1 in
@@ -31,68 +36,6 @@ while [ "$#" -gt 0 ]; do
     esac
     shift
 done
-
-quote() {
-    _rest=$1
-    printf " '"
-    while case $_rest in *\'*) ;; *) false ;; esac do
-        printf '%s%s' "${_rest%%\'*}" "'\\''"
-        _rest=${_rest#*\'}
-    done
-    printf "%s'" "$_rest"
-}
-
-# record KIND NAME [VALUE...]
-record() {
-    printf 'imgbuild_value %s %s' "$1" "$2"
-    shift 2
-    for _word; do quote "$_word"; done
-    echo
-} >>"$_work/values"
-
-report() { printf '%s\000%s\000%s\000' "$1" "$2" "${3-}" >>"$_work/report"; }
-
-skip() {
-    report skipped "$1" "$2"
-    echo "imgbuild: not baked: $1 ($2)"
-}
-
-is_declared() { case $_declared in *" $1 "*) ;; *) false ;; esac }
-
-is_excluded() (
-    set -f
-    for _pattern in $_excluded; do
-        # shellcheck disable=SC2254
-        case $1 in $_pattern) exit 0 ;; esac
-    done
-    exit 1
-)
-
-is_secret() {
-    case _$(printf %s "$1" | tr '[:lower:]' '[:upper:]')_ in
-        *_FILE_ | *_PATH_ | *_DIR_) false ;;
-        *_KEY_* | *APIKEY* | *TOKEN_* | *SECRET* | *PASSWORD* | *PASSWD* | *_PASS_ | *_CREDENTIALS_*) ;;
-        *) case $2 in *://*:*@*) ;; *) false ;; esac ;;
-    esac
-}
-
-names_this_machine() {
-    _host=$(uname -n)
-    [ "$_host" != localhost ] && case -$1- in *[!A-Za-z0-9]"$_host"[!A-Za-z0-9]*) ;; *) false ;; esac
-}
-
-# Sets _value to a search path without repeats, empty elements, and home folders that do not exist.
-tidy_search_path() {
-    _rest=$2: _value=
-    while [ -n "$_rest" ]; do
-        _entry=${_rest%%:*} _rest=${_rest#*:}
-        case :$_value: in *:"$_entry":*) continue ;; esac
-        case $_entry in '') continue ;; "$_home"/*) [ -e "$_entry" ] || continue ;; esac
-        _value=${_value:+$_value:}$_entry
-    done
-    # To man and info, an empty element stands for the system's own folders.
-    case $1::$2: in MANPATH:*::* | INFOPATH:*::*) _value=$_value: ;; esac
-}
 
 # Puts a line at the top of a start-up file, which hands the reading of that file to startup.sh.
 shield() {
@@ -108,169 +51,39 @@ shield() {
 
 write_replay() {
     mkdir -p "${1%/*}"
-    cat "$_here/replay.sh" "$_work/values" >"$1"
-    echo "imgbuild_finish $2" >>"$1"
+    # The image's own scripts may change HOME, so they come before the values that follow it.
+    {
+        cat "$_here/replay.sh" "$_work/values"
+        echo imgbuild_scripts
+        cat "$_work/values-home"
+        echo "imgbuild_finish $_marker"
+    } >"$1"
     chmod 644 "$1"
 }
 
-# An image that is baked again starts from the values that it had before its first baking.
-undo_earlier_baking() {
-    [ -f "$_here/values.sh" ] || return 0
-    # shellcheck disable=SC2317
-    imgbuild_value() {
-        case $1 in baked | home) ;; *) return 0 ;; esac
-        read_value "$_work/image/$2" || return 0
-        [ "$1" = baked ] || set -- "$1" "$2" "$_home$3"
-        [ "$_value" = "$3" ] && ! is_declared "$2" || return 0
-        if [ "$#" -eq 3 ]; then
-            unset "$2"
-        elif [ "$2" = PATH ]; then
-            _path=$4
-        else
-            export "$2=$4"
-        fi
-    }
-    # shellcheck source=/dev/null
-    . "$_here/values.sh"
-}
-
-judge_alias() {
-    read_value "$_work/first/aliases/$1" && _text=$_value
-    read_value "$_work/first/programs/$1" || _value=
-    if is_excluded "$1"; then
-        return 0
-    elif [ -z "$_value" ]; then
-        skip "alias $1" "it does not name a program"
-    elif is_comfort "$_value"; then
-        skip "alias $1" "it is a comfort for terminals, and would surprise scripts"
-    else
-        "$_here/step" bash-alias "$1" "$_text"
-        record alias "$1"
-        report command "$1" "$_text"
-        _aliases=yes
-    fi
-}
-
-is_comfort() {
-    case ${1#/usr} in /bin/* | /sbin/*) ;; *) return 1 ;; esac
-    case ${1##*/} in
-        ls | dir | vdir | tree | *grep | diff | rm | cp | mv | ln | mkdir | chmod | chown | chgrp) ;;
-        cat | less | more | tail | df | du | free | ps | ip | which | clear | sudo | vi | vim | nano) ;;
-        *) false ;;
-    esac
-}
-
-judge_variable() {
-    _name=$1
-    read_value "$_work/first/env/$_name" && _new=$_value
-    _other=$_new
-    ! read_value "$_work/second/env/$_name" || _other=$_value
-    set --
-    ! read_value "$_work/before/$_name" || set -- "$_value"
-    if [ "$#" -eq 1 ] && [ "$1" = "$_new" ] || belongs_to_the_shell "$_name" || is_excluded "$_name"; then
-        return 0
-    fi
-    if is_search_path "$_name" "$_new"; then
-        tidy_search_path "$_name" "$(without_apptainer_libs "$_new")"
-        _new=$_value _other=$_value
-        [ "$_new" != "${1-}" ] || return 0
-    elif is_declared "$_name"; then
-        is_secret "$_name" "$_new" || record overruled "$_name" "$_new"
-        skip "$_name" "the recipe's env sets it"
-        return 0
-    fi
-    if is_secret "$_name" "$_new"; then
-        skip "$_name" "it looks like a secret"
-    elif names_this_machine "$_new"; then
-        skip "$_name" "it holds the name of the machine"
-    elif [ "$_new" != "$_other" ] && [ "$_other" != "$_work/home${_new#"$_home"}" ]; then
-        skip "$_name" "it changes with the user, or from run to run"
-    elif [ "$_new" != "$_other" ] && { [ "$_new" = "$_home" ] || [ ! -e "$_new" ] || is_empty "$_new"; }; then
-        record home "$_name" "${_new#"$_home"}" "$@"
-        report per-user "$_name" "\$HOME${_new#"$_home"}"
-    else
-        record baked "$_name" "$_new" "$@"
-        report baked "$_name" "$_new"
-        printf %s "$_new" >"$_work/image/$_name"
-        _marker=baked
-    fi
-}
-
-is_empty() { [ -d "$1" ] && [ -z "$(ls -A "$1")" ]; }
-
-is_search_path() {
-    case $1 in PATH | *PATH | *_DIRS) ;; *) return 1 ;; esac
-    case $1=$2 in PATH=* | LD_LIBRARY_PATH=* | PYTHONPATH=* | *=/*:* | *=:*) ;; *) false ;; esac
-}
-
-# What the builder, and not the image, put into this step's environment.
-came_with_the_build() {
-    ! is_declared "$1" || return 1
-    case $1=$2 in
-        APPTAINER_* | SINGULARITY_* | BUILDAH_* | FAKEROOT* | FAKED_* | LD_PRELOAD=*fakeroot* | OTEL_*) ;;
-        TRACEPARENT=* | container=* | LANG=C | LD_LIBRARY_PATH= | SOURCE_DATE_EPOCH=*) ;;
-        *) case ${1} in *_proxy | *_PROXY) ;; *) belongs_to_the_shell "$1" ;; esac ;;
-    esac
-}
-
 start_work
-: >"$_work/values"
-: >"$_work/report"
-_marker=declared _aliases=
-
-snapshot "$_work/image"
 # shellcheck disable=SC2016
 _home=$(as_user /bin/sh -c 'printf %s "${HOME%/}"')
-undo_earlier_baking
+start_judging
+
+# For survey.sh, which must not take what was left out on purpose for something that is missing.
+for _name in _files _read_files _excluded _declared; do
+    eval "_value=\$$_name"
+    printf '%s=%s\n' "$_name" "$(quote "$_value" | sed '1s/^ //')"
+done >"$_here/options.sh"
+
 rm -f "$_here/values.sh"
-
-write_replay /etc/profile.d/00-imgbuild.sh capture
+write_replay /etc/profile.d/00-imgbuild.sh
 grep -qs 'profile\.d' /etc/profile || echo '. /etc/profile.d/00-imgbuild.sh' >>/etc/profile
-_system="/etc/profile$_newline/etc/bash.bashrc$_newline/etc/bashrc$_newline"
-for _file in $_system; do shield "$_file"; done
+for _file in $_system_files; do shield "$_file"; done
 if [ -n "$_read_files" ]; then
-    _own=
-    for _file in .bash_profile .bash_login .profile; do
-        [ -n "$_own" ] || [ ! -f "$_home/$_file" ] || _own=$_home/$_file$_newline
-        shield "$_home/$_file"
-    done
-    shield "$_home/.bashrc"
-    # A file that the recipe names must be there; "?" marks the ones that need not.
-    [ -n "$_files" ] || _files=$(printf %s "$_system$_own$_home/.bashrc" | sed 's/^/?/')
+    for _file in .bash_profile .bash_login .profile .bashrc; do shield "$_home/$_file"; done
 fi
 
-if [ -n "$_files" ] || [ "$#" -gt 0 ]; then
-    snapshot "$_work/before"
-    observe "$_work/first" "${_home:-/}" "$@" || explain_failure "$_work/first" "$@"
-    # The same files under another HOME show which values depend on who runs.
-    ln -s "${_home:-/}" "$_work/home"
-    observe "$_work/second" "$_work/home" "$@" || :
+judge "$@"
 
-    for _file in "$_work"/first/aliases/*; do
-        [ ! -f "$_file" ] || judge_alias "${_file##*/}"
-    done
-    if [ -n "$_aliases" ]; then
-        read_value "$_work/first/env/PATH" || _value=$_path
-        printf %s "/opt/imgbuild/bin:$_value" >"$_work/first/env/PATH"
-    fi
-    for _file in "$_work"/first/env/*; do
-        [ ! -f "$_file" ] || judge_variable "${_file##*/}"
-    done
-    while read -r _ _ _name; do
-        case $_name in _* | imgbuild_* | command_not_found_handle) continue ;; esac
-        is_excluded "$_name" || skip "function $_name" "only a shell can hold a function"
-    done <"$_work/first/functions"
-fi
-
-for _file in "$_work"/image/*; do
-    read_value "$_file" && _name=${_file##*/}
-    if ! came_with_the_build "$_name" "$_value" || grep -q "^imgbuild_value baked $_name " "$_work/values"; then
-        record image "$_name" "$_value"
-    fi
-done
-
-cp "$_work/values" "$_here/values.sh"
+cat "$_work/values" "$_work/values-home" >"$_here/values.sh"
 cp "$_work/report" "$_here/report"
-write_replay /etc/profile.d/00-imgbuild.sh "$_marker"
-write_replay /.singularity.d/env/91-imgbuild.sh "$_marker"
+write_replay /etc/profile.d/00-imgbuild.sh
+write_replay /.singularity.d/env/91-imgbuild.sh
 rm -rf /var/lib/apt/lists/*

@@ -1,10 +1,15 @@
 /* Draws a triangle with no display, reads pixels back, and prints the renderer.
+ * It uses EGL, or OSMesa when compiled with -DOSMESA.
  *
  * Without a driver, EGL falls back to software in silence. With --gpu that is a failure.
  */
+#ifdef OSMESA
+#include <GL/osmesa.h>
+#else
 #include <EGL/egl.h>
 #include <EGL/eglext.h>
 #include <GL/gl.h>
+#endif
 #include <stdio.h>
 #include <string.h>
 
@@ -16,6 +21,15 @@ static int fail(const char *why)
     return 1;
 }
 
+#ifdef OSMESA
+static int open_context(void)
+{
+    static GLubyte picture[SIDE * SIDE * 4];
+    OSMesaContext context = OSMesaCreateContext(OSMESA_RGBA, NULL);
+
+    return context && OSMesaMakeCurrent(context, picture, GL_UNSIGNED_BYTE, SIDE, SIDE);
+}
+#else
 static int make_current(EGLDisplay display)
 {
     static const EGLint wanted[] = {
@@ -36,7 +50,7 @@ static int make_current(EGLDisplay display)
 }
 
 /* GPUs come before Mesa's software device. A job may be barred from some of them, so try each. */
-static int open_first_device(void)
+static int open_context(void)
 {
     PFNEGLQUERYDEVICESEXTPROC query = (PFNEGLQUERYDEVICESEXTPROC)eglGetProcAddress("eglQueryDevicesEXT");
     EGLDeviceEXT devices[MAX_DEVICES];
@@ -49,6 +63,7 @@ static int open_first_device(void)
             return 1;
     return 0;
 }
+#endif
 
 static int pixel_is(int x, int y, int red, int green, int blue)
 {
@@ -66,7 +81,7 @@ int main(int argc, char **argv)
         fputs("usage: gl-selftest [--gpu]\n", stderr);
         return 2;
     }
-    if (!open_first_device())
+    if (!open_context())
         return fail("no device gives an OpenGL context");
 
     glViewport(0, 0, SIDE, SIDE);

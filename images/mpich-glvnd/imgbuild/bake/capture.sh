@@ -48,6 +48,6 @@
     done
     # shellcheck disable=SC3044
     declare -F >|"$imgbuild_capture/functions" 2>/dev/null
-    /bin/sh /.imgbuild/snapshot.sh "$imgbuild_capture/env"
+    /bin/sh "$imgbuild_here/snapshot.sh" "$imgbuild_capture/env"
     trap - EXIT
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2154
-# Part of bake.sh: runs start-up files or an entrypoint, whatever they may do, and keeps what they set.
+# Part of bake.sh and survey.sh: runs start-up files or an entrypoint, whatever they may do, and keeps what they set.
 
 _limit=${IMGBUILD_CAPTURE_SECONDS:-30}
 
@@ -13,8 +13,6 @@ start_work() {
     trap 'rm -rf "$_work"' EXIT
     chmod 755 "$_work"
 }
-
-as_user() { PATH=$_path "$_here/step" --as "$_user" exec "$@"; }
 
 # Sets _value to all of a file, trailing line breaks included.
 read_value() {
@@ -59,7 +57,7 @@ observe() {
         set -- "$@" /bin/sh
     fi
     # Only an interactive shell gets past the usual guard at the top of a .bashrc.
-    set -- "$(command -v env)" HOME="$_as_home" HISTFILE=/dev/null imgbuild_capture="$_out" \
+    set -- "$(command -v env)" HOME="$_as_home" HISTFILE=/dev/null imgbuild_capture="$_out" imgbuild_here="$_here" \
         "$@" -i -c ". $_here/capture.sh"
     # shellcheck disable=SC2016
     set -- /bin/sh -c 'echo "$$" >"$0/pid" && exec "$@"' "$_out" "$@"

@@ -8,10 +8,17 @@ if [ -n "${imgbuild_path-}" ]; then
     unset imgbuild_path
 fi
 
+# Which runtime's own converter, if any, has rewritten ENV on its way here.
+imgbuild_converter=
+if [ -n "${__apptainer_cmd__+set}" ]; then
+    [ -n "${imgbuild_exact-}" ] || imgbuild_converter=apptainer
+elif [ -e /.lock ] && [ -r /etc/rc ] && read -r imgbuild_now </etc/rc; then
+    case $imgbuild_now in '# Converted by imgbuild'*) ;; *) imgbuild_converter=enroot ;; esac
+fi
+
 # imgbuild_value KIND NAME VALUE [EARLIER]
 imgbuild_value() {
-    case $1 in image | baked | home) ;; *) return 0 ;; esac
-    imgbuild_now=
+    case ${imgbuild_capture-}$1 in image | baked | home) ;; *) return 0 ;; esac
     eval "imgbuild_now=\${$2+=\$$2}"
     case $1:${IMGBUILD_ENV-} in
         image:)
@@ -27,29 +34,46 @@ imgbuild_value() {
             fi
             ;;
     esac
-    # `apptainer build` expands what it finds in ENV. The user's --env is applied later, and wins.
-    if [ "$1" = image ] && [ -n "${__apptainer_cmd__+set}" ] && [ -z "${imgbuild_exact-}" ]; then
-        case $3 in *[\$\"\'\`\\]*) export "$2=$3" ;; esac
-    fi
+    case $1:$imgbuild_converter in
+        # The user's --env is applied after this script, and wins.
+        image:apptainer) case $3 in *[\$\"\'\`\\]*) export "$2=$3" ;; esac ;;
+        image:enroot) if imgbuild_mangled "$2" "$3" "${imgbuild_now#=}"; then export "$2=$3"; fi ;;
+    esac
+}
+
+# imgbuild_mangled NAME VALUE FOUND: whether FOUND is what `enroot import` makes of VALUE.
+imgbuild_mangled() {
+    set -- "$@" '
+' '}'
+    # shellcheck disable=SC2016
+    case $1=$2 in
+        ENROOT_*) [ -z "$3" ] ;;
+        *"$4"*) [ "$3" = "${2%%"$4"*}" ] ;;
+        *'${'*"$5"*) case $3 in "${2%%'${'*}"*"${2##*"$5"}") ;; *) false ;; esac ;;
+        "$1="[\"\'\\]*[\"\'\\]) case $2 in ?"$3"? | ??"$3"??) ;; *) false ;; esac ;;
+        *) false ;;
+    esac
+}
+
+imgbuild_scripts() {
+    [ -z "${imgbuild_capture-}" ] || return 0
+    for imgbuild_now in /etc/imgbuild/env.d/*.sh; do
+        # shellcheck source=/dev/null
+        [ ! -r "$imgbuild_now" ] || . "$imgbuild_now"
+    done
 }
 
 imgbuild_finish() {
-    if [ "$1" != capture ]; then
-        if [ -z "${IMGBUILD_ENV-}" ] && [ -z "${__apptainer_cmd__+set}" ] && [ -d /.singularity.d/libs ]; then
-            # Apptainer's --nv puts the host's driver there.
-            for imgbuild_now in /.singularity.d/libs/*; do
-                [ ! -e "$imgbuild_now" ] ||
-                    export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"
-                break
-            done
-        fi
-        export IMGBUILD_ENV="$1"
-        for imgbuild_now in /etc/imgbuild/env.d/*.sh; do
-            # shellcheck source=/dev/null
-            [ ! -r "$imgbuild_now" ] || . "$imgbuild_now"
+    if [ -z "${IMGBUILD_ENV-}${imgbuild_capture-}${__apptainer_cmd__+set}" ] && [ -d /.singularity.d/libs ]; then
+        # Apptainer's --nv puts the host's driver there.
+        for imgbuild_now in /.singularity.d/libs/*; do
+            [ ! -e "$imgbuild_now" ] ||
+                export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"
+            break
         done
     fi
-    unset imgbuild_now
-    unset -f imgbuild_value imgbuild_finish
+    export IMGBUILD_ENV="$1"
+    unset imgbuild_now imgbuild_converter
+    unset -f imgbuild_value imgbuild_mangled imgbuild_scripts imgbuild_finish
 }
 

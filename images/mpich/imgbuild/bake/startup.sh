@@ -65,9 +65,8 @@ if [ -z "$imgbuild_stack" ] && [ -r /.imgbuild/values.sh ]; then
             "$2=$3") export "$2=$imgbuild_had" ;;
             "$2="*"$imgbuild_had"*)
                 # As after FLAGS="$FLAGS -g": what was added is in the baked value already.
-                case $3 in
-                    "${imgbuild_now%%"$imgbuild_had"*}"*"${imgbuild_now#*"$imgbuild_had"}") export "$2=$imgbuild_had" ;;
-                esac
+                imgbuild_new=${imgbuild_now%%"$imgbuild_had"*} imgbuild_now=${imgbuild_now#*"$imgbuild_had"}
+                case $3 in "$imgbuild_new"*"$imgbuild_now") export "$2=$imgbuild_had" ;; esac
                 ;;
         esac
     }

@@ -1,0 +1,44 @@
+"""Finding a variant that was built earlier."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from imgbuild.building.options import BuildOptions
+from imgbuild.engines.choose import STORES, candidates, working
+from imgbuild.engines.protocol import Store
+from imgbuild.errors import Error
+from imgbuild.oci.image import Config
+from imgbuild.plan import Plan
+
+
+@dataclass(frozen=True)
+class Found:
+    engine: Store
+    name: str
+    config: Config
+
+
+def stores(options: BuildOptions) -> list[Store]:
+    engines = working(candidates(options.engine, STORES), building=False)
+    return [engine for engine in engines if isinstance(engine, Store)]
+
+
+def find_built(plan: Plan, options: BuildOptions, engines: Sequence[Store]) -> Found:
+    """The newest build, under the name asked for or under the default one."""
+    names = [str(options.reference(plan)), str(replace(options, image=None, push=False).reference(plan))]
+    found = [Found(e, name, config) for name in dict.fromkeys(names) for e in engines if (config := e.config(name))]
+    if not found:
+        raise Error(f"{plan.variant} is not built yet", advice=f"Run: imgbuild build --variant {plan.variant}")
+    return max(found, key=lambda candidate: candidate.config.created)
+
+
+def source_of(plan: Plan, options: BuildOptions) -> str:
+    """A built variant as a SOURCE: its image in an engine, or else the SIF that Apptainer built."""
+    sif = replace(options, formats=["sif"]).outputs(plan).sif
+    with contextlib.suppress(*[Error] * bool(sif and sif.is_file())):
+        found = find_built(plan, options, stores(options))
+        return ("docker-daemon:" if found.engine.name == "docker" else "containers-storage:") + found.name
+    return str(sif)

@@ -1,0 +1,1 @@
+"""`verify`: one image, run by every route that this machine has, and compared."""

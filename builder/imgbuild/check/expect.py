@@ -1,0 +1,50 @@
+"""What every route should show: the image's ENV, and all that baking it would add."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from imgbuild.check.probe import ask
+from imgbuild.check.routes import RouteFailed, Routes
+from imgbuild.check.subject import Absent
+from imgbuild.environment.report import SURVEY_SECONDS, from_records, survey_command
+from imgbuild.errors import Error
+from imgbuild.oci.image import Runtime
+
+PER_USER = "IMGBUILD_PER_USER"
+"""Names the variables whose folders the image moves to a place of each user's own."""
+RUNTIME_SETS = ("HOME", "HOSTNAME", "TERM", "SHELL", "USER", "LOGNAME", "PS1", "IMGBUILD_ENV")
+
+
+@dataclass(frozen=True)
+class Expected:
+    variables: dict[str, str]
+    under_home: dict[str, str]
+    """What follows HOME in each, wherever a start-up script runs."""
+    folders: list[str]
+    """Variables that must name a writable folder."""
+    commands: list[str]
+    trouble: str = ""
+    """Why the start-up files could not be read, in which case the rest is incomplete."""
+
+
+def expectation(routes: Routes, runtime: Runtime | None) -> Expected:
+    records, trouble = None, ""
+    for route in routes.plain():
+        with contextlib.suppress(Absent):
+            try:
+                records = ask(route, survey_command(runtime or Runtime()), SURVEY_SECONDS).records
+            except RouteFailed as failure:
+                records, trouble = [], str(failure).removeprefix("the command did not run: imgbuild: ")
+            break
+    if records is None:
+        raise Error(
+            "no runtime on this machine can run this source", advice="verify uses Docker, enroot and Apptainer."
+        )
+    report = from_records(records)
+    variables = {**(runtime.env if runtime else report.image), **report.baked}
+    folders = variables.get(PER_USER, "").split()
+    own = {*RUNTIME_SETS, *folders, *report.per_user}
+    fixed = {name: value for name, value in variables.items() if name not in own}
+    return Expected(fixed, report.per_user, folders, sorted({*report.commands, *report.present}), trouble)

@@ -1,0 +1,66 @@
+"""`verify`'s tables."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from imgbuild.check.verify import Outcome, Verdict
+
+COLUMNS = ("environment", "commands", "processes", "checks")
+CELL = 26
+
+
+def verdict_lines(verdict: Verdict) -> Iterator[str]:
+    yield f"\n{verdict.source}\n"
+    head = [f"{kind} ({verdict.compared[kind]})" if kind in verdict.compared else kind for kind in COLUMNS]
+    yield from _table([["route", *head], *(_row(outcome, verdict) for outcome in verdict.routes)])
+    yield from _timings([outcome for outcome in verdict.routes if outcome.timing])
+    ran = [outcome for outcome in verdict.routes if outcome.status != "not run"]
+    where: dict[str, list[str]] = defaultdict(list)
+    for outcome in ran:
+        for message in dict.fromkeys(finding.message for finding in outcome.findings):
+            where[message].append(outcome.route)
+    yield ""
+    if verdict.trouble:
+        yield f"The start-up files could not be read: {verdict.trouble}"
+    for message, routes in where.items():
+        yield "".join(character if character.isprintable() else " " for character in message)
+        names = "every route" if len(routes) == len(ran) > 1 else "; ".join(routes)
+        yield textwrap.fill(names, 110, initial_indent="    on: ", subsequent_indent="        ")
+    counts = Counter(outcome.status for outcome in verdict.routes)
+    yield f"Routes: {counts['passed']} agree, {counts['failed']} differ, {counts['not run']} not run."
+
+
+def _row(outcome: Outcome, verdict: Verdict) -> list[str]:
+    if outcome.status == "not run":
+        return [outcome.route, f"not run: {outcome.reason}"]
+    if any(finding.kind == "start" for finding in outcome.findings):
+        return [outcome.route, "FAILED to run a command"]
+    cells = []
+    for kind in COLUMNS:
+        names = [finding.name or "failed" for finding in outcome.findings if finding.kind == kind]
+        text = f"FAIL {len(names)}: {', '.join(names)}" if names else "-" if verdict.compared.get(kind) == 0 else "ok"
+        cells.append(text if len(text) <= CELL else text[: CELL - 3] + "...")
+    return [outcome.route, *cells]
+
+
+def _timings(outcomes: list[Outcome]) -> Iterator[str]:
+    rows = [["route", "start-up", "median", "spread", "CPU of other processes"]]
+    for outcome in outcomes:
+        assert outcome.timing
+        timing = outcome.timing
+        times = [f"{seconds:.3f} s" for seconds in (timing.startup, timing.median, timing.spread)]
+        rows.append([outcome.route, *times, f"{timing.other_cores:.2f} cores  {timing.busiest[:60]}"])
+    if outcomes:
+        yield ""
+        yield from _table(rows)
+
+
+def _table(rows: list[list[str]]) -> Iterator[str]:
+    """A short row's last cell runs across the columns that are left."""
+    count = len(rows[0])
+    widths = [max(len(row[n]) for row in rows if len(row) == count or n == 0) for n in range(count)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()

@@ -1,0 +1,1 @@
+"""Entering running containers."""
