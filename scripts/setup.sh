@@ -55,7 +55,8 @@ python_environment() {
 }
 
 builder() {
-    need buildah buildah
+    # Without containers-storage, a user's buildah copies the whole image at every step.
+    need buildah buildah containers-storage
     command -v crun >/dev/null || need runc runc
     need newuidmap uidmap
     need mmdebstrap mmdebstrap
@@ -73,6 +74,8 @@ testbed() {
     need skopeo skopeo
     need umoci umoci
     need getcap libcap2-bin
+    need pgrep procps
+    need openssl openssl
     need /usr/share/doc/busybox-static busybox-static
     install_missing
 

@@ -55,6 +55,11 @@ def test_all_faults_of_shape_are_reported_together():
         ("steps: [env: {A-B: 1}]", 3, "not a name for a variable"),
         ("steps: [env: {PATH: '/x:$PATH'}]", 3, "prepend"),
         ('steps: [env: {A: "a\\nb"}]', 3, "line break"),
+        ("steps: [env: {UCX_TLS: rc,sm,self}]", 3, "holds a comma"),
+        ("steps: [{use: mpich, compilers: true}]", 3, "under `with`"),
+        ("steps: [copy: a.txt /opt]", 3, "from, to, mode"),
+        ("vars: {n: 10}\nsteps: [{run: x, when: vars.n > '9'}]", 4, "`| int`"),
+        ("vars: {a-b: 1}\nsteps: [run: '${{ vars.a-b }}']", 4, 'vars["a-b"]'),
         ("steps: [user: 'a b']", 3, "not a user"),
         ("steps: [packages: [--force]]", 3, "not a package"),
         ("steps: [copy: {from: ../../.ssh, to: /x}]", 3, "outside the build context"),
@@ -84,6 +89,11 @@ def test_the_error_names_cause_and_place(text, line, words):
     message = failure(text)
     assert words in message
     assert message.startswith(f"imgbuild.yaml:{line}:" if line else "imgbuild.yaml")
+
+
+def test_a_switch_takes_only_true_or_false():
+    write("imgbuild.yaml", HEAD + "vars: {gpu: true}\nsteps: [{run: x, when: vars.gpu}]")
+    assert "neither true nor false" in imgbuild("show", "--set", "gpu=flase", status=2).stderr
 
 
 def test_a_block_that_uses_itself_shows_the_circle():

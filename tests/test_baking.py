@@ -87,6 +87,26 @@ def test_a_start_up_file_that_never_returns_is_named(debian, line, words):
     assert f"/root/.bashrc, or a file that it reads, {words}" in build(debian, bashrc=f"{line}\n", status=1)
 
 
+def test_what_belongs_to_a_user_job_or_machine_is_not_frozen(debian):
+    values = [
+        "$(nproc)",
+        "/scratch/$USER",
+        "/scratch/$(whoami)",
+        "job_$SLURM_JOB_ID",
+        "${SLURM_TMPDIR:-/tmp}",
+        "$(id -u)",
+    ]
+    bashrc = "".join(f"export V{number}={value}\n" for number, value in enumerate(values))
+    said = build(debian, bashrc=bashrc + "export PATH=/scratch/$USER/bin:/opt/bin:$PATH\nulimit -n 99\n")
+    assert "the job or the machine: V0, V1, V2, V3, V4, V5" in said and "a job script can: ulimit" in said
+    assert variables()["PATH"].startswith("/opt/bin:/usr") and "V0" not in variables()
+
+
+def test_a_fault_in_a_start_up_file_is_shown(debian):
+    said = build(debian, bashrc=". /opt/setvars.sh\nif then\n")
+    assert "/opt/setvars.sh: No such file" in said and "/root/.bashrc: line 3: syntax error" in said
+
+
 def test_the_recipe_chooses_files_and_names(debian):
     base = derive("setup", f"FROM {debian}\nCOPY setup.bash /opt/", {"setup.bash": "export A=$# B=1 SKIP_ME=1\n"})
     build(base, "bake: {files: [/opt/setup.bash], exclude: [SKIP_*]}", bashrc="export C=1\n")

@@ -93,6 +93,16 @@ def test_an_image_that_fails_a_check_is_not_tagged(busybox, engine, check, words
     assert "unchecked" not in run(engine, "images").stdout and not Path("out").exists()
 
 
+def test_likely_mistakes_get_a_warning(busybox):
+    write("run.sh", b"#!/bin/sh\r\n")
+    steps = "  - env: {CUDA: /cuda, RPATH: $ORIGIN/lib}\n  - env: {PATH: {prepend: $CUDA/bin}}\n"
+    recipe(busybox, f"steps:\n{steps}  - copy: {{from: run.sh, to: /}}")
+    assert [line for line in imgbuild("build").stderr.splitlines() if line.startswith("warning")] == [
+        "warning: imgbuild.yaml:5:5: values are literal, so the $CUDA in PATH is not expanded",
+        "warning: imgbuild.yaml:6:5: run.sh has Windows line ends, so its #! line will not work",
+    ]
+
+
 def test_a_missing_user_is_reported_at_its_step(busybox):
     recipe(busybox, "steps:\n  - user: ghost")
     message = imgbuild("build", status=1).stderr
@@ -138,8 +148,8 @@ def test_a_bad_download_is_named_and_not_kept(busybox, path, words):
 
 
 def test_apptainer_builds_a_sif_for_an_ordinary_user(remote_busybox):
-    steps = "steps:\n  - run: wc -c </run/secrets/key >/size; echo export A=1 >/root/.profile\n"
-    recipe(remote_busybox, steps + "checks: [{run: echo $A $(cat /size), expect: 1 4}]")
+    steps = "steps:\n  - workdir: /w\n  - run: wc -c </run/secrets/key >size; echo export A=1 >/root/.profile\n"
+    recipe(remote_busybox, steps + "checks: [{run: echo $A $(cat size), expect: 1 4}]")
     secret = f"id=key,src={write('key', 'word')}"
     [built] = imgbuild_json("build", "--engine", "apptainer", "--secret", secret, user=True)
     assert (built["image"], built["sif"]) == (None, "out/app-latest.sif")

@@ -63,6 +63,15 @@ def test_apptainer_runs_and_inspects_the_sif(runnable):
     assert run("siftool", "dump", "4", "a.sif", text=False).stdout == Path("a.sqsh").read_bytes()
 
 
+def test_the_sif_can_be_signed():
+    imgbuild("convert", layout("image", [["a=1"]]), "--sif", "a.sif")
+    run("openssl", "genpkey", "-algorithm", "ed25519", "-out", "key.pem")
+    run("openssl", "pkey", "-in", "key.pem", "-pubout", "-out", "public.pem")
+    run("apptainer", "sign", "--key", "key.pem", "a.sif")
+    run("apptainer", "verify", "--key", "public.pem", "a.sif")
+    assert "Signature" in run("apptainer", "sif", "list", "a.sif").stdout and content_of("a.sif", "a") == "1"
+
+
 @needs_enroot
 def test_enroot_runs_the_sqsh(runnable):
     imgbuild("convert", runnable, "--sqsh", "a.sqsh")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from testbed.bases import docker_build
-from testbed.machine import CHECKOUT, imgbuild, imgbuild_json, new_folder, run
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_folder, run
 from testbed.runtimes import apptainer, docker_run, enroot_container, mounted, needs_enroot
 
 
@@ -75,3 +75,11 @@ def test_the_definition_file_builds_without_imgbuild(remote_debian, work):
     sif = work / "hpc.sif"
     run("apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def", cwd="images/mpich-glvnd", user=True)
     assert selftests_pass(lambda *command: apptainer("exec", sif, *command))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("variant", ["mpich-glvnd", "mpich-osmesa"])
+def test_a_bundled_variant_agrees_on_every_route(debian, cluster, variant, work):
+    imgbuild("build", "--variant", variant, "--bootstrap", "--engine", "docker")
+    table = run(*(cluster() if cluster else []), *imgbuild_command(), "verify", "--variant", variant).stdout
+    assert " 0 differ" in table

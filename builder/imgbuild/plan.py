@@ -156,9 +156,14 @@ class Plan:
     checks: tuple[Check, ...] = ()
 
     @property
-    def fetches(self) -> list[Fetch]:
-        everything = [*(step for stage in self.stages for step in stage.steps), *self.steps]
-        return [step for step in everything if isinstance(step, Fetch)]
+    def workdir(self) -> str | None:
+        """The last one that the steps enter."""
+        return next((step.path for step in reversed(self.steps) if isinstance(step, Workdir)), None)
+
+    @property
+    def every_step(self) -> list[Step]:
+        """Those of the build stages too."""
+        return [*(step for stage in self.stages for step in stage.steps), *self.steps]
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:

@@ -25,6 +25,7 @@ def user_variables():
     variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     variables |= {"PATH": f"/usr/local/bin:/usr/bin:/bin:/usr/sbin:{TOOLS}/bin", "LANG": "C.UTF-8"}
     variables |= {"HOME": str(ROOT / "home"), "XDG_RUNTIME_DIR": str(ROOT / "home/run"), "USER": USER}
+    variables |= {"PYTHONPYCACHEPREFIX": str(ROOT / "home/bytecode")}
     return variables | {"PYTHONPATH": str(ROOT / "copy/builder"), "NVIDIA_VISIBLE_DEVICES": "void"}
 
 
@@ -53,7 +54,7 @@ def run(*argv, user=False, env=None, status=0, cwd=None, timeout=600, text=True,
 
 
 def imgbuild_command(user=False):
-    return [str(TOOLS / "bin/python") if user else sys.executable, "-B", "-m", "imgbuild"]
+    return [str(TOOLS / "bin/python") if user else sys.executable, "-m", "imgbuild"]
 
 
 def imgbuild(*argv, user=False, **options):
@@ -109,6 +110,9 @@ def machine():
     settings = {
         "PATH": f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin",
         "IMGBUILD_CACHE": ROOT / "cache",
+        # Hundreds of commands start, and each would compile the package again.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": ROOT / "bytecode",
         "DOCKER_HOST": f"unix://{ROOT}/docker.sock",
         "DOCKER_CONFIG": ROOT / "docker",
         "CONTAINERS_STORAGE_CONF": write(ROOT / "storage.conf", storage),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from imgbuild import atomic, cache
 from imgbuild.building.base import Base, Bases, check_bootstrappable
+from imgbuild.building.cautions import cautions
 from imgbuild.building.checks import run_checks
 from imgbuild.building.downloads import download
 from imgbuild.building.options import BuildOptions
@@ -25,7 +26,7 @@ from imgbuild.environment.report import READ_REPORT, Report, announce, parse_rep
 from imgbuild.errors import Error, Place, bad_input
 from imgbuild.oci.image import Runtime
 from imgbuild.oci.registry import Repository
-from imgbuild.plan import Labels, Origin, Plan
+from imgbuild.plan import Fetch, Labels, Origin, Plan
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render import context
 from imgbuild.render.dockerfile import render_baked
@@ -89,7 +90,9 @@ class _Builder:
 
     def build(self, plan: Plan) -> Built:
         started = time.monotonic()
-        downloads = {step.sha256: download(step, self.progress) for step in plan.fetches}
+        for caution in cautions(plan):
+            self.progress.warn(caution)
+        downloads = {s.sha256: download(s, self.progress) for s in plan.every_step if isinstance(s, Fetch)}
         base = self.bases.provide(plan)
         if self.adjustment != (adjustment := self.engine.adjust_to(base.name)):
             self.adjustment = adjustment

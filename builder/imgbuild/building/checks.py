@@ -13,10 +13,6 @@ LIMIT_SECONDS = 600
 KILLED = 137
 
 
-def command_for(check: Check) -> list[str]:
-    return [STEP, "check", str(LIMIT_SECONDS), check.run]
-
-
 def fault_in(check: Check, result: Result) -> str | None:
     if result.status == KILLED:
         return f"was killed; the limit is {LIMIT_SECONDS} seconds"
@@ -28,9 +24,11 @@ def fault_in(check: Check, result: Result) -> str | None:
 
 
 def run_checks(engine: Engine, image: str, plan: Plan, progress: Progress) -> None:
+    # Apptainer would start in the caller's folder.
+    enter = ["--in", plan.workdir] if plan.workdir else []
     for check in plan.checks:
         with progress.task(f"Checking {check.run.splitlines()[0][:60]}"):
-            result = engine.run(image, command_for(check))
+            result = engine.run(image, [STEP, *enter, "check", str(LIMIT_SECONDS), check.run])
             if fault := fault_in(check, result):
                 raise Error(
                     f"in {plan.variant}, this check {fault}",

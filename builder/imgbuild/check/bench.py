@@ -27,9 +27,9 @@ class Timing:
     busiest: str
 
 
-def bench(route: Route, command: str, repeats: int, timeout: float) -> Timing:
+def bench(route: Route, command: str, workdir: str, repeats: int, timeout: float) -> Timing:
     startup = statistics.median(probe(route, ["start"], timeout).seconds for _ in range(STARTS))
-    answer = probe(route, ["bench", str(repeats), command], NO_LIMIT)
+    answer = probe(route, ["bench", workdir, str(repeats), command], NO_LIMIT)
     for status, output in answer.of("failed"):
         raise RouteFailed(f"the timed command failed with exit status {status}: {output.strip()[-200:]}")
     runs = [float(end) - float(start) for start, end in answer.of("run")]

@@ -25,6 +25,8 @@ class Expected:
     folders: list[str]
     """Variables that must name a writable folder."""
     commands: list[str]
+    workdir: str
+    """Checks start here on every route, as they do in the build."""
     trouble: str = ""
     """Why the start-up files could not be read, in which case the rest is incomplete."""
 
@@ -47,4 +49,5 @@ def expectation(routes: Routes, runtime: Runtime | None) -> Expected:
     folders = variables.get(PER_USER, "").split()
     own = {*RUNTIME_SETS, *folders, *report.per_user}
     fixed = {name: value for name, value in variables.items() if name not in own}
-    return Expected(fixed, report.per_user, folders, sorted({*report.commands, *report.present}), trouble)
+    commands, workdir = sorted({*report.commands, *report.present}), (runtime.workdir or "/") if runtime else "."
+    return Expected(fixed, report.per_user, folders, commands, workdir, trouble)

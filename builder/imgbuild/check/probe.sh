@@ -3,8 +3,8 @@
 # It prints records of three fields, each ended by NUL, between two marks.
 #
 #   look COMMANDS FOLDER-VARIABLES    the environment, where commands are, and other processes
-#   check SECONDS SCRIPT...           each script's exit status and output
-#   bench REPEATS SCRIPT              each run's start and end, and the CPU time of other processes
+#   check FOLDER SECONDS SCRIPT...    each script's exit status and output
+#   bench FOLDER REPEATS SCRIPT       each run's start and end, and the CPU time of other processes
 #   start                             nothing
 _path=${PATH-}
 PATH=/usr/bin:/bin:/usr/sbin:/sbin
@@ -28,14 +28,15 @@ find_others() {
         # shellcheck disable=SC3013
         if [ "$_proc/ns/mnt" -ef "/proc/$$/ns/mnt" ] && [ "$_proc/root" -ef / ]; then
             case $(command_line "${_proc#/proc/}") in
-                '' | 'sleep 86399 ' | *'kill -STOP $$'*) ;; # Ours and pyxis's, which keep a container alive.
+                '' | 'sleep 86399 ' | *'sh -c kill -STOP $$'*) ;; # Ours and pyxis's, which keep a container alive.
                 *) _others="$_others ${_proc#/proc/}" ;;
             esac
         fi
     done
 }
 
-command_line() { { tr '\000\n' '  ' <"/proc/$1/cmdline"; } 2>/dev/null; }
+# A loop that an entrypoint forked has that script's arguments, which are verify's own long command.
+command_line() { { tr '\000\n' '  ' <"/proc/$1/cmdline" | sed 's| /bin/sh -c .*imgbuild-.*||'; } 2>/dev/null; }
 
 now() {
     _now=$(date +%s.%N)
@@ -62,8 +63,9 @@ look() {
 }
 
 check() {
-    _limit=$1
-    shift
+    cd "$1" || :
+    _limit=$2
+    shift 2
     for _script; do
         _output=$(run_script "$_limit" "$_script")
         say check "$?" "$_output"
@@ -80,6 +82,8 @@ others_cpu() {
 }
 
 bench() {
+    cd "$1" || :
+    shift
     others_cpu before
     _left=$1
     while [ "$_left" -gt 0 ]; do
@@ -102,6 +106,8 @@ printf '\000imgbuild-begin\000'
 printf 'imgbuild-end\000'
 # Without a PID namespace, what an entrypoint started would outlive the container.
 find_others
-# shellcheck disable=SC2086
-[ -z "$_others" ] || kill -KILL $_others 2>/dev/null
+for _pid in $_others; do
+    # The variable proves that verify started it, even if a runtime ran us outside any container.
+    if tr '\000' '\n' <"/proc/$_pid/environ" | grep -qx IMGBUILD_VERIFY=1; then kill -KILL "$_pid"; fi
+done 2>/dev/null
 exit 0

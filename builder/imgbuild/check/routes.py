@@ -21,6 +21,8 @@ OTHER_UID = "1457"
 OTHER_HOME = "/tmp/another-home"
 HOLD = ["/bin/sh", "-c", 'echo "imgbuild-holds $$" && exec sleep 86399']
 """probe.sh knows this process by its number of seconds."""
+OURS = "IMGBUILD_VERIFY=1"
+"""probe.sh ends only processes that have this."""
 LOGIN = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -l -c \'exec "$@"\' login "$@"', "sh"]
 SLURM_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 NSENTER_FLAGS = {"mnt": "--mount"}
@@ -123,7 +125,7 @@ class Routes:
 
     @contextlib.contextmanager
     def _enroot(self, options: Sequence[str] = ()) -> Iterator[Way]:
-        yield Way(["enroot", "start", *options, self._subject.enroot()], _without_gpu_hook())
+        yield Way(["enroot", "start", "--env", OURS, *options, self._subject.enroot()], _without_gpu_hook())
 
     @contextlib.contextmanager
     def _pyxis(self) -> Iterator[Way]:
@@ -137,12 +139,12 @@ class Routes:
         srun = ["srun", "--ntasks=1", "--quiet", f"--immediate={QUEUE_SECONDS}", *self._srun_options]
         if (trial := process.run([*srun, "true"], timeout=2 * QUEUE_SECONDS)).status:
             raise Absent(f"Slurm runs no job: {trial.complaint}")
-        yield Way([*srun, f"--container-image={self._subject.file('sqsh')}"], _without_gpu_hook())
+        yield Way(["env", OURS, *srun, f"--container-image={self._subject.file('sqsh')}"], _without_gpu_hook())
 
     @contextlib.contextmanager
     def _apptainer(self, action: str, options: Sequence[str] = ()) -> Iterator[Way]:
         program, *image = self._subject.apptainer()
-        yield Way([program, "--silent", action, "--cleanenv", *options, *image], typed=action == "shell")
+        yield Way([program, "--silent", action, "--cleanenv", "--env", OURS, *options, *image], typed=action == "shell")
 
     @contextlib.contextmanager
     def _held(self, entering: AbstractContextManager[Way]) -> Iterator[int]:

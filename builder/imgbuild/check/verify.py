@@ -85,16 +85,16 @@ def _take(route: Route, expected: Expected, checks: Sequence[Check], settings: S
     findings = list(compare(route, expected, answer))
     try:
         if checks:
-            findings += _checks(route, checks, timeout)
+            findings += _checks(route, checks, expected.workdir, timeout)
         if settings.bench:
-            timing = bench(route, settings.bench, settings.repeats, timeout)
+            timing = bench(route, settings.bench, expected.workdir, settings.repeats, timeout)
     except (RouteFailed, Absent) as failure:
-        findings.append(Finding("checks", "", str(failure)))
+        findings.append(Finding("checks", "could not finish", str(failure)))
     return Outcome(route.name, "failed" if findings else "passed", findings, timing=timing)
 
 
-def _checks(route: Route, checks: Sequence[Check], timeout: float) -> list[Finding]:
-    arguments = ["check", str(LIMIT_SECONDS), *(check.run for check in checks)]
+def _checks(route: Route, checks: Sequence[Check], workdir: str, timeout: float) -> list[Finding]:
+    arguments = ["check", workdir, str(LIMIT_SECONDS), *(check.run for check in checks)]
     results = probe(route, arguments, timeout + LIMIT_SECONDS * len(checks)).of("check")
     findings = []
     for check, (status, output) in zip(checks, results, strict=True):

@@ -3,9 +3,11 @@ from typing import Annotated
 
 import typer
 
+from imgbuild.errors import bad_input
+
 
 def attach(
-    pid: Annotated[int, typer.Argument(help="A process in the container, or the runtime's own.", metavar="PID")],
+    pid: Annotated[str, typer.Argument(help="A process in the container, or the runtime's own.", metavar="PID")],
     command: Annotated[list[str] | None, typer.Argument(help="Else a shell.", metavar="[-- COMMAND]")] = None,
     tty: Annotated[bool, typer.Option("--tty", help="Make a terminal even if imgbuild has none.")] = False,
 ) -> None:
@@ -14,6 +16,9 @@ def attach(
     Example: imgbuild attach 4242 -- nvidia-smi
     """
     from imgbuild.cluster import attach
+    from imgbuild.cluster.container import FINDING_A_PID
 
+    if not pid.isdecimal():
+        raise bad_input(f'"{pid}" is not the number of a process', advice=FINDING_A_PID)
     # Python's own shutdown would look for its files in the container.
-    os._exit(attach.attach(pid, command or (), tty))
+    os._exit(attach.attach(int(pid), command or (), tty))

@@ -40,7 +40,7 @@ def _row(outcome: Outcome, verdict: Verdict) -> list[str]:
         return [outcome.route, "FAILED to run a command"]
     cells = []
     for kind in COLUMNS:
-        names = [finding.name or "failed" for finding in outcome.findings if finding.kind == kind]
+        names = [finding.name for finding in outcome.findings if finding.kind == kind]
         text = f"FAIL {len(names)}: {', '.join(names)}" if names else "-" if verdict.compared.get(kind) == 0 else "ok"
         cells.append(text if len(text) <= CELL else text[: CELL - 3] + "...")
     return [outcome.route, *cells]

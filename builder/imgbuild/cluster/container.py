@@ -10,6 +10,7 @@ from pathlib import Path
 from imgbuild.errors import Error, bad_input
 
 NAMESPACES = ("cgroup", "ipc", "uts", "net", "pid", "mnt", "user")
+FINDING_A_PID = "Take the number from `ps` on this machine, or `docker inspect --format '{{.State.Pid}}' CONTAINER`."
 SHIMS = ("appinit", "sinit", "starter", "starter-suid")
 """Apptainer's own processes, which do not have the container's environment."""
 
@@ -17,7 +18,7 @@ SHIMS = ("appinit", "sinit", "starter", "starter-suid")
 def contained_process(pid: int) -> Path:
     """The /proc folder of this process, or if it is a runtime's wrapper, of the first one inside."""
     if not Path(f"/proc/{pid}").exists():
-        raise bad_input(f"there is no process {pid}", advice="Give the number that `ps` shows on this machine.")
+        raise bad_input(f"there is no process {pid}", advice=FINDING_A_PID)
     pending, denied = deque([pid]), False
     while pending:
         process = Path(f"/proc/{pending.popleft()}")
@@ -31,8 +32,7 @@ def contained_process(pid: int) -> Path:
         pending += _children(process)
     if denied:
         raise Error(f"you may not look into process {pid}", advice="Attach as the user who started it, or as root.")
-    advice = "For Docker, take the number from: docker inspect --format '{{.State.Pid}}' CONTAINER"
-    raise bad_input(f"process {pid} is not in a container, and has started none", advice=advice)
+    raise bad_input(f"process {pid} is not in a container, and has started none", advice=FINDING_A_PID)
 
 
 def _children(parent: Path) -> list[int]:

@@ -31,6 +31,8 @@ class Report:
     """Aliases that become commands."""
     present: dict[str, str] = field(default_factory=dict)
     """Such commands that the image has already."""
+    complaints: dict[str, str] = field(default_factory=dict)
+    """The shell's error messages, as keys."""
     skipped: dict[str, str] = field(default_factory=dict)
     """What was left out, with the reason."""
 
@@ -48,7 +50,7 @@ def parse_report(data: bytes) -> Report:
 def from_records(records: Iterable[Record]) -> Report:
     report = Report()
     tables = {"image": report.image, "baked": report.baked, "per-user": report.per_user}
-    tables |= {"command": report.commands, "present": report.present}
+    tables |= {"command": report.commands, "present": report.present, "complaint": report.complaints}
     for kind, name, text in records:
         if kind == "baked" and text != text.encode(errors="replace").decode():
             report.skipped[name] = "it is not UTF-8, so only shells and Apptainer get it"
@@ -68,6 +70,8 @@ def survey_command(runtime: Runtime, files: bool = True) -> Sequence[str]:
 
 def announce(report: Report, progress: Progress) -> None:
     """Say what was baked and what was not. Only names are shown, since a value may be private."""
+    for complaint in report.complaints:
+        progress.warn(f"a start-up file has a fault, so something may not be baked: {complaint}")
     if report.baked:
         progress.note(f"Baked into ENV and /etc/profile.d: {', '.join(report.baked)}")
     if report.per_user:

@@ -69,7 +69,7 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
         except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
             raise bad_input(f"cannot read {path}: {error.strerror}") from error
         except DAMAGED as error:
-            raise Error(f"{path} is not a whole tar archive: {str(error).splitlines()[0]}") from error
+            raise Error(f"{path} is not a whole tar archive: {str(error).splitlines()[0].rstrip(':')}") from error
         try:
             if "index.json" in files:
                 image = _oci_image(files, name, platform)

@@ -35,6 +35,7 @@ DAMAGE: tuple[Any, ...] = (
     isal_zlib.error,
     zstandard.ZstdError,
     ValueError,
+    OverflowError,
 )
 
 

@@ -139,7 +139,16 @@ class _Reader:
         table = Table()
         table.at = at
         merged: list[Node] = []
+        after_text = False
         for key_node, value_node in node.value:
+            if after_text and not re.match(r"\s*:", self.text[key_node.end_mark.index :][:80]):
+                at = self._place(key_node.start_mark.index, key_node.end_mark.index)
+                raise bad_input(
+                    "YAML takes this for a key of its own", at, "Inside { }, quote a value that holds a comma."
+                )
+            after_text = bool(
+                getattr(node, "flow_style", False) and value_node.value and isinstance(value_node, yaml.ScalarNode)
+            )
             key, value = self._convert(key_node, depth + 1), self._convert(value_node, depth + 1)
             if not isinstance(key, Text):
                 raise bad_input("a key must be text", key.at, 'Quote a value that starts with "{".')

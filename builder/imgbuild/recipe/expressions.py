@@ -46,6 +46,10 @@ class Word(str):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
+    def _unordered(self, other: object) -> bool:
+        raise TypeError(f'"{self}" is text, in which "10" comes before "9"; compare it after `| int` or `| float`')
+
+    __lt__ = __le__ = __gt__ = __ge__ = _unordered
     __hash__ = str.__hash__
 
 
@@ -83,7 +87,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return super().getitem(obj, argument)
         if argument in obj:
             return obj[argument]
-        return self.undefined(f"{obj.label}.{argument} is not defined\n{suggest(str(argument), obj)}")
+        hyphened = [f'Write {obj.label}["{name}"].' for name in obj if name.startswith(f"{argument}-")]
+        advice = hyphened[0] if hyphened else suggest(str(argument), obj)
+        return self.undefined(f"{obj.label}.{argument} is not defined\n{advice}")
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" or not all(isinstance(side, int | float) for side in (left, right)):

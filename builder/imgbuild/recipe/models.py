@@ -72,14 +72,15 @@ class Model(BaseModel):
     def _known_keys(cls, data: Node, info: ValidationInfo) -> Any:
         if _is_blank(data):
             return {" at": data.at}
-        if not isinstance(data, Table):
-            raise ValueError("takes a mapping")
         known = [field.alias or name for name, field in cls.model_fields.items() if name != "at"]
+        if not isinstance(data, Table):
+            raise ValueError(f"takes a mapping, with keys from: {', '.join(known)}")
         noun = "step" if cls is Step else "key"
         for key in data:
             if key not in known and not (cls in (Recipe, Block) and key.startswith("x-")):
                 assert info.context is not None
-                info.context.append(bad_input(f'unknown {noun} "{key}"', key.at, suggest(key, known)))
+                advice = "A block's parameters go under `with`." if "use" in data else suggest(key, known)
+                info.context.append(bad_input(f'unknown {noun} "{key}"', key.at, advice))
         return {**data, " at": data.at}
 
 
@@ -230,6 +231,6 @@ def _explain(document: Node, path: tuple[int | str, ...], kind: str, message: st
             node, name = node[part], f"each item of {name}"
     if kind == "missing":
         return bad_input(f'{name} needs "{path[-1]}"', node.at)
-    wanted = {"list_type": "takes a list", "dict_type": "takes a mapping"}.get(kind)
+    wanted = {"list_type": "takes a list", "dict_type": "takes a mapping, such as {name: value}"}.get(kind)
     advice = 'Quote a value that holds ": " or starts with "[" or "{".' if "takes text" in message else ""
     return bad_input(f"{name} {wanted or message.removeprefix('Value error, ')}", node.at, advice)

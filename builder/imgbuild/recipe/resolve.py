@@ -16,7 +16,7 @@ from imgbuild.oci.reference import COMPONENT, parse_reference
 from imgbuild.recipe import models, values
 from imgbuild.recipe.blocks import Block, Blocks, bind
 from imgbuild.recipe.document import Items, Node, Text, read_document, shown
-from imgbuild.recipe.expressions import Names, Scope, Word
+from imgbuild.recipe.expressions import TRUTH, Names, Scope, Word
 from imgbuild.recipe.files import Folder
 from imgbuild.recipe.steps import resolve_step, script
 from imgbuild.recipe.variants import Variant, expand
@@ -106,6 +106,8 @@ def _scope(name: str, variant: Variant, platform: Platform, settings: Mapping[st
         if key in settings:
             if isinstance(node, Items):
                 return [Word(word) for word in re.split(r"[,\s]+", settings[key]) if word]
+            if node in ("true", "false") and settings[key].lower() not in TRUTH:
+                raise bad_input(f'--set {key}: "{settings[key]}" is neither true nor false')
             return Word(settings[key])
         if key in trail:
             circle = " -> ".join([*trail[trail.index(key) :], key])

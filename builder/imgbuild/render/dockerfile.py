@@ -115,7 +115,7 @@ def _instruction(instruction: Instruction) -> Iterator[str]:
 def _start(plan: p.Plan, script: Script) -> Iterator[Line]:
     runtime = script.runtime
     yield Line(f"ENV {environment.MARKER}=declared")
-    if runtime.workdir != "/" and not any(isinstance(step, p.Workdir) for step in plan.steps):
+    if runtime.workdir != "/" and not plan.workdir:
         yield Line(_workdir(runtime.workdir))
     if runtime.user != ROOT:
         yield Line(f"USER {runtime.user}")

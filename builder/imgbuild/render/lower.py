@@ -92,7 +92,7 @@ def lower(plan: p.Plan, supplied: Supplied) -> Script:
         lowering.stage(stage.name, stage.steps)
     scripts = {path.name: path for path in sorted(environment.SCRIPTS.glob("*.sh")) if path.name != "survey.sh"}
     tools = [lowering.tool("step", Path(__file__).with_name("step.sh"))]
-    if any(isinstance(step, p.Alias) for steps in [plan.steps, *(s.steps for s in plan.stages)] for step in steps):
+    if any(isinstance(step, p.Alias) for step in plan.every_step):
         tools.append(lowering.tool("alias.sh", scripts["alias.sh"]))
     lowering.files |= {f"imgbuild/bake/{name}": ContextFile(path) for name, path in scripts.items()}
     lowering.stage("image", plan.steps, Put(None, "imgbuild/bake/", f"{environment.HOME}/", mode=0o755))
@@ -103,13 +103,12 @@ def lower(plan: p.Plan, supplied: Supplied) -> Script:
 def _runtime(plan: p.Plan, base: Runtime) -> Runtime:
     """How the image starts. What the recipe leaves open stays as in the base, where that is known."""
     users = [step.name for step in plan.steps if isinstance(step, p.User)]
-    workdirs = [step.path for step in plan.steps if isinstance(step, p.Workdir)]
     entrypoint = plan.entrypoint if isinstance(plan.entrypoint, tuple) else ()
     cmd = plan.cmd or ()
     if not cmd and plan.entrypoint in ("strip", "bake"):
         # Under a stripped entrypoint, the base's CMD was only that program's arguments.
         cmd = (base.cmd if plan.entrypoint == "bake" or not base.entrypoint else ()) or SHELL
-    user, workdir = [base.user or ROOT, *users][-1], [base.workdir or "/", *workdirs][-1]
+    user, workdir = [base.user or ROOT, *users][-1], plan.workdir or base.workdir or "/"
     return Runtime(entrypoint=entrypoint, cmd=cmd, user=user, workdir=workdir)
 
 

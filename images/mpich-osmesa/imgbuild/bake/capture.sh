@@ -3,6 +3,23 @@
 # from a start-up file can change it, and no function, where `declare -x` would make local variables.
 {
     set --
+    if [ -n "${imgbuild_elsewhere-}" ]; then
+        # Pretend to be another user, in a job on another machine, to show which values depend on that.
+        export USER=somebody LOGNAME=somebody
+        for imgbuild_name in SLURM_JOB_ID SLURM_JOBID SLURM_TMPDIR SLURM_PROCID SLURM_LOCALID SLURM_NTASKS \
+            SLURM_CPUS_PER_TASK SLURM_ARRAY_TASK_ID SLURM_SUBMIT_DIR PBS_JOBID LSB_JOBID _CONDOR_SCRATCH_DIR; do
+            export "$imgbuild_name=977"
+        done
+        # shellcheck disable=SC2317
+        {
+            whoami() { echo somebody; }
+            nproc() { echo 977; }
+            id() { case $* in -u) echo 977 ;; -un | -nu | '-u -n') whoami ;; *) command id "$@" ;; esac }
+        }
+    fi
+    # shellcheck disable=SC3045
+    ulimit -a >|"$imgbuild_capture/ulimit-before"
+    umask >|"$imgbuild_capture/umask-before"
     while IFS= read -r imgbuild_next <&9; do
         imgbuild_name=${imgbuild_next#\?}
         case $imgbuild_name in '') continue ;; \~/*) imgbuild_name=$HOME${imgbuild_name#?} ;; esac
@@ -20,6 +37,10 @@
         . "$imgbuild_name" 9<&-
     done 9<"$imgbuild_capture/files"
     set +eu
+    # shellcheck disable=SC3045
+    ulimit -a >|"$imgbuild_capture/ulimit"
+    umask >|"$imgbuild_capture/umask"
+    umask 022
 
     alias | while IFS= read -r imgbuild_name; do
         imgbuild_name=${imgbuild_name#alias }

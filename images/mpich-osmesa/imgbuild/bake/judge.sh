@@ -58,13 +58,15 @@ names_this_machine() {
     [ "$_host" != localhost ] && case -$1- in *[!A-Za-z0-9]"$_host"[!A-Za-z0-9]*) ;; *) false ;; esac
 }
 
-# Sets _value to a search path without repeats, empty elements, and home folders that do not exist.
+# tidy_search_path NAME VALUE OTHER: sets _value to VALUE without repeats, empty elements, and folders that
+# do not exist and that another user, who got OTHER, would not have.
 tidy_search_path() {
     _rest=$2: _value=
     while [ -n "$_rest" ]; do
         _entry=${_rest%%:*} _rest=${_rest#*:}
         case :$_value: in *:"$_entry":*) continue ;; esac
-        case $_entry in '') continue ;; "$_home"/*) [ -e "$_entry" ] || continue ;; esac
+        [ -n "$_entry" ] || continue
+        case :$3: in *:"$_entry":*) ;; *) [ -e "$_entry" ] || continue ;; esac
         _value=${_value:+$_value:}$_entry
     done
     # To man and info, an empty element stands for the system's own folders.
@@ -129,7 +131,7 @@ judge_variable() {
         return 0
     fi
     if is_search_path "$_name" "$_new"; then
-        tidy_search_path "$_name" "$(without_apptainer_libs "$_new")"
+        tidy_search_path "$_name" "$(without_apptainer_libs "$_new")" "$_other"
         _new=$_value _other=$_value
         [ "$_new" != "${1-}" ] || return 0
     elif is_declared "$_name"; then
@@ -142,7 +144,7 @@ judge_variable() {
     elif names_this_machine "$_new"; then
         skip "$_name" "it holds the name of the machine"
     elif [ "$_new" != "$_other" ] && [ "$_other" != "$_work/home${_new#"$_home"}" ]; then
-        skip "$_name" "it changes with the user, or from run to run"
+        skip "$_name" "it changes with the user, the job or the machine"
     elif [ "$_new" != "$_other" ] && { [ "$_new" = "$_home" ] || [ ! -e "$_new" ] || is_empty "$_new"; }; then
         record home "$_name" "${_new#"$_home"}" "$@"
         report per-user "$_name" "${_new#"$_home"}"
@@ -195,7 +197,7 @@ judge() {
     if [ -n "$_files" ] || [ "$#" -gt 0 ]; then
         snapshot "$_work/before"
         observe "$_work/first" "${_home:-/}" "$@" || explain_failure "$_work/first" "$@"
-        # The same files under another HOME show which values depend on who runs.
+        # The same files under another HOME show which values depend on who runs, and where.
         ln -s "${_home:-/}" "$_work/home"
         observe "$_work/second" "$_work/home" "$@" || :
 
@@ -213,6 +215,14 @@ judge() {
             case $_name in _* | imgbuild_* | command_not_found_handle) continue ;; esac
             is_excluded "$_name" || skip "function $_name" "only a shell can hold a function"
         done <"$_work/first/functions"
+        for _name in ulimit umask; do
+            [ "$(cat "$_work/first/$_name")" = "$(cat "$_work/first/$_name-before")" ] || is_excluded "$_name" ||
+                skip "$_name" "no image can set it; a job script can"
+        done
+        grep -E 'syntax error|No such file|not found|Permission denied' "$_work/first/log" | while read -r _line; do
+            report complaint "$_line"
+            echo "imgbuild: while baking: $_line"
+        done
     fi
 
     for _file in "$_work"/image/*; do

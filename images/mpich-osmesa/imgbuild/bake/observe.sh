@@ -49,6 +49,8 @@ belongs_to_the_shell() {
 observe() {
     _out=$1 _as_home=$2
     shift 2
+    _elsewhere=
+    [ "$_as_home" = "${_home:-/}" ] || _elsewhere=yes
     mkdir -m 777 "$_out" "$_out/env" "$_out/aliases" "$_out/programs"
     printf '%s\n' "$_files" >"$_out/files"
     if _bash=$(command -v bash); then
@@ -58,7 +60,7 @@ observe() {
     fi
     # Only an interactive shell gets past the usual guard at the top of a .bashrc.
     set -- "$(command -v env)" HOME="$_as_home" HISTFILE=/dev/null imgbuild_capture="$_out" imgbuild_here="$_here" \
-        "$@" -i -c ". $_here/capture.sh"
+        imgbuild_elsewhere="$_elsewhere" "$@" -i -c ". $_here/capture.sh"
     # shellcheck disable=SC2016
     set -- /bin/sh -c 'echo "$$" >"$0/pid" && exec "$@"' "$_out" "$@"
     # With a session of its own it cannot wait for a terminal, and what it leaves running can be ended.

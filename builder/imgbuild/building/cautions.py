@@ -1,0 +1,31 @@
+"""Steps that are valid, but seldom what their writer meant."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from imgbuild.plan import Copy, Env, Plan
+
+
+def cautions(plan: Plan) -> Iterator[str]:
+    known = {"HOME", "USER", "PATH", "PWD"}
+    for step in plan.every_step:
+        if isinstance(step, Env):
+            for variable in step.variables:
+                named = [f"${name}" for name in re.findall(r"\$\{?(\w+)", variable.value) if name in known]
+                for text in [*named, *re.findall(r"(?:^|:)(~)/", variable.value)][:1]:
+                    yield f"{step.origin.at}: values are literal, so the {text} in {variable.name} is not expanded"
+                known.add(variable.name)
+        elif isinstance(step, Copy):
+            for path in [step.source] if step.members is None else map(step.source.joinpath, step.members):
+                if _is_windows_script(path):
+                    yield f"{step.origin.at}: {path.name} has Windows line ends, so its #! line will not work"
+
+
+def _is_windows_script(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.fullmatch(rb"#!.*\r\n", file.readline(256)) is not None
