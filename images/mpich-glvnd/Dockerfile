@@ -49,7 +49,8 @@ ENV CUDA_CACHE_PATH="/var/cache/imgbuild/cuda" \
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "mpich"]
 COPY --from=build-mpich /usr/local/bin/mpi-selftest /usr/local/bin/mpi-selftest
-ENV UCX_POSIX_USE_PROC_LINK="n"
+ENV UCX_POSIX_USE_PROC_LINK="n" \
+    HYDRA_LAUNCHER="fork"
 
 # block glvnd
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
@@ -63,7 +64,7 @@ ENV NVIDIA_VISIBLE_DEVICES="all" \
 # the same environment on every way into the container
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN ["/bin/sh", "/.imgbuild/bake.sh", "--declared", \
-     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"]
+     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK HYDRA_LAUNCHER NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"]
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

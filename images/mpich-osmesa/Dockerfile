@@ -49,7 +49,8 @@ ENV CUDA_CACHE_PATH="/var/cache/imgbuild/cuda" \
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "mpich"]
 COPY --from=build-mpich /usr/local/bin/mpi-selftest /usr/local/bin/mpi-selftest
-ENV UCX_POSIX_USE_PROC_LINK="n"
+ENV UCX_POSIX_USE_PROC_LINK="n" \
+    HYDRA_LAUNCHER="fork"
 
 # block osmesa
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
@@ -72,7 +73,7 @@ ENV LD_LIBRARY_PATH="/opt/mesa/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
 # the same environment on every way into the container
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN ["/bin/sh", "/.imgbuild/bake.sh", "--declared", \
-     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK LIBGL_ALWAYS_SOFTWARE __GLX_VENDOR_LIBRARY_NAME __EGL_VENDOR_LIBRARY_FILENAMES"]
+     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK HYDRA_LAUNCHER LIBGL_ALWAYS_SOFTWARE __GLX_VENDOR_LIBRARY_NAME __EGL_VENDOR_LIBRARY_FILENAMES"]
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -40,12 +40,13 @@ ENV CUDA_CACHE_PATH="/var/cache/imgbuild/cuda" \
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "mpich"]
 COPY --from=build-mpich /usr/local/bin/mpi-selftest /usr/local/bin/mpi-selftest
-ENV UCX_POSIX_USE_PROC_LINK="n"
+ENV UCX_POSIX_USE_PROC_LINK="n" \
+    HYDRA_LAUNCHER="fork"
 
 # the same environment on every way into the container
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN ["/bin/sh", "/.imgbuild/bake.sh", "--declared", \
-     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK"]
+     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK HYDRA_LAUNCHER"]
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -19,6 +19,8 @@ steps:
   - env:
       # In user namespaces, as under Apptainer, a rank may not open its sibling's /proc/PID/fd.
       UCX_POSIX_USE_PROC_LINK: n
+      # Inside a Slurm job, mpiexec would hang trying to start srun, which the image does not have.
+      HYDRA_LAUNCHER: fork
 
 checks:
   # A launcher that does not fit the library gives two worlds of one rank, and exit status 0.
