@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ PLUGINS = [
 PLUGIN = next((path for path in PLUGINS if path.exists()), None)
 CONFIG = """
 ClusterName=test
+FirstJobId={first_job}
 SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthInfo=socket={folder}/munge/socket
@@ -39,7 +41,12 @@ def cluster(machine):
         return
     folder = new_folder("slurm")
     folder.chmod(0o755)
-    config = write(folder / "slurm.conf", CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
+    # A killed job leaves a container behind, which would fail a later cluster's job of the same number.
+    first_job = int(time.time()) % 60_000 * 1000 + 1
+    config = write(
+        folder / "slurm.conf",
+        CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder, first_job=first_job),
+    )
     write(folder / "plugstack.conf", f"required {PLUGIN} runtime_path={folder}/pyxis\n")
     key = write(folder / "munge/key", os.urandom(128), 0o600)
     munged = [f"--{name}={folder}/munge/{name}" for name in ("socket", "pid-file", "seed-file", "log-file")]

@@ -52,5 +52,8 @@ def ask(route: Route, argv: Sequence[str], timeout: float) -> Answer:
             raise RouteFailed(
                 f"the command {'did not end' if began else 'did not start'} within {timeout:.0f} s{blame}"
             )
-        raise RouteFailed(f"the command did not run{blame}: {result.complaint[-200:]}")
+        # srun's last line only says that the task failed.
+        said = [line for line in result.output.splitlines() if line.strip() and "Exited with exit" not in line]
+        reason = " / ".join(said[-1:] if "imgbuild: " in result.complaint else said[-4:]) or result.complaint
+        raise RouteFailed(f"the command did not run{blame}: {reason[-400:]}")
     return Answer(records_in(text), seconds)

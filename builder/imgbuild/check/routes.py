@@ -106,7 +106,11 @@ class Routes:
     @contextlib.contextmanager
     def _docker_held(self) -> Iterator[list[str]]:
         with self._docker([]) as (container, argv), self._held(contextlib.nullcontext(Way(argv))):
-            yield container
+            try:
+                yield container
+            finally:
+                # The client would sit out a request to stop.
+                process.run([container[0], "kill", container[1]])
 
     @contextlib.contextmanager
     def _docker_exec(self) -> Iterator[Way]:
