@@ -44,7 +44,7 @@ def test_the_same_image_unbaked_differs(debian, cluster):
     image = trapped(
         "unbaked", debian, 'ENV PATH=/opt/env/bin:$PATH\nENTRYPOINT ["/bin/sh", "-c", "/sim/runheadless.sh"]'
     )
-    routes = routes_of(verify(cluster, f"docker-daemon:{image}", "--timeout", "2", status=1))
+    routes = routes_of(verify(cluster, f"docker-daemon:{image}", "--timeout", "4", status=1))
     assert {route["status"] for route in routes.values()} == {"failed"}
     assert "entrypoint" in routes["docker run, root"]["findings"][0]["message"]
     assert {"LAB_PATH", "PATH", "DATA"} <= names(routes["apptainer exec"], "environment")
