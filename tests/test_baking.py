@@ -181,7 +181,7 @@ VALUE = st.lists(st.sampled_from(PIECES) | st.text(LETTERS, min_size=1, max_size
 @given(values=st.lists(VALUE, min_size=80, max_size=80, unique=True))
 def test_any_value_reaches_a_shell_byte_for_byte(remote_busybox, values):
     folder = new_folder("values")
-    expected = {f"V{number}": value for number, value in enumerate(values)}
+    expected = {f"V{number}": value for number, value in enumerate([*values, "~/it's", '"a\\'])}
     steps = [
         {"env": {name: value.replace("${{", "$${{") for name, value in expected.items()}},
         {"run": "env -0 >/seen"},

@@ -91,8 +91,8 @@ def test_generate_keeps_what_a_person_wrote(generated):
 
 
 def test_the_context_can_be_widened(work):
-    write("shared/file", "x")
-    write("app/imgbuild.yaml", "name: a\nbase: b\nsteps: [copy: {from: ../shared, to: /s}]")
+    write("common/file", "x")
+    write("app/imgbuild.yaml", "name: a\nbase: b\nsteps: [copy: {from: ../common, to: /s}]")
     imgbuild("generate", "--recipe", "app", status=2)
     imgbuild("generate", "--recipe", "app", "--context", work)
     assert Path("images/latest/files/s/file").read_text() == "x"

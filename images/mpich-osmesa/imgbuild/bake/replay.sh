@@ -16,6 +16,9 @@ elif [ -e /.lock ] && [ -r /etc/rc ] && read -r imgbuild_now </etc/rc; then
     case $imgbuild_now in '# Converted by imgbuild'*) ;; *) imgbuild_converter=enroot ;; esac
 fi
 
+# With the usual export "$1=$2", Apptainer's shell expands a ~ at the start of the value.
+imgbuild_export() { eval "export $1=\"\$2\""; }
+
 # imgbuild_value KIND NAME VALUE [EARLIER]
 imgbuild_value() {
     case ${imgbuild_capture-}$1 in image | baked | home) ;; *) return 0 ;; esac
@@ -23,10 +26,10 @@ imgbuild_value() {
     case $1:${IMGBUILD_ENV-} in
         image:)
             # No ENV arrived, as after nsenter: search paths here are another machine's.
-            case $2:$imgbuild_now in *PATH:* | "$2":) export "$2=$3" ;; esac
+            case $2:$imgbuild_now in *PATH:* | "$2":) imgbuild_export "$2" "$3" ;; esac
             ;;
         baked:declared)
-            if [ -z "$imgbuild_now" ] || [ "$imgbuild_now" = "${4+=$4}" ]; then export "$2=$3"; fi
+            if [ -z "$imgbuild_now" ] || [ "$imgbuild_now" = "${4+=$4}" ]; then imgbuild_export "$2" "$3"; fi
             ;;
         home:*)
             if [ -z "$imgbuild_now" ] || [ "$imgbuild_now" = "${4+=$4}" ]; then
@@ -36,8 +39,8 @@ imgbuild_value() {
     esac
     case $1:$imgbuild_converter in
         # The user's --env is applied after this script, and wins.
-        image:apptainer) case $3 in *[\$\"\'\`\\]*) export "$2=$3" ;; esac ;;
-        image:enroot) if imgbuild_mangled "$2" "$3" "${imgbuild_now#=}"; then export "$2=$3"; fi ;;
+        image:apptainer) case $3 in *[\$\"\'\`\\]*) imgbuild_export "$2" "$3" ;; esac ;;
+        image:enroot) if imgbuild_mangled "$2" "$3" "${imgbuild_now#=}"; then imgbuild_export "$2" "$3"; fi ;;
     esac
 }
 
@@ -74,6 +77,6 @@ imgbuild_finish() {
     fi
     export IMGBUILD_ENV="$1"
     unset imgbuild_now imgbuild_converter
-    unset -f imgbuild_value imgbuild_mangled imgbuild_scripts imgbuild_finish
+    unset -f imgbuild_export imgbuild_value imgbuild_mangled imgbuild_scripts imgbuild_finish
 }
 
