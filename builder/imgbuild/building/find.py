@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -38,7 +37,10 @@ def find_built(plan: Plan, options: BuildOptions, engines: Sequence[Store]) -> F
 def source_of(plan: Plan, options: BuildOptions) -> str:
     """A built variant as a SOURCE: its image in an engine, or else the SIF that Apptainer built."""
     sif = replace(options, formats=["sif"]).outputs(plan).sif
-    with contextlib.suppress(*[Error] * bool(sif and sif.is_file())):
+    try:
         found = find_built(plan, options, stores(options))
-        return ("docker-daemon:" if found.engine.name == "docker" else "containers-storage:") + found.name
-    return str(sif)
+    except Error:
+        if sif and sif.is_file():
+            return str(sif)
+        raise
+    return ("docker-daemon:" if found.engine.name == "docker" else "containers-storage:") + found.name

@@ -11,12 +11,12 @@ PATH=/usr/bin:/bin:/usr/sbin:/sbin
 
 say() { printf '%s\000%s\000%s\000' "$1" "$2" "${3-}"; }
 
-# Sets _parent, _state and _ticks from /proc/PID/stat.
+# Sets _parent and _ticks from /proc/PID/stat.
 read_stat() {
     { read -r _stat <"/proc/$1/stat"; } 2>/dev/null || return 1
     # shellcheck disable=SC2086
     set -- ${_stat##*) }
-    _state=$1 _parent=$2 _ticks=$((${12} + ${13} + ${14} + ${15}))
+    _parent=$2 _ticks=$((${12} + ${13} + ${14} + ${15}))
 }
 
 # Sets _others to the container's processes that are neither this one, its parents, nor the runtime's.
