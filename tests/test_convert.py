@@ -82,6 +82,15 @@ def test_enroot_runs_the_sqsh(runnable):
         assert parse_env(start(options=skip_entrypoint).stdout).items() >= AWKWARD.items()
 
 
+def test_pyxis_runs_the_sqsh(runnable, cluster, work):
+    if cluster is None:
+        pytest.skip("pyxis is not installed")
+    imgbuild("convert", runnable, "--sqsh", "a.sqsh")
+    srun = [*cluster(user=True), "srun", f"--container-image={work}/a.sqsh"]
+    assert parse_env(run(*srun, "env", "-0").stdout).items() >= AWKWARD.items()
+    assert run(*srun, "pwd").stdout == "/my work\n"
+
+
 def test_every_kind_of_source_gives_the_same_filesystem(dockerd, registry):
     layout("image", [["a=1", "b=2"], [".wh.a", "c=3"]], {"Env": ["A=1"], "Cmd": ["x"]})
     remote = f"{registry}/sources/app"
@@ -179,6 +188,10 @@ def swapped_layer():
         (lambda: layout("image", [["a => nothing"]]), "hard link to /nothing"),
         (lambda: layout("image", [["a -> a", "a/b=1"]]), "loop"),
         (lambda: layout("image", [["n" * 256]]), "limit of 255"),
+        (lambda: layout("image", [[entry("d/" * 2049 + "f=1")]]), "deeper than the limit of 2,048"),
+        (lambda: layout("image", [[entry("f=1", pax_headers={"a": "b" * (17 << 20)})]]), "limit of 16 MiB"),
+        (lambda: layout("image", [[entry("bomb", pax_headers={"GNU.sparse.size": str(17 << 30)})]]), "16 GiB unpacked"),
+        (lambda: write("image/index.json", b" " * (17 << 20)), "16 MiB"),
         (lambda: layout("image", [], {"Env": "A=1"}), "config is malformed"),
         (lambda: write("image/index.json", '{"manifests": [{"digest": "../../etc/passwd"}]}'), "not a sha256"),
         (lambda: write("image", "just text"), "not a whole tar archive"),

@@ -13,12 +13,13 @@ import pytest
 
 from imgbuild import Outputs, convert_image, open_source
 from testbed.layouts import entry, layout
-from testbed.machine import imgbuild, new_folder, run
+from testbed.machine import imgbuild, new_folder, run, write
 from testbed.runtimes import listing, mounted
 
 pytestmark = pytest.mark.usefixtures("work")
 ADDED = (".singularity.d", "dev", "etc", "home", "proc", "root", "sys", "tmp", "var")
 BLOCK = 128 * 1024
+SPARSE = ("0.0", "0.1", "1.0")
 
 
 @contextlib.contextmanager
@@ -147,14 +148,44 @@ def test_every_name_in_a_huge_folder_can_be_looked_up():
             assert (root / name).read_text() == name
 
 
-@pytest.mark.parametrize("tar_format", ["gnu", "pax"])
-def test_a_sparse_file_stays_sparse(tar_format):
-    size = (4 << 30) + 5 if tar_format == "gnu" else 10 << 20
+def test_files_with_the_same_content_are_stored_once_and_stay_apart():
+    generator = random.Random(4)
+    big, small = generator.randbytes(8 * BLOCK), generator.randbytes(BLOCK // 2)
+    other = big[:-4] + b"else"
+    files = {"a": big, "c": big, "e": other, **{f"small{n}": small for n in range(20)}}
+    layout("image", [[entry(name, data) for name, data in files.items()], [entry("d", big), ".wh.a", ".wh.small0"]])
+    imgbuild("convert", "image", "--sqsh", "a.sqsh")
+    assert Path("a.sqsh").stat().st_size < 17 * BLOCK
+    with mounted("a.sqsh") as root:
+        assert [(root / name).read_bytes() for name in ("e", "c", "d", "small19")] == [other, big, big, small]
+        assert not (root / "c").samefile(root / "d")
+
+
+@pytest.mark.parametrize("options", ["gnu", "oldgnu", "ustar", "v7", *(f"pax --sparse-version={v}" for v in SPARSE)])
+def test_every_format_of_gnu_tar_is_read(options):
+    depth = {"v7": 1, "ustar": 3}.get(options, 8)
+    folder = Path("tree", *["a-long-name-" * 4] * depth)
+    write(folder / "file", "text")
+    (folder / "twin").symlink_to("file" if depth < 8 else f"/{folder}/file")
+    with (folder / "holes").open("wb") as file:
+        for number in range(60):  # More extents than one header, or one record of the map, has room for.
+            file.seek(number * 70_000 + 9000)
+            file.write(b"%d" % number)
+        file.truncate(5_000_000)
+    sparse = ["--sparse", "--owner=:3000000", "--mtime=@9000000000"] * (depth == 8)
+    archive = run("tar", *f"--format={options}".split(), *sparse, "-cf", "-", "tree", text=False).stdout
+    with converted([archive], keep_owners=True) as root:
+        assert listing(root / "tree") == listing("tree")
+        assert (root / folder / "file").stat().st_uid == (3_000_000 if sparse else 0)
+
+
+def test_a_sparse_file_stays_sparse():
+    size = (4 << 30) + 5
     with Path("huge").open("wb") as file:
         file.write(b"start")
         file.seek(size - 3)
         file.write(b"end")
-    archive = run("tar", "--sparse", f"--format={tar_format}", "-cf", "-", "huge", text=False).stdout
+    archive = run("tar", "--sparse", "-cf", "-", "huge", text=False).stdout
     with converted([archive]) as root, (root / "huge").open("rb") as file:
         assert (file.read(6), file.seek(-4, os.SEEK_END), file.read()) == (b"start\0", size - 4, b"\0end")
         assert (root / "huge").stat().st_blocks * 512 < 1 << 20

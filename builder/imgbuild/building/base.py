@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from imgbuild import cache
 from imgbuild.building.options import BuildOptions
 from imgbuild.engines.bootstrap import RELEASES, Distribution, bootstrap, distribution_of, require_mmdebstrap
 from imgbuild.engines.host import HostSettings
@@ -100,6 +101,7 @@ class Bases:
         if fresh := self._must_make(distribution):
             with self._progress.task(f"Bootstrapping {distribution.name} {distribution.release}") as task:
                 bootstrap(distribution, self._host, task)
+        cache.mark_used(distribution.archive)
         if not isinstance(self._engine, Store):
             return Base(name, None, distribution.archive, substitute)
         if fresh or not self._runtime(name):

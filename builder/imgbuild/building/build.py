@@ -40,6 +40,7 @@ def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
         _check_apptainer(options)
         options = replace(options, formats=["sif"])
     candidates(options.engine)
+    cache.limit()
     options.read_secrets()
     results = []
     for plan in plans:
@@ -63,7 +64,10 @@ def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress)
         builder.bases.check_tools(plan)
     if options.push and plans:
         Repository(options.reference(plans[0])).ping()
-    yield from map(builder.build, plans)
+    try:
+        yield from map(builder.build, plans)
+    finally:
+        cache.prune(cache.limit())
 
 
 def _check_apptainer(options: BuildOptions) -> None:
@@ -144,7 +148,7 @@ class _Builder:
             **self.options.read_secrets(),
         }
         name = f"{plan.name}-{plan.variant}"
-        log = cache.folder("logs") / f"{name}.log"
+        log = cache.folder("logs") / f"{name}.build.log"
         job = Job(
             scratch / "context" / name,
             result,

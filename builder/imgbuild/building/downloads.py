@@ -17,6 +17,7 @@ def download(step: Fetch, progress: Progress) -> Path:
     if path.exists():
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() == step.sha256:
+                cache.mark_used(path)
                 return path
     shown, at = re.sub(r"//[^/]*@", "//", step.url), step.origin.at
     digest = hashlib.sha256()

@@ -2,114 +2,90 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import BinaryIO
 
 from imgbuild.convert.codec import BLOCK, Codec
+from imgbuild.convert.extents import Extent, same_bytes
 from imgbuild.convert.layers import Packed
 from imgbuild.convert.pack import UNCOMPRESSED, Packer, Run
 from imgbuild.oci.merge import Node
 
-COPY_CHUNK = 64 << 20
-BUFFER = 1 << 20
-
 Content = tuple[Packed, int, int] | bytes
 """A layer with a run's number and an offset in it, or the bytes of a file that the converter adds."""
+Users = list[tuple[Node[Content], int]]
+"""The files in one run, with their offsets."""
 
 
-@dataclass
 class Layout:
-    """Where each file's bytes are in the squashfs."""
+    """Where each file's bytes go in the squashfs. The `extents` fill it from `start` to `end`."""
 
-    blocks: dict[Node[Content], Run] = field(default_factory=dict)
-    tails: dict[Node[Content], tuple[int, int]] = field(default_factory=dict)
-    """For a small file: its fragment's number, and its offset there."""
-    fragments: list[Run] = field(default_factory=list)
+    def __init__(self, files: Iterable[Node[Content]], start: int) -> None:
+        self.blocks: dict[Node[Content], Run] = {}
+        self.tails: dict[Node[Content], int] = {}
+        """For a small file: its fragment's number times BLOCK, plus its offset there."""
+        self.fragments: list[Run] = []
+        self.extents: list[Extent] = []
+        self.end = start
+        self._added: list[tuple[Node[Content], bytes]] = []
+        self._mixed: list[tuple[Packed, Run, Users]] = []
+        self._copied: dict[tuple[int, tuple[int, ...], bytes], tuple[Extent, Run]] = {}
 
-    def place(self, run: Run, files: Iterable[tuple[Node[Content], int]]) -> None:
+        users: dict[Packed, dict[int, Users]] = defaultdict(lambda: defaultdict(list))
+        for node in files:
+            if isinstance(node.content, tuple):
+                layer, number, offset = node.content
+                users[layer][number].append((node, offset))
+            elif node.content:
+                self._added.append((node, node.content))
+        for layer, by_run in users.items():
+            for _, number in sorted((layer.runs[number].start, number) for number in by_run):
+                self._take(layer, layer.runs[number], by_run.pop(number))
+
+    def _take(self, layer: Packed, run: Run, users: Users) -> None:
+        # A fragment that also holds a deleted file is not copied, or that file's bytes would ship.
+        if sum({offset: node.entry.size for node, offset in users}.values()) < run.size:
+            self._mixed.append((layer, run, users))
+            return
+        extent, placed = Extent(layer.file, run.start, run.stored), run._replace(start=self.end)
+        # Hardly any runs but twins agree in the sizes of their blocks and in their first bytes.
+        head = os.pread(layer.file.fileno(), min(extent.length, 64), run.start)
+        twin, twins_place = self._copied.setdefault((run.size, run.words, head), (extent, placed))
+        if twin is not extent and same_bytes(twin, extent):
+            self._place(twins_place, users)
+            return
+        self._place(placed, users)
+        self.end += extent.length
+        if self.extents and (last := self.extents[-1]).file is extent.file and last.start + last.length == run.start:
+            self.extents[-1] = last._replace(length=last.length + extent.length)
+        else:
+            self.extents.append(extent)
+
+    def _place(self, run: Run, users: Users) -> None:
         fragment = len(self.fragments)
-        for node, offset in files:
+        for node, offset in users:
             if node.entry.size >= BLOCK:
                 self.blocks[node] = run
                 continue
             if len(self.fragments) == fragment:
                 self.fragments.append(run)
-            self.tails[node] = fragment, offset
+            self.tails[node] = fragment * BLOCK + offset
 
-
-def write_blocks(
-    files: Iterable[Node[Content]], out: BinaryIO, base: int, codec: Codec, advance: Callable[[int], None]
-) -> Layout:
-    """Append the files' data to `out`, in which the squashfs starts at `base`."""
-    users: dict[Packed, dict[int, list[tuple[Node[Content], int]]]] = defaultdict(lambda: defaultdict(list))
-    added = []
-    for node in files:
-        if isinstance(node.content, tuple):
-            layer, number, offset = node.content
-            users[layer][number].append((node, offset))
-        elif node.content:
-            added.append((node, node.content))
-
-    layout, mixed = Layout(), []
-    for layer, by_run in users.items():
-        extents: list[list[int]] = []
-        position = out.tell() - base
-        for number in sorted(by_run, key=lambda number: (layer.runs[number].start, number)):
-            run = layer.runs[number]
-            # A fragment that also holds a deleted file is not copied, or that file's bytes would ship.
-            if sum({offset: node.entry.size for node, offset in by_run[number]}.values()) < run.size:
-                mixed.append((layer, run, by_run[number]))
-                continue
-            layout.place(run._replace(start=position), by_run[number])
-            stored = run.stored
-            position += stored
-            if extents and sum(extents[-1]) == run.start:
-                extents[-1][1] += stored
-            else:
-                extents.append([run.start, stored])
-        for start, length in extents:
-            copy_range(layer.file, start, length, out, advance)
-
-    position = out.tell() - base
-    repacked: dict[int, list[tuple[Node[Content], int]]] = defaultdict(list)
-    with Packer(out, codec) as packer:
-        for layer, run, survivors in mixed:
-            data = os.pread(layer.file.fileno(), run.stored, run.start)
-            data = data if run.words[0] & UNCOMPRESSED else codec.decompress(data)
-            for node, start in survivors:
-                number, offset = packer.add_small(data[start : start + node.entry.size])
+    def write_rest(self, out: BinaryIO, codec: Codec) -> None:
+        """Compress what cannot be copied. `out` stands at `end`."""
+        repacked: dict[int, Users] = defaultdict(list)
+        with Packer(out, codec) as packer:
+            for layer, run, survivors in self._mixed:
+                data = os.pread(layer.file.fileno(), run.stored, run.start)
+                data = data if run.words[0] & UNCOMPRESSED else codec.decompress(data)
+                for node, start in survivors:
+                    number, offset = packer.add_small(data[start : start + node.entry.size])
+                    repacked[number].append((node, offset))
+            for node, data in self._added:
+                number, offset = packer.add(io.BytesIO(data), len(data))
                 repacked[number].append((node, offset))
-        for node, data in added:
-            number, offset = packer.add(io.BytesIO(data), len(data))
-            repacked[number].append((node, offset))
-        for number, run in enumerate(packer.finish()):
-            layout.place(run._replace(start=position + run.start), repacked[number])
-    return layout
-
-
-def copy_range(source: BinaryIO, start: int, length: int, out: BinaryIO, advance: Callable[[int], None]) -> None:
-    """Append part of one file to another, inside the kernel where the filesystems allow it."""
-    out.flush()
-    position, end = out.tell(), start + length
-    in_kernel = hasattr(os, "copy_file_range")
-    while start < end:
-        done = 0
-        if in_kernel:
-            try:
-                done = os.copy_file_range(source.fileno(), out.fileno(), min(end - start, COPY_CHUNK), start, position)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    raise
-            in_kernel = done > 0
-        if not done:
-            done = os.pwrite(out.fileno(), os.pread(source.fileno(), min(end - start, BUFFER), start), position)
-        if not done:
-            raise OSError(errno.EIO, "a file in the cache is shorter than its index says")
-        start, position = start + done, position + done
-        advance(done)
-    out.seek(position)
+            for number, run in enumerate(packer.finish()):
+                self._place(run._replace(start=self.end + run.start), repacked[number])

@@ -2,33 +2,39 @@
 
 blocks     squashfs data and fragment blocks, as `Packer` wrote them
 index      the entries and runs, marshalled and deflated
-trailer    where the index starts, its CRC-32, and MAGIC
+trailer    where the index starts, the CRC-32 of all before the trailer, and MAGIC
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import marshal
 import os
 import struct
-import zlib
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from isal import isal_zlib
+
 from imgbuild import atomic, cache
 from imgbuild.convert.codec import Codec
-from imgbuild.convert.pack import Packer, Run
+from imgbuild.convert.pack import Packer, Place, Run, workers
+from imgbuild.errors import Error
 from imgbuild.oci.image import Layer, Readable
-from imgbuild.oci.layer import Entry, read_layer
+from imgbuild.oci.layer import read_layer
+from imgbuild.oci.tar import Entry
+from imgbuild.progress import Progress
 
-MAGIC = b"imgbuild layer 1"
+MAGIC = b"imgbuild layer 2"
 TRAILER = struct.Struct("<QI16s")
 MARSHAL_VERSION = 4
-
-Place = tuple[int, int]
-"""A run's number, and an offset in it."""
+CHECKSUM_BUFFER = 1 << 18
+FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,41 +43,102 @@ class Packed:
 
     file: BinaryIO
     runs: list[Run]
-    entries: list[tuple[Entry, Place | None]]
+    entries: list[Entry]
+    places: list[Place | None]
+    """One for each entry."""
 
 
-def _path(layer: Layer, codec: Codec) -> Path:
-    return cache.folder("layers") / f"{layer.diff_id.removeprefix('sha256:')}.{codec.name}"
+def pack_layers(
+    layers: Sequence[Layer], codec: Codec, spare: Path, stack: contextlib.ExitStack, progress: Progress
+) -> tuple[dict[str, Packed], int]:
+    """The layers by diff ID, and how many were not cached. If the cache's disk is full, the folder `spare` is used."""
+    distinct: dict[str, Layer] = {}
+    for layer in layers:
+        distinct.setdefault(layer.diff_id, layer)
+    files = {diff_id: file for diff_id in distinct if (file := _open(_path(diff_id, codec), stack))}
+    with ThreadPoolExecutor(workers()) as pool:
+        indexes = dict(zip(files, pool.map(_checked_index, files.values()), strict=True))
+    packs = {diff_id: _unpacked(files[diff_id], index) for diff_id, index in indexes.items() if index}
+    if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
+        sizes = [layer.size or 0 for layer in new]
+        title = f"Compressing {len(new)} of {len(layers)} layers"
+        with progress.task(title, sum(sizes) if all(sizes) else None) as task:
+            for layer in new:
+                if not (packed := _compress_into_cache(layer, codec, task.advance)):
+                    progress.warn(f"the disk of the cache {cache.root()} is full, so a layer is not kept for next time")
+                    spare.mkdir(parents=True, exist_ok=True)
+                    with tempfile.TemporaryFile(dir=spare) as file:
+                        packed = _compress(layer, codec, file, task.advance)
+                stack.enter_context(packed.file)
+                packs[layer.diff_id] = packed
+    return packs, len(new)
 
 
-def cached(layer: Layer, codec: Codec, stack: contextlib.ExitStack) -> Packed | None:
-    """The layer from the cache. An entry that is missing, cut short or of another format gives None."""
+def _path(diff_id: str, codec: Codec) -> Path:
+    return cache.root() / "layers" / f"{diff_id.removeprefix('sha256:')}.{codec.name}"
+
+
+def _open(path: Path, stack: contextlib.ExitStack) -> BinaryIO | None:
     try:
-        file = stack.enter_context(_path(layer, codec).open("rb"))
-        end = file.seek(-TRAILER.size, os.SEEK_END)
-        start, checksum, magic = TRAILER.unpack(file.read())
-        if magic != MAGIC or start > end:
-            return None
-        index = os.pread(file.fileno(), end - start, start)
+        file = stack.enter_context(path.open("rb"))
     except OSError:
         return None
-    if zlib.crc32(index) != checksum:
+    # In a folder that others can write to, their entry would become the content of our image.
+    if os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0):
         return None
-    runs, entries = marshal.loads(zlib.decompress(index))
-    return Packed(file, list(map(Run._make, runs)), [(Entry._make(entry), place) for entry, place in entries])
+    cache.mark_used(path)
+    return file
 
 
-def compress(layer: Layer, codec: Codec, stack: contextlib.ExitStack, advance: Callable[[int], None]) -> Packed:
-    """Read a layer once, and leave it in the cache if its digests are right."""
-    entries: list[tuple[Entry, Place | None]] = []
-    with atomic.replace(_path(layer, codec), 0o600) as file, Packer(file, codec) as packer:
+def _checked_index(file: BinaryIO) -> bytes | None:
+    """None for an entry that is damaged anywhere, or of another format."""
+    with contextlib.suppress(OSError):
+        end = file.seek(-TRAILER.size, os.SEEK_END)
+        start, checksum, magic = TRAILER.unpack(file.read())
+        if magic == MAGIC and start < end and _checksum(file, start, end) == checksum:
+            return os.pread(file.fileno(), end - start, start)
+    return None
+
+
+def _checksum(file: BinaryIO, index_start: int, end: int) -> int:
+    checksum = index_start & 0xFFFFFFFF  # So that it covers that field of the trailer too.
+    for position in range(0, end, CHECKSUM_BUFFER):
+        checksum = isal_zlib.crc32(os.pread(file.fileno(), min(CHECKSUM_BUFFER, end - position), position), checksum)
+    return checksum
+
+
+def _unpacked(file: BinaryIO, index: bytes) -> Packed:
+    runs, columns, places = marshal.loads(isal_zlib.decompress(index))
+    return Packed(file, list(map(Run._make, runs)), list(map(Entry._make, zip(*columns, strict=True))), places)
+
+
+def _compress_into_cache(layer: Layer, codec: Codec, advance: Callable[[int], None]) -> Packed | None:
+    """The entry appears only if the layer's digests are right. None if there is no room for it."""
+    path = _path(layer.diff_id, codec)
+    try:
+        with atomic.replace(cache.folder(path.parent.name) / path.name, 0o600) as file:
+            return _compress(layer, codec, file, advance)
+    except Error as error:
+        if getattr(error.__cause__, "errno", None) not in FULL:
+            raise
+    return None
+
+
+def _compress(layer: Layer, codec: Codec, file: BinaryIO, advance: Callable[[int], None]) -> Packed:
+    entries: list[Entry] = []
+    places: list[Place | None] = []
+    with Packer(file, codec) as packer:
 
         def take(entry: Entry, content: Readable | None) -> None:
-            entries.append((entry, None if content is None else packer.add(content, entry.size)))
+            entries.append(entry)
+            places.append(None if content is None else packer.add(content, entry.size))
 
         read_layer(layer, take, advance)
         runs = packer.finish()
-        plain = [tuple(run) for run in runs], [(tuple(entry), place) for entry, place in entries]
-        index = zlib.compress(marshal.dumps(plain, MARSHAL_VERSION), 1)
-        file.write(index + TRAILER.pack(file.tell(), zlib.crc32(index), MAGIC))
-        return Packed(stack.enter_context(os.fdopen(os.dup(file.fileno()), "rb")), runs, entries)
+    start = file.tell()
+    index = [tuple(run) for run in runs], list(zip(*entries, strict=True)), places
+    file.write(isal_zlib.compress(marshal.dumps(index, MARSHAL_VERSION)))
+    file.flush()
+    file.write(TRAILER.pack(start, _checksum(file, start, file.tell()), MAGIC))
+    file.flush()
+    return Packed(os.fdopen(os.dup(file.fileno()), "rb"), runs, entries, places)

@@ -10,8 +10,8 @@ from imgbuild import shell
 from imgbuild.convert.blocks import Content
 from imgbuild.environment import APPTAINER_KEEPS
 from imgbuild.oci.image import DEFAULT_PATH, Config, Runtime
-from imgbuild.oci.layer import Entry
 from imgbuild.oci.merge import Node, Tree
+from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 
 SOURCE_LABEL = "imgbuild.source.digest"
@@ -46,7 +46,7 @@ def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
     for path, text in files.items():
         data, mode = text.encode(), 0o755 if text.startswith("#!") else 0o644
         layer.append((Entry(path.encode(), stat.S_IFREG, mode, mtime=time, size=len(data)), data))
-    tree.apply(layer)
+    tree.apply([entry for entry, _ in layer], [content for _, content in layer])
     if dev := tree.find(b"dev"):
         _drop_devices(dev)
 

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import atomic, cache
-from imgbuild.convert import layers, metadata
-from imgbuild.convert.blocks import Content, copy_range
-from imgbuild.convert.codec import CODECS, Codec
+from imgbuild.convert import metadata
+from imgbuild.convert.blocks import Content
+from imgbuild.convert.codec import CODECS
+from imgbuild.convert.extents import Target
+from imgbuild.convert.layers import Packed, pack_layers
 from imgbuild.convert.sif import Sif
 from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
-from imgbuild.errors import bad_input, suggest
+from imgbuild.errors import Error, bad_input, suggest
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Tree
 from imgbuild.progress import SILENT, Progress
 
-REVISION = 1
+REVISION = 2
 """Raise this when the same image would convert to other bytes, so that older outputs are written again."""
 
 
@@ -45,6 +49,7 @@ class Outputs:
         for path in self.paths:
             atomic.check_writable(path)
         _source_date()
+        cache.limit()
 
 
 @dataclass(frozen=True)
@@ -74,28 +79,30 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
 
     metadata.warn_of_uncarried(image.config.runtime, progress)
     with contextlib.ExitStack() as stack:
-        tree, compressed = _merge(image, settings.codec, stack, progress)
+        stack.callback(cache.prune, cache.limit())
+        if gc.isenabled():
+            # The tree is a million objects with no cycle, which the collector would walk again and again.
+            gc.disable()
+            stack.callback(gc.enable)
+        packs, compressed = pack_layers(image.layers, settings.codec, outputs.paths[0].parent, stack, progress)
+        tree = _merge(image, packs, progress)
         metadata.add_metadata(tree, image.config, time)
         _write(tree, outputs, settings, Sif(image.config, time, identity), progress)
-    for path, made_from in targets.items():
-        with atomic.replace(_stamp_path(path), 0o600) as stamp:
-            stamp.write(_stamp(path, made_from))
+        for path, made_from in targets.items():
+            # A cache with no room for the stamp only costs the next run its shortcut.
+            with contextlib.suppress(Error), atomic.replace(_stamp_path(path), 0o600) as stamp:
+                stamp.write(_stamp(path, made_from))
     return Converted(image.config.digest, len(image.layers), compressed, written=True, gpu=gpu)
 
 
-def _merge(image: Image, codec: Codec, stack: contextlib.ExitStack, progress: Progress) -> tuple[Tree[Content], int]:
-    """The image's tree, and how many layers had to be compressed for it."""
-    distinct = {layer.diff_id: layer for layer in image.layers}
-    packs = {diff_id: found for diff_id, layer in distinct.items() if (found := layers.cached(layer, codec, stack))}
-    if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
-        sizes = [layer.size or 0 for layer in new]
-        title = f"Compressing {len(new)} of {len(image.layers)} layers"
-        with progress.task(title, sum(sizes) if all(sizes) else None) as task:
-            packs |= {layer.diff_id: layers.compress(layer, codec, stack, task.advance) for layer in new}
+def _merge(image: Image, packs: dict[str, Packed], progress: Progress) -> Tree[Content]:
     tree: Tree[Content] = Tree(progress.warn)
     for packed in (packs[layer.diff_id] for layer in image.layers):
-        tree.apply([(entry, place and (packed, *place)) for entry, place in packed.entries])
-    return tree, len(new)
+        tree.apply(packed.entries, (place and (packed, *place) for place in packed.places))
+    for packed in packs.values():
+        packed.entries.clear()  # The tree holds what is still needed.
+        packed.places.clear()
+    return tree
 
 
 def _write(tree: Tree[Content], outputs: Outputs, settings: Settings, sif: Sif, progress: Progress) -> None:
@@ -104,20 +111,22 @@ def _write(tree: Tree[Content], outputs: Outputs, settings: Settings, sif: Sif, 
         progress.task(f"Writing {' and '.join(map(str, outputs.paths))}") as task,
         contextlib.ExitStack() as stack,
     ):
-        sqsh, size = None, 0
-        if outputs.sqsh:
-            sqsh = stack.enter_context(atomic.replace(outputs.sqsh))
-            size = write_squashfs(tree.root, sqsh, settings, task.advance)
-            sqsh.flush()
-        if outputs.sif:
-            file = stack.enter_context(atomic.replace(outputs.sif, 0o777))
-            file.seek(sif.partition_at)
-            if sqsh:
-                copy_range(sqsh, 0, size, file, task.advance)
-            else:
-                size = write_squashfs(tree.root, file, settings, task.advance)
-            file.seek(0)
-            file.write(sif.head(size))
+        targets, unfinished = [], []
+        for path, mode, start in ((outputs.sqsh, 0o666, 0), (outputs.sif, 0o777, sif.partition_at)):
+            if path:
+                unfinished.append(stack.enter_context(contextlib.ExitStack()))
+                targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode)), start))
+        try:
+            size = write_squashfs(tree.root, targets, settings, task.advance)
+            if outputs.sif:
+                targets[-1].file.seek(0)
+                targets[-1].file.write(sif.head(size))
+                targets[-1].file.flush()
+        except OSError as error:
+            raise Error(f"cannot write {' and '.join(map(str, outputs.paths))}: {error.strerror}") from error
+        # Freeing a large old file takes the kernel as long as writing the new one.
+        with ThreadPoolExecutor(len(targets)) as pool:
+            list(pool.map(contextlib.ExitStack.close, unfinished))
 
 
 def _source_date() -> int | None:
@@ -140,5 +149,5 @@ def _is_current(output: Path, made_from: str) -> bool:
     """Whether we wrote this file from the same image, and nothing has touched it since."""
     try:
         return _stamp_path(output).read_bytes() == _stamp(output, made_from)
-    except OSError:
+    except (OSError, Error):
         return False

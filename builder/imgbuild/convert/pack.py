@@ -5,6 +5,7 @@ A file of a block or more becomes a run of data blocks. Smaller files share frag
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,11 +13,18 @@ from typing import BinaryIO, NamedTuple, Self
 
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.oci.image import Readable
+from imgbuild.oci.tar import exactly
 
 UNCOMPRESSED = 1 << 24
 """Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros."""
-MAX_WORKERS = 32
+MAX_WORKERS = 16
+"""One thread reads a layer, and cannot keep more of them busy."""
+BATCH = 8
+"""Blocks that a thread takes at a time."""
 _ZEROS = bytes(BLOCK)
+
+Place = tuple[int, int]
+"""The number of a run, and an offset in it if that is a fragment."""
 
 
 class Run(NamedTuple):
@@ -32,22 +40,27 @@ class Run(NamedTuple):
         return sum(word & ~UNCOMPRESSED for word in self.words)
 
 
+def workers() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_WORKERS)
+
+
 class Packer:
-    """Writes blocks to a file. A file's place is the number of a run, and its offset if that is a fragment."""
+    """Writes blocks to a file. Small files with the same content share a place."""
 
     def __init__(self, file: BinaryIO, codec: Codec) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._workers = min(cores, MAX_WORKERS)
+        self._workers = workers()
         self._pool = ThreadPoolExecutor(self._workers)
         self._file = file
         self._codec = codec
         self._position = 0
-        self._pending: deque[tuple[int, Future[tuple[int, bytes]]]] = deque()
+        self._pending: deque[Future[tuple[list[tuple[int, int]], bytes]]] = deque()
+        self._batch: list[tuple[int, bytes, bool]] = []
         self._starts: dict[int, int] = {}
         self._words: list[list[int]] = []
         self._sizes: list[int] = []
         self._fragment = bytearray()
         self._fragment_run = -1
+        self._small: dict[bytes, Place] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -55,25 +68,30 @@ class Packer:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def add(self, content: Readable, size: int) -> tuple[int, int]:
+    def add(self, content: Readable, size: int) -> Place:
         if size < BLOCK:
-            return self.add_small(_exactly(content, size))
+            return self.add_small(exactly(content, size))
         run = self._new_run(size)
         for done in range(0, size, BLOCK):
-            self._submit(run, _exactly(content, min(BLOCK, size - done)), sparse=True)
+            self._submit(run, exactly(content, min(BLOCK, size - done)), sparse=True)
         return run, 0
 
-    def add_small(self, data: bytes) -> tuple[int, int]:
+    def add_small(self, data: bytes) -> Place:
+        digest = hashlib.sha256(data).digest()
+        if known := self._small.get(digest):
+            return known
         if len(self._fragment) + len(data) > BLOCK:
             self._flush_fragment()
         if not self._fragment:
             self._fragment_run = self._new_run(0)
-        offset = len(self._fragment)
+        place = self._small[digest] = self._fragment_run, len(self._fragment)
         self._fragment += data
-        return self._fragment_run, offset
+        return place
 
     def finish(self) -> list[Run]:
         self._flush_fragment()
+        self._start_batch()
+        self._small.clear()
         while self._pending:
             self._write_next()
         return [Run(self._starts[run], tuple(words), self._sizes[run]) for run, words in enumerate(self._words)]
@@ -90,26 +108,29 @@ class Packer:
             self._fragment.clear()
 
     def _submit(self, run: int, data: bytes, sparse: bool) -> None:
-        self._pending.append((run, self._pool.submit(self._compress, data, sparse)))
-        if len(self._pending) > 16 * self._workers:
-            self._write_next()
+        self._batch.append((run, data, sparse))
+        if len(self._batch) == BATCH:
+            self._start_batch()
+            if len(self._pending) > self._workers + 6:
+                self._write_next()
 
-    def _compress(self, data: bytes, sparse: bool) -> tuple[int, bytes]:
-        if sparse and data == _ZEROS:
-            return 0, b""
-        packed = self._codec.compress(data)
-        return (len(packed), packed) if len(packed) < len(data) else (len(data) | UNCOMPRESSED, data)
+    def _start_batch(self) -> None:
+        self._pending.append(self._pool.submit(self._compress, self._batch))
+        self._batch = []
+
+    def _compress(self, batch: list[tuple[int, bytes, bool]]) -> tuple[list[tuple[int, int]], bytes]:
+        """Each block's run and size word, and the blocks end to end."""
+        words, blocks = [], []
+        for run, data, sparse in batch:
+            packed = b"" if sparse and data == _ZEROS else self._codec.compress(data)
+            words.append((run, len(packed) if len(packed) < len(data) else len(data) | UNCOMPRESSED))
+            blocks.append(min(data, packed, key=len))
+        return words, b"".join(blocks)
 
     def _write_next(self) -> None:
-        run, future = self._pending.popleft()
-        word, block = future.result()
-        self._starts.setdefault(run, self._position)
-        self._words[run].append(word)
-        self._position += self._file.write(block)
-
-
-def _exactly(content: Readable, size: int) -> bytes:
-    data = content.read(size)
-    if len(data) != size:
-        raise EOFError("it ends in the middle of a file")
-    return data
+        words, blocks = self._pending.popleft().result()
+        self._file.write(blocks)
+        for run, word in words:
+            self._starts.setdefault(run, self._position)
+            self._words[run].append(word)
+            self._position += word & ~UNCOMPRESSED

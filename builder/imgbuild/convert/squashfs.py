@@ -15,14 +15,16 @@ is the position of a block in its table, and an offset in that block once decomp
 
 from __future__ import annotations
 
+import os
 import stat
 import struct
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
 
-from imgbuild.convert.blocks import Content, Layout, write_blocks
+from imgbuild.convert.blocks import Content, Layout
 from imgbuild.convert.codec import BLOCK, Codec
+from imgbuild.convert.extents import Extent, Target, copying
 from imgbuild.errors import Error
 from imgbuild.oci.merge import Node
 
@@ -33,6 +35,7 @@ PADDING = 4096
 NONE_32 = 0xFFFFFFFF
 NONE_64 = 0xFFFFFFFFFFFFFFFF
 NO_XATTRS = 0x0200
+UNWRITTEN = -1
 MAX_NAMES_IN_RUN = 256
 MAX_IDS = 0xFFFF
 TYPES = {stat.S_IFDIR: 1, stat.S_IFREG: 2, stat.S_IFLNK: 3, stat.S_IFBLK: 4, stat.S_IFCHR: 5, stat.S_IFIFO: 6}
@@ -95,6 +98,10 @@ class _Metadata:
             self.done += struct.pack("<H", len(block) | METADATA_UNCOMPRESSED) + block
 
 
+def _sorted_children(folder: Node[Content]) -> list[tuple[bytes, Node[Content]]]:
+    return sorted((folder.children or {}).items())
+
+
 class _Tables:
     def __init__(self, root: Node[Content], settings: Settings) -> None:
         self.settings = settings
@@ -103,27 +110,28 @@ class _Tables:
         self.xattr_pairs = _Metadata(settings.codec)
         self.xattr_sets: dict[tuple[tuple[bytes, bytes], ...], tuple[int, bytes]] = {}
         self.ids = {0: 0}
-        self.references: dict[Node[Content], int] = {}
         self.numbers = {root: 1}
         self.more_links: dict[Node[Content], int] = {}
-        self.folders: list[tuple[Node[Content], list[tuple[bytes, Node[Content]]], Node[Content] | None]] = []
+        self.folders: list[tuple[Node[Content], Node[Content] | None]] = []
         pending: list[tuple[Node[Content], Node[Content] | None]] = [(root, None)]
         while pending:
             folder, parent = pending.pop()
-            children = sorted((folder.children or {}).items())
-            self.folders.append((folder, children, parent))
-            for _, node in children:
+            self.folders.append((folder, parent))
+            for _, node in _sorted_children(folder):
                 if node in self.numbers:
                     self.more_links[node] = self.more_links.get(node, 0) + 1
                     continue
                 self.numbers[node] = len(self.numbers) + 1
                 if node.children is not None:
                     pending.append((node, folder))
+        self.references = array("q", [UNWRITTEN]) * (len(self.numbers) + 1)
+        """By inode number."""
 
     def write_tree(self, layout: Layout) -> None:
-        for folder, children, parent in reversed(self.folders):
+        for folder, parent in reversed(self.folders):
+            children = _sorted_children(folder)
             for _, node in children:
-                if node not in self.references:
+                if self.references[self.numbers[node]] == UNWRITTEN:
                     self._write_leaf(node, layout)
             self._write_folder(folder, children, self.numbers[parent] if parent else len(self.numbers) + 1)
 
@@ -131,9 +139,9 @@ class _Tables:
         entry, settings = node.entry, self.settings
         uid, gid = (self._id(entry.uid), self._id(entry.gid)) if settings.keep_owners else (0, 0)
         mtime = min(max(entry.mtime, 0), settings.latest)
-        kind = TYPES[entry.kind] + EXTENDED * extended
-        self.references[node] = self.inodes.reference()
-        self.inodes.write(INODE.pack(kind, entry.mode, uid, gid, mtime, self.numbers[node]) + body)
+        kind, number = TYPES[entry.kind] + EXTENDED * extended, self.numbers[node]
+        self.references[number] = self.inodes.reference()
+        self.inodes.write(INODE.pack(kind, entry.mode, uid, gid, mtime, number) + body)
 
     def _write_leaf(self, node: Node[Content], layout: Layout) -> None:
         entry = node.entry
@@ -141,7 +149,7 @@ class _Tables:
         xattrs = self._xattrs(entry.xattrs) if entry.xattrs else NONE_32
         extended = xattrs != NONE_32
         if entry.kind == stat.S_IFREG:
-            fragment, offset = layout.tails.get(node, (NONE_32, 0))
+            fragment, offset = divmod(layout.tails.get(node, NONE_32 * BLOCK), BLOCK)
             start, words, holes = 0, b"", 0
             if run := layout.blocks.get(node):
                 start, holes = run.start, run.words.count(0) * BLOCK
@@ -173,9 +181,11 @@ class _Tables:
             if size - indexed >= METADATA_BLOCK and len(index) < 0xFFFF:
                 index.append(FOLDER_INDEX.pack(size, len(self.listings.done), len(first_name) - 1) + first_name)
                 indexed = size
-            inode_block, number, names = self.references[first] >> 16, self.numbers[first], []
+            number = self.numbers[first]
+            inode_block, names = self.references[number] >> 16, []
             for name, node in children[position : position + MAX_NAMES_IN_RUN]:
-                reference, distance = self.references[node], self.numbers[node] - number
+                distance = self.numbers[node] - number
+                reference = self.references[number + distance]
                 if reference >> 16 != inode_block or not -0x8000 <= distance < 0x8000:
                     break
                 names.append(NAME.pack(reference & 0xFFFF, distance, TYPES[node.entry.kind], len(name) - 1) + name)
@@ -213,13 +223,31 @@ class _Tables:
         return self.xattr_sets[pairs][0]
 
 
-def write_squashfs(root: Node[Content], out: BinaryIO, settings: Settings, advance: Callable[[int], None]) -> int:
-    """Write the filesystem where `out` stands, and return its size."""
-    base = out.tell()
-    out.write(bytes(SUPERBLOCK.size))
+def write_squashfs(
+    root: Node[Content], targets: Sequence[Target], settings: Settings, advance: Callable[[int], None]
+) -> int:
+    """Write the same filesystem to every target, and return its size."""
     tables = _Tables(root, settings)
-    layout = write_blocks(tables.numbers, out, base, settings.codec, advance)
-    tables.write_tree(layout)
+    layout = Layout(tables.numbers, SUPERBLOCK.size)
+    (out, base), *others = targets
+    with copying(layout.extents, [Target(file, start + SUPERBLOCK.size) for file, start in targets], advance):
+        out.seek(base + layout.end)
+        layout.write_rest(out, settings.codec)
+        tables.write_tree(layout)
+        superblock = _append_tables(tables, layout, root, Target(out, base))
+        out.write(bytes((base - out.tell()) % PADDING))
+        out.flush()
+    size = out.tell() - base
+    rest = [Extent(out, base + layout.end, size - layout.end)]
+    with copying(rest, [Target(file, start + layout.end) for file, start in others], advance):
+        for file, start in targets:
+            os.pwrite(file.fileno(), superblock, start)
+    return size
+
+
+def _append_tables(tables: _Tables, layout: Layout, root: Node[Content], target: Target) -> bytes:
+    """Returns the superblock."""
+    (out, base), settings = target, tables.settings
 
     def append(data: bytes | bytearray) -> int:
         start = out.tell() - base
@@ -240,17 +268,9 @@ def write_squashfs(root: Node[Content], out: BinaryIO, settings: Settings, advan
     if tables.xattr_sets:
         header = struct.pack("<QII", append(tables.xattr_pairs.finish()), len(tables.xattr_sets), 0)
         xattrs_at = append_table(b"".join(record for _, record in tables.xattr_sets.values()), header)
-    used = out.tell() - base
-    size = used + out.write(bytes(-used % PADDING))
-
-    out.seek(base)
-    out.write(
-        SUPERBLOCK.pack(
-            *(MAGIC, len(tables.numbers), min(settings.time, NONE_32), BLOCK, len(layout.fragments)),
-            *(settings.codec.squashfs_id, BLOCK.bit_length() - 1, 0 if tables.xattr_sets else NO_XATTRS),
-            *(len(tables.ids), 4, 0, tables.references[root], used),
-            *(ids_at, xattrs_at, inodes_at, listings_at, fragments_at, NONE_64),
-        )
+    return SUPERBLOCK.pack(
+        *(MAGIC, len(tables.numbers), min(settings.time, NONE_32), BLOCK, len(layout.fragments)),
+        *(settings.codec.squashfs_id, BLOCK.bit_length() - 1, 0 if tables.xattr_sets else NO_XATTRS),
+        *(len(tables.ids), 4, 0, tables.references[tables.numbers[root]], out.tell() - base),
+        *(ids_at, xattrs_at, inodes_at, listings_at, fragments_at, NONE_64),
     )
-    out.seek(base + size)
-    return size

@@ -3,82 +3,60 @@
 from __future__ import annotations
 
 import hashlib
-import stat
-import tarfile
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, cast
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import IO, Any, cast
 
 import zstandard
 from isal import igzip, isal_zlib
 
 from imgbuild.errors import Error
+from imgbuild.oci import tar
 from imgbuild.oci.image import Layer, Readable
+from imgbuild.oci.tar import Entry
 
 CHUNK = 1 << 20
-MAX_ENTRIES = 20_000_000
-MAX_HEADER = 16 << 20
-HARD_LINK = 0
-"""The kind of an entry that is another name for an earlier one. Other kinds are `stat.S_IF*`."""
-KINDS = {
-    tarfile.DIRTYPE: stat.S_IFDIR,
-    tarfile.SYMTYPE: stat.S_IFLNK,
-    tarfile.LNKTYPE: HARD_LINK,
-    tarfile.CHRTYPE: stat.S_IFCHR,
-    tarfile.BLKTYPE: stat.S_IFBLK,
-    tarfile.FIFOTYPE: stat.S_IFIFO,
-}
-XATTR = "SCHILY.xattr."
-DAMAGE: tuple[Any, ...] = (
-    tarfile.TarError,
-    EOFError,
-    igzip.BadGzipFile,
-    isal_zlib.error,
-    zstandard.ZstdError,
-    ValueError,
-    OverflowError,
-)
-
-
-class Entry(NamedTuple):
-    path: bytes
-    kind: int
-    mode: int = 0o755
-    uid: int = 0
-    gid: int = 0
-    mtime: int = 0
-    size: int = 0
-    target: bytes = b""
-    device: tuple[int, int] = (0, 0)
-    xattrs: tuple[tuple[bytes, bytes], ...] = ()
+CHUNKS_AHEAD = 8
+MAX_UNPACKED = 1 << 40
+ALWAYS_UNPACKED = 16 << 30
+MAX_EXPANSION = 1100
+"""Just above the most that gzip can do, so only a sparse file or a zstd bomb goes beyond it."""
+DAMAGE: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, ValueError)
 
 
 class _Hashed:
-    """A stream that is hashed as it is read, and whose start can be looked at first."""
+    """A stream whose start can be looked at first. It is hashed as it is read, by `hasher`'s one thread."""
 
-    def __init__(self, stream: Readable, advance: Callable[[int], None], hashing: bool) -> None:
+    def __init__(self, stream: Readable, hasher: Executor | None, advance: Callable[[int], None] | None = None) -> None:
         self._stream = stream
         self._advance = advance
-        self._hash = hashlib.sha256() if hashing else None
+        self._hasher = hasher
+        self._hash = hashlib.sha256()
+        self._hashing: deque[Future[None]] = deque()
         self._buffer = b""
         self._used = 0
-        self._position = 0
 
     def peek(self) -> bytes:
         if self._used == len(self._buffer):
             self._buffer, self._used = self._stream.read(CHUNK), 0
-            self._advance(len(self._buffer))
-            if self._hash:
-                self._hash.update(self._buffer)
+            if self._advance:
+                self._advance(len(self._buffer))
+            if self._hasher:
+                self._hashing.append(self._hasher.submit(self._hash.update, self._buffer))
+                if len(self._hashing) > CHUNKS_AHEAD:
+                    self._hashing.popleft().result()
         return self._buffer
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= MAX_HEADER:
-            raise ValueError(f"a header is over the limit of {MAX_HEADER >> 20} MiB")
+        start = self._used
+        if start + size <= len(self._buffer):
+            self._used += size
+            return self._buffer[start : self._used]
         pieces = []
         while size and self.peek():
             piece = self._buffer[self._used : self._used + size]
             self._used += len(piece)
-            self._position += len(piece)
             size -= len(piece)
             pieces.append(piece)
         return b"".join(pieces)
@@ -88,34 +66,25 @@ class _Hashed:
         buffer[: len(data)] = data
         return len(data)
 
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        if position < self._position:
-            raise ValueError("an entry points backwards")
-        while self.read(min(position - self._position, CHUNK)):
-            pass
-
-    def seekable(self) -> bool:
-        return True
-
     def finish(self) -> str:
         while self.read(CHUNK):
             pass
-        return f"sha256:{self._hash.hexdigest()}" if self._hash else ""
+        return f"sha256:{self._hasher.submit(self._hash.hexdigest).result()}" if self._hasher else ""
 
 
 def read_layer(layer: Layer, take: Callable[[Entry, Readable | None], None], advance: Callable[[int], None]) -> None:
     """Give each entry to `take`, with its content if it has any. Nothing is to be trusted until this returns."""
     name = layer.digest or layer.diff_id
-    with layer.open() as stream:
-        stored = _Hashed(stream, advance, layer.digest not in (None, layer.diff_id))
+    allowed = min(ALWAYS_UNPACKED + MAX_EXPANSION * max(layer.size, 0), MAX_UNPACKED) if layer.size else MAX_UNPACKED
+    with layer.open() as stream, ThreadPoolExecutor(1) as hasher:
+        stored = _Hashed(stream, None if layer.digest in (None, layer.diff_id) else hasher, advance)
         try:
-            plain = _Hashed(_decompressed(stored), lambda size: None, True)
-            for entry, content in _entries(plain):
+            plain = _Hashed(_decompressed(stored), hasher)
+            for entry, content in tar.entries(plain, allowed):
                 take(entry, content)
             diff_id = plain.finish()
+        except tar.OverLimit as limit:
+            raise Error(f"the layer {name} is over the limit of {limit}") from limit
         except DAMAGE as error:
             raise Error(f"the layer {name} is truncated or damaged: {error}") from error
         if (digest := stored.finish()) and digest != layer.digest:
@@ -124,8 +93,13 @@ def read_layer(layer: Layer, take: Callable[[Entry, Readable | None], None], adv
         raise Error(f"the layer {name} is damaged: it unpacks to the digest {diff_id}, not {layer.diff_id}")
 
 
+def diff_id_of(stream: Readable) -> str:
+    with ThreadPoolExecutor(1) as hasher:
+        return _Hashed(decompressed(stream), hasher).finish()
+
+
 def decompressed(stream: Readable) -> Readable:
-    return _decompressed(_Hashed(stream, lambda size: None, False))
+    return _decompressed(_Hashed(stream, None))
 
 
 def _decompressed(stored: _Hashed) -> Readable:
@@ -135,39 +109,3 @@ def _decompressed(stored: _Hashed) -> Readable:
     if magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":  # A frame, or a skippable frame.
         return zstandard.ZstdDecompressor().stream_reader(cast(IO[bytes], stored), read_across_frames=True)
     return stored
-
-
-def _entries(plain: _Hashed) -> Iterator[tuple[Entry, Readable | None]]:
-    if not plain.peek():
-        return
-    with tarfile.TarFile(fileobj=cast(IO[bytes], plain), encoding="utf-8", errors="surrogateescape") as tar:
-        for _ in range(MAX_ENTRIES):
-            if (member := tar.next()) is None:
-                break
-            tar.members.clear()  # type: ignore[attr-defined]
-            kind = KINDS.get(member.type, stat.S_IFREG)
-            size = member.size if kind == stat.S_IFREG else 0
-            headers = member.pax_headers.items()
-            entry = Entry(
-                _bytes(member.name),
-                kind,
-                member.mode & 0o7777,
-                member.uid,
-                member.gid,
-                int(member.mtime),
-                size,
-                _bytes(member.linkname),
-                (member.devmajor, member.devminor),
-                tuple((_bytes(key[len(XATTR) :]), _bytes(value)) for key, value in headers if key.startswith(XATTR)),
-            )
-            yield entry, (tar.extractfile(member) if member.issparse() else plain) if size else None
-        else:
-            raise ValueError(f"it has more entries than the limit of {MAX_ENTRIES:,}")
-    # tarfile takes a bad header for the end of the archive, which would lose the rest without a word.
-    while rest := plain.read(CHUNK):
-        if rest.strip(b"\0"):
-            raise ValueError("a tar header is not valid")
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from imgbuild.errors import Error
-from imgbuild.oci.layer import HARD_LINK, Entry
+from imgbuild.oci.tar import HARD_LINK, Entry
 
 WHITEOUT = b".wh."
 OPAQUE = b".wh..wh..opq"
 MAX_NAME = 255
 MAX_DEPTH = 2048
 MAX_LINKS = 40
+MAX_IMPLIED = 1_000_000
 
 Content = TypeVar("Content")
 
@@ -37,16 +38,17 @@ class Tree(Generic[Content]):
         self.root: Node[Content] = Node(Entry(b"", stat.S_IFDIR))
         self._warn = warn
         self._followed: set[bytes] = set()
+        self._implied = 0
 
-    def apply(self, layer: Sequence[tuple[Entry, Content | None]]) -> None:
+    def apply(self, entries: Sequence[Entry], contents: Iterable[Content | None]) -> None:
         """Put a layer on top. Its whiteouts hide only what lies below it, wherever they stand in it."""
-        whiteouts = [entry for entry, _ in layer if WHITEOUT in entry.path]
+        whiteouts = [entry for entry in entries if WHITEOUT in entry.path]
         if whiteouts:
-            folders = {_split(entry.path) for entry, _ in layer if entry.kind == stat.S_IFDIR}
+            folders = {_split(entry.path) for entry in entries if entry.kind == stat.S_IFDIR}
             for entry in whiteouts:
                 self._hide(_split(entry.path), folders)
         last_parent, folder = None, None
-        for entry, content in layer:
+        for entry, content in zip(entries, contents, strict=True):
             parent, _, name = entry.path.rpartition(b"/")
             if parent != last_parent or folder is None or name in (b"", b".", b".."):
                 parts = _split(entry.path)
@@ -119,6 +121,9 @@ class Tree(Generic[Content]):
             elif create is None:
                 return None
             else:
+                self._implied += 1
+                if self._implied > MAX_IMPLIED:
+                    raise Error(f"{_shown(create)} is over the limit of {MAX_IMPLIED:,} folders that no entry names")
                 self._add(folder, part, Entry(create, stat.S_IFDIR), None)
                 trail.append(folder[part])
         return trail[-1].children

@@ -1,0 +1,77 @@
+"""Parts of files, copied inside the kernel where the filesystems allow it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, NamedTuple
+
+COPY_CHUNK = 64 << 20
+BUFFER = 1 << 20
+
+
+class Extent(NamedTuple):
+    file: BinaryIO
+    start: int
+    length: int
+
+
+class Target(NamedTuple):
+    """Where a copy begins."""
+
+    file: BinaryIO
+    start: int
+
+
+def same_bytes(one: Extent, other: Extent) -> bool:
+    def piece(extent: Extent, offset: int) -> bytes:
+        return os.pread(extent.file.fileno(), min(BUFFER, extent.length - offset), extent.start + offset)
+
+    return all(piece(one, offset) == piece(other, offset) for offset in range(0, one.length, BUFFER))
+
+
+@contextlib.contextmanager
+def copying(extents: Sequence[Extent], targets: Sequence[Target], advance: Callable[[int], None]) -> Iterator[None]:
+    """Copy the extents, end to end, to every target while the block runs."""
+    given_up = threading.Event()
+
+    def fill(target: Target) -> None:
+        for done in _copy(extents, target):
+            advance(done)
+            if given_up.is_set():
+                return
+
+    with ThreadPoolExecutor(max(len(targets), 1)) as pool:
+        try:
+            copies = [pool.submit(fill, target) for target in targets]
+            yield
+            for copy in copies:
+                copy.result()
+        finally:
+            given_up.set()
+
+
+def _copy(extents: Sequence[Extent], target: Target) -> Iterator[int]:
+    out, position = target.file.fileno(), target.start
+    in_kernel = hasattr(os, "copy_file_range")
+    for file, start, length in extents:
+        end = start + length
+        while start < end:
+            done = 0
+            if in_kernel:
+                try:
+                    done = os.copy_file_range(file.fileno(), out, min(end - start, COPY_CHUNK), start, position)
+                except OSError as error:
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                        raise
+                in_kernel = done > 0
+            if not done:
+                done = os.pwrite(out, os.pread(file.fileno(), min(end - start, BUFFER), start), position)
+            if not done:
+                raise OSError(errno.EIO, "a file in the cache is shorter than its index says")
+            start, position = start + done, position + done
+            yield done
