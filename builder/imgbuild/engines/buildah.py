@@ -7,13 +7,14 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from imgbuild import cache, process
 from imgbuild.engines.protocol import Job, Unusable, inspected_config, platform_option
 from imgbuild.errors import Error
-from imgbuild.oci.image import Config, config_from
+from imgbuild.oci.archive import open_archive
+from imgbuild.oci.image import Config, Opener, config_from
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import Reference, is_loopback
 from imgbuild.progress import Task
@@ -124,8 +125,18 @@ class Buildah:
     def load(self, archive: Path) -> None:
         self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
 
-    def save(self, image: str, archive: Path) -> None:
-        self._call("push", "--quiet", image, f"docker-archive:{archive}").checked(f"{self.name} cannot save {image}")
+    @contextlib.contextmanager
+    def export(self, config: Config, first: int, folder: Path, task: Task) -> Iterator[dict[str, Opener]]:
+        # A push leaves out each layer that has a file in the layout already, whatever that file holds.
+        (folder / "blobs/sha256").mkdir(parents=True)
+        for diff_id in set(config.diff_ids[:first]) - set(config.diff_ids[first:]):
+            (folder / "blobs" / diff_id.replace(":", "/")).write_text("left out")
+        plain = ["--disable-compression"] if self.name == "buildah" else []
+        # The folder's own path may hold a colon, which would end it there.
+        argv = [self.name, "push", "--quiet", "--remove-signatures", *plain, config.digest, "oci:.:export"]
+        process.follow(argv, task.output, env=self._variables, cwd=folder).checked(f"{self.name} cannot export layers")
+        with open_archive(folder, "", config.platform) as image:
+            yield {layer.diff_id: layer.open for layer in image.layers[first:]}
 
     def tag(self, image: str, reference: Reference) -> None:
         self._call("tag", image, str(reference)).checked(f"{self.name} cannot tag {reference}")

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +15,11 @@ import docker
 import docker.errors
 
 from imgbuild import process, web
+from imgbuild.engines.handover import Handover
 from imgbuild.engines.protocol import Job, Unusable, inspected_config, platform_option
 from imgbuild.errors import Error
-from imgbuild.oci.image import Config
+from imgbuild.oci.archive import open_archive
+from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Task
@@ -22,6 +27,11 @@ from imgbuild.progress import Task
 FIRST_CLIENT_THAT_NEEDS_BUILDX = 23
 PING_SECONDS = 10
 REQUEST_SECONDS = 600
+SILENT_SECONDS = 20
+NO_LOGIN = {"X-Registry-Auth": "e30="}  # {} in base64
+PUSH_COST = 4
+"""A push takes about this many times as long for each byte as `docker save`, because the daemon compresses."""
+ALWAYS_PUSHED = 64 << 20
 # Attestations carry the time of the build, so the same build would get another ID.
 BUILD_VARIABLES = {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1", "DOCKER_CLI_HINTS": "false"}
 
@@ -110,8 +120,35 @@ class Docker:
     def load(self, archive: Path) -> None:
         process.run([self._cli, "load", "--input", str(archive)]).checked(f"Docker cannot load {archive}")
 
-    def save(self, image: str, archive: Path) -> None:
-        process.run([self._cli, "save", "--output", str(archive), image]).checked(f"Docker cannot save {image}")
+    @contextlib.contextmanager
+    def export(self, config: Config, first: int, folder: Path, task: Task) -> Iterator[dict[str, Opener]]:
+        if first and self.is_local and (files := self._top_layers(config, first, folder, task)):
+            yield {diff_id: functools.partial(io.FileIO, path) for diff_id, path in files.items()}
+            return
+        if first:
+            task.detail("by `docker save` of the whole image")
+        archive = folder / "image.tar"
+        process.run([self._cli, "save", "--output", str(archive), config.digest]).checked("Docker cannot export layers")
+        with open_archive(archive, "", config.platform) as image:
+            yield {layer.diff_id: layer.open for layer in image.layers}
+
+    def _top_layers(self, config: Config, first: int, folder: Path, task: Task) -> dict[str, Path] | None:
+        """None if saving is quicker, or if the daemon cannot reach our loopback, as in Docker Desktop."""
+        with _reporting(f"inspect {config.digest}"):
+            found = self._api.inspect_image(config.digest)  # type: ignore[no-untyped-call]
+        if not found["RepoTags"]:
+            return None  # The image would go with the name that it gets here.
+        handover = Handover(config.diff_ids, first, folder, task.advance)
+        name = handover.reference
+        # The library's push() cannot be cut short.
+        url = f"{self._api.base_url}/v{self._api.api_version}/images/{name.repository}/push?tag={name.tag}"
+        with handover.serving(), contextlib.ExitStack() as stack, contextlib.suppress(*web.FAILURES):
+            self.tag(config.digest, name)
+            stack.callback(self.remove, str(name))
+            answer = stack.enter_context(self._api.post(url, headers=NO_LOGIN, stream=True, timeout=SILENT_SECONDS))
+            events = (json.loads(line) for line in answer.iter_lines(None) if line)
+            return handover.follow(events, max(found["Size"] // PUSH_COST, ALWAYS_PUSHED))
+        return None
 
     def tag(self, image: str, reference: Reference) -> None:
         with _reporting(f"tag {reference}"):

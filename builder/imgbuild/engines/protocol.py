@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from imgbuild import process
-from imgbuild.oci.image import Config, config_from
+from imgbuild.oci.image import Config, Opener, config_from
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Task
@@ -75,7 +75,8 @@ class Store(Engine, Protocol):
 
     def load(self, archive: Path) -> None: ...
 
-    def save(self, image: str, archive: Path) -> None: ...
+    def export(self, config: Config, first: int, folder: Path, task: Task) -> AbstractContextManager[dict[str, Opener]]:
+        """The layers from number `first` upwards, by diff ID. `folder` is empty, and outlasts them."""
 
     def tag(self, image: str, reference: Reference) -> None: ...
 

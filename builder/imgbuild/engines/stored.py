@@ -1,4 +1,4 @@
-"""An engine's image as an `Image`, exported only if one of its layers is actually read."""
+"""An engine's image as an `Image`. Layers are exported only when read, and only from that one upwards."""
 
 from __future__ import annotations
 
@@ -8,24 +8,21 @@ from collections.abc import Iterator
 
 from imgbuild import cache
 from imgbuild.engines.protocol import Store
-from imgbuild.oci.archive import open_archive
-from imgbuild.oci.image import Config, Image, Layer, Readable
+from imgbuild.oci.image import Config, Image, Layer, Opener, Readable
 from imgbuild.progress import Progress
 
 
 @contextlib.contextmanager
 def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[Image]:
     with contextlib.ExitStack() as stack:
+        exported: dict[str, Opener] = {}
 
-        @functools.cache
-        def exported() -> Image:
-            archive = stack.enter_context(cache.scratch()) / "image.tar"
-            with progress.task(f"Exporting the image from {engine.name}"):
-                engine.save(config.digest, archive)
-            return stack.enter_context(open_archive(archive, "", config.platform))
+        def opened(diff_id: str) -> contextlib.AbstractContextManager[Readable]:
+            if diff_id not in exported:
+                first, count = config.diff_ids.index(diff_id), len(config.diff_ids)
+                folder = stack.enter_context(cache.scratch())
+                with progress.task(f"Exporting {count - first} of {count} layers from {engine.name}") as task:
+                    exported.update(stack.enter_context(engine.export(config, first, folder, task)))
+            return exported[diff_id]()
 
-        def opened(number: int) -> contextlib.AbstractContextManager[Readable]:
-            return exported().layers[number].open()
-
-        layers = (Layer(diff_id, functools.partial(opened, n)) for n, diff_id in enumerate(config.diff_ids))
-        yield Image(config, tuple(layers))
+        yield Image(config, tuple(Layer(diff_id, functools.partial(opened, diff_id)) for diff_id in config.diff_ids))
