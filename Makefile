@@ -1,10 +1,11 @@
 BIN := .venv/bin
 VARIANT ?= mpich-glvnd
 PYTEST ?=
+BENCH ?=
 # The tests start a Docker daemon, mount filesystems and act as a second user.
 AS_ROOT := $(shell [ "$$(id -u)" -eq 0 ] || echo sudo --preserve-env env "'PATH=$$PATH'")
 
-.PHONY: image test test-heavy lint
+.PHONY: image test test-heavy lint bench
 
 image:
 	@scripts/setup.sh image
@@ -25,3 +26,7 @@ test: lint
 test-heavy:
 	@scripts/setup.sh test
 	$(AS_ROOT) $(BIN)/python -B -m pytest -m heavy $(PYTEST)
+
+bench:
+	@scripts/setup.sh test
+	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/convert.py $(BENCH)

@@ -76,6 +76,8 @@ testbed() {
     need getcap libcap2-bin
     need pgrep procps
     need openssl openssl
+    need ip iproute2
+    need /usr/bin/time time
     need /usr/share/doc/busybox-static busybox-static
     install_missing
 

@@ -1,5 +1,6 @@
 """The folders, users and programs that tests work with. Nothing here touches the machine's own images."""
 
+import contextlib
 import json
 import os
 import pwd
@@ -82,6 +83,10 @@ def new_folder(name):
 
 
 def pytest_unconfigure():
+    clean_up()
+
+
+def clean_up():
     # Rootless podman leaves a process behind to hold its namespaces.
     for pause in ROOT.glob("home/run/libpod/tmp/pause.pid"):
         os.kill(int(pause.read_text()), signal.SIGKILL)
@@ -95,6 +100,13 @@ def pytest_unconfigure():
 def machine():
     if os.getuid() != 0 or not (TOOLS / "installed").exists():
         pytest.fail("the tests need root and the testbed; run `make test`", pytrace=False)
+    with prepared():
+        yield
+
+
+@contextlib.contextmanager
+def prepared():
+    """Points every program at storage of its own under ROOT."""
     os.umask(0o022)
     ROOT.chmod(0o755)
     # The checkout and its Python may lie where the second user cannot look.

@@ -46,6 +46,12 @@ def daemon(*argv, ready, **options):
 
 @pytest.fixture(scope="session")
 def dockerd(machine):
+    with docker_daemon():
+        yield
+
+
+@contextlib.contextmanager
+def docker_daemon():
     folders = ["--data-root", ROOT / "dockerd", "--exec-root", ROOT / "exec", "--pidfile", ROOT / "dockerd.pid"]
     no_network = ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
     own = ["--host", f"unix://{ROOT}/docker.sock", "--config-file", write(ROOT / "daemon.json", "{}")]

@@ -1,0 +1,192 @@
+"""Times imgbuild beside `apptainer build` and `enroot import`, and prints the tables of docs/performance.md."""
+
+import argparse
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from testbed.layouts import entry, layout
+from testbed.machine import ROOT, clean_up, imgbuild, imgbuild_command, new_folder, prepared, run
+from testbed.runtimes import mounted
+from testbed.services import docker_daemon, docker_registry
+
+RECIPE = Path(__file__).resolve().with_name("images.yaml")
+IMAGES = ("science", "small-files")
+ZSTD = "-comp zstd -Xcompression-level 3"
+PATIENCE = 3600
+
+
+@dataclass
+class Measured:
+    seconds: float
+    memory: int
+    """The peak resident size of its largest process."""
+
+
+def measure(*argv, env=None):
+    os.sync()
+    report = ROOT / "memory"
+    started = time.monotonic()
+    run("/usr/bin/time", "--format=%M", f"--output={report}", *argv, env=env, timeout=PATIENCE)
+    return Measured(time.monotonic() - started, int(report.read_text()) * 1024)
+
+
+def ours(source, folder, zstd):
+    options = ["--sqsh", folder / "a.sqsh", "--sif", folder / "a.sif", "--compression", "zstd" if zstd else "gzip"]
+    return measure(*imgbuild_command(), "convert", source, *options, env={"IMGBUILD_CACHE": folder / "cache"})
+
+
+def apptainer(source, folder, zstd):
+    options = ["--force", "--no-https", *["--mksquashfs-args", ZSTD] * zstd]
+    env = {"APPTAINER_CACHEDIR": folder / "cache"}
+    return measure("apptainer", "build", *options, folder / "a.sif", source, env=env)
+
+
+def enroot(source, folder, zstd):
+    env = {
+        "ENROOT_ALLOW_HTTP": "y",
+        "ENROOT_CACHE_PATH": folder / "cache",
+        "ENROOT_SQUASH_OPTIONS": ZSTD * zstd or None,
+    }
+    replace = 'rm -f "$0" && exec enroot import --output "$0" "$1"'
+    return measure("sh", "-c", replace, folder / "a.sqsh", source.replace("/bench", "#bench"), env=env)
+
+
+TOOLS = {"imgbuild": ours, "`apptainer build`": apptainer} | (
+    {"`enroot import`": enroot} if shutil.which("enroot") else {}
+)
+
+
+def megabytes(count):
+    return f"{count / 1e6:,.0f} MB"
+
+
+def table(title, *rows):
+    print(f"\n{title}\n")
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def build(variant, change, *options):
+    words = ["--recipe", RECIPE, "--variant", variant, "--bootstrap", "--set", f"change={change}", *options]
+    return imgbuild("build", *words, timeout=PATIENCE)
+
+
+def publish(variant, registry):
+    """The image before and after its change."""
+    for change in (0, 1):
+        build(variant, change, "--engine=docker", f"--image={registry}/bench", f"--tag-suffix=-{change}", "--push")
+    size = run("docker", "image", "inspect", "--format={{.Size}}", f"{registry}/bench:{variant}-0").stdout
+    return [f"docker://{registry}/bench:{variant}-{change}" for change in (0, 1)], int(size)
+
+
+def compare(variant, registry, runs):
+    """Prints the image's table, and returns the SIF that each tool wrote with its defaults."""
+    sources, size = publish(variant, registry)
+    rows, sifs = [], {}
+    for zstd in (False, True):
+        setting, times = "zstd 3" if zstd else "defaults", {}
+        for name, tool in TOOLS.items():
+            print(f"{variant}: {name}, {setting}", file=sys.stderr)
+            pairs, folder = [], None
+            for _ in range(runs if tool is ours else 1):
+                if folder:
+                    shutil.rmtree(folder)
+                folder = new_folder("output")
+                pairs.append([tool(source, folder, zstd) for source in sources])
+            times[name] = [statistics.median(pair[n].seconds for pair in pairs) for n in (0, 1)]
+            memory = max(result.memory for pair in pairs for result in pair)
+            written = max(path.stat().st_size for path in folder.glob("a.*"))
+            rows.append([name, setting, *(f"{t:.1f} s" for t in times[name]), megabytes(memory), megabytes(written)])
+            if not zstd and (folder / "a.sif").exists():
+                sifs[name] = (folder / "a.sif").rename(new_folder("kept") / "a.sif")
+            shutil.rmtree(folder)
+        own = times.pop("imgbuild")
+        ratios = [f"**{sum(peer[n] for peer in times.values()) / own[n]:.1f} times**" for n in (0, 1)]
+        rows.append(["the peers together, over imgbuild", setting, *ratios, "", ""])
+    table(f"{variant}, {megabytes(size)}", ["", "setting", "cold", "after a 1 MB change", "memory", "file"], *rows)
+    return sifs
+
+
+def reading(sifs, runs):
+    code = "import scipy, scipy.linalg, scipy.optimize, scipy.stats"
+
+    def through_kernel(sif):
+        with mounted(sif) as root:
+            return measure("chroot", root, "python3", "-c", code).seconds
+
+    def through_apptainer(sif):
+        return measure("apptainer", "exec", "--userns", "--cleanenv", "--no-home", sif, "python3", "-c", code).seconds
+
+    rows = []
+    for way, start in (("mounted by the kernel", through_kernel), ("`apptainer exec --userns`", through_apptainer)):
+        rounds = [[start(sif) for sif in sifs.values()] for _ in range(3 * runs)]
+        rows.append([way, *(f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True))])
+    table(f"`{code}`, from a fresh mount", ["SIF written by", *sifs], *rows)
+
+
+def inside_builds(runs):
+    """Conversion is the build's last part, so it lasts from the end of the one before to the end of `Writing`."""
+    rows = []
+    for engine in ("docker", "buildah"):
+        options = ["--engine", engine, "--format", "sqsh,sif", "--output", new_folder("built")]
+        build("science", 0, *options)
+        times = []
+        for change in range(2, 2 + runs):
+            os.sync()
+            words = ["build", "--recipe", RECIPE, "--variant=science", "--bootstrap", f"--set=change={change}"]
+            argv = list(map(str, [*imgbuild_command(), *words, *options]))
+            with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+                ends = {line.split()[0]: time.monotonic() for line in process.stderr if ": done in " in line}
+            assert process.returncode == 0
+            times.append(ends["Writing"] - ends["Checking"])
+        rows.append([engine, f"{statistics.median(times):.1f} s"])
+    table("science, inside `build --format sqsh,sif`", ["engine", "converting, after a 1 MB change"], *rows)
+
+
+def scaling():
+    text = b"".join(path.read_bytes() for path in sorted(Path(os.__file__).parent.glob("*.py")))
+    rows = []
+    for size in (200_000_000, 2_000_000_000):
+        folder = new_folder("scale")
+        layout(folder / "image", [[entry("one", (text * (size // len(text) + 1))[:size])]], compression="+zstd")
+        result = ours(folder / "image", folder, zstd=False)
+        rows.append([megabytes(size), f"{result.seconds:.1f} s", megabytes(result.memory)])
+        shutil.rmtree(folder)
+    table("One file of text, from an OCI layout", ["size", "cold", "memory"], *rows)
+
+
+def describe_machine():
+    processor = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1] or os.uname().machine
+    filesystem = run("findmnt", "--noheadings", "--output=FSTYPE", "--target", ROOT).stdout.strip()
+    versions = [run("apptainer", "--version").stdout.strip()]
+    versions += [f"enroot {run('enroot', 'version').stdout.strip()}" if shutil.which("enroot") else "no enroot"]
+    print(f"{len(os.sched_getaffinity(0))} cores of {processor}, {filesystem}; {', '.join(versions)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--image", choices=IMAGES, help="only this image")
+    parser.add_argument("--runs", type=int, default=3, help="for each of imgbuild's own times; the median is shown")
+    arguments = parser.parse_args()
+    with prepared(), docker_daemon(), docker_registry() as registry:
+        describe_machine()
+        for variant in [arguments.image] if arguments.image else IMAGES:
+            sifs = compare(variant, registry, arguments.runs)
+            if variant == "science":
+                reading(sifs, arguments.runs)
+                inside_builds(arguments.runs)
+        scaling()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    finally:
+        clean_up()
