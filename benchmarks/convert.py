@@ -20,6 +20,8 @@ RECIPE = Path(__file__).resolve().with_name("images.yaml")
 IMAGES = ("science", "small-files")
 ZSTD = "-comp zstd -Xcompression-level 3"
 PATIENCE = 3600
+READS = 11
+REBUILDS = 3
 
 
 @dataclass
@@ -86,27 +88,26 @@ def publish(variant, registry):
     return [f"docker://{registry}/bench:{variant}-{change}" for change in (0, 1)], int(size)
 
 
-def compare(variant, registry, runs):
+def compare(variant, registry):
     """Prints the image's table, and returns the SIF that each tool wrote with its defaults."""
     sources, size = publish(variant, registry)
     rows, sifs = [], {}
     for zstd in (False, True):
         setting, times = "zstd 3" if zstd else "defaults", {}
-        for name, tool in TOOLS.items():
+        pairs, written = {name: [] for name in TOOLS}, {}
+        # A machine's speed drifts, so imgbuild runs before, between and after the peers.
+        for name in ["imgbuild", *(name for peer in list(TOOLS)[1:] for name in (peer, "imgbuild"))]:
             print(f"{variant}: {name}, {setting}", file=sys.stderr)
-            pairs, folder = [], None
-            for _ in range(runs if tool is ours else 1):
-                if folder:
-                    shutil.rmtree(folder)
-                folder = new_folder("output")
-                pairs.append([tool(source, folder, zstd) for source in sources])
-            times[name] = [statistics.median(pair[n].seconds for pair in pairs) for n in (0, 1)]
-            memory = max(result.memory for pair in pairs for result in pair)
-            written = max(path.stat().st_size for path in folder.glob("a.*"))
-            rows.append([name, setting, *(f"{t:.1f} s" for t in times[name]), megabytes(memory), megabytes(written)])
+            folder = new_folder("output")
+            pairs[name].append([TOOLS[name](source, folder, zstd) for source in sources])
+            written[name] = max(path.stat().st_size for path in folder.glob("a.*"))
             if not zstd and (folder / "a.sif").exists():
                 sifs[name] = (folder / "a.sif").rename(new_folder("kept") / "a.sif")
             shutil.rmtree(folder)
+        for name, measured in pairs.items():
+            times[name] = [statistics.median(pair[n].seconds for pair in measured) for n in (0, 1)]
+            sizes = max(result.memory for pair in measured for result in pair), written[name]
+            rows.append([name, setting, *(f"{seconds:.1f} s" for seconds in times[name]), *map(megabytes, sizes)])
         own = times.pop("imgbuild")
         ratios = [f"**{sum(peer[n] for peer in times.values()) / own[n]:.1f} times**" for n in (0, 1)]
         rows.append(["the peers together, over imgbuild", setting, *ratios, "", ""])
@@ -114,7 +115,7 @@ def compare(variant, registry, runs):
     return sifs
 
 
-def reading(sifs, runs):
+def reading(sifs):
     code = "import scipy, scipy.linalg, scipy.optimize, scipy.stats"
 
     def through_kernel(sif):
@@ -126,19 +127,19 @@ def reading(sifs, runs):
 
     rows = []
     for way, start in (("mounted by the kernel", through_kernel), ("`apptainer exec --userns`", through_apptainer)):
-        rounds = [[start(sif) for sif in sifs.values()] for _ in range(3 * runs)]
+        rounds = [[start(sif) for sif in sifs.values()] for _ in range(READS)]
         rows.append([way, *(f"{statistics.median(column):.2f} s" for column in zip(*rounds, strict=True))])
     table(f"`{code}`, from a fresh mount", ["SIF written by", *sifs], *rows)
 
 
-def inside_builds(runs):
+def inside_builds():
     """Conversion is the build's last part, so it lasts from the end of the one before to the end of `Writing`."""
     rows = []
     for engine in ("docker", "buildah"):
         options = ["--engine", engine, "--format", "sqsh,sif", "--output", new_folder("built")]
         build("science", 0, *options)
         times = []
-        for change in range(2, 2 + runs):
+        for change in range(2, 2 + REBUILDS):
             os.sync()
             words = ["build", "--recipe", RECIPE, "--variant=science", "--bootstrap", f"--set=change={change}"]
             argv = list(map(str, [*imgbuild_command(), *words, *options]))
@@ -173,15 +174,14 @@ def describe_machine():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", choices=IMAGES, help="only this image")
-    parser.add_argument("--runs", type=int, default=3, help="for each of imgbuild's own times; the median is shown")
     arguments = parser.parse_args()
     with prepared(), docker_daemon(), docker_registry() as registry:
         describe_machine()
         for variant in [arguments.image] if arguments.image else IMAGES:
-            sifs = compare(variant, registry, arguments.runs)
+            sifs = compare(variant, registry)
             if variant == "science":
-                reading(sifs, arguments.runs)
-                inside_builds(arguments.runs)
+                reading(sifs)
+                inside_builds()
         scaling()
 
 

@@ -11,6 +11,9 @@ from typing import BinaryIO
 
 from imgbuild.errors import Error, bad_input
 
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2
+
 
 def check_writable(path: Path) -> None:
     """Refuse an output that could not be written, before the work that would fill it."""
@@ -24,23 +27,27 @@ def check_writable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A name beside `path` to fill; it replaces `path` when the block ends without an error."""
+def staged(path: Path, *, lazily: bool = False) -> Iterator[Path]:
+    """A name beside `path` to fill; it replaces `path` when the block ends without an error.
+
+    ext4 makes a rename over a file wait for the disk, in case the power fails. `lazily` does without that.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".imgbuild-{secrets.token_hex(6)}.partial")
     try:
         yield partial
-        partial.replace(path)
+        if not (lazily and path.is_file() and _exchanged(partial, path)):
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def replace(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+def replace(path: Path, mode: int = 0o666, *, lazily: bool = False) -> Iterator[BinaryIO]:
     """A file to write and read; it replaces `path` when the block ends without an error."""
     try:
-        with staged(path) as partial:
+        with staged(path, lazily=lazily) as partial:
             descriptor, nameless = _create(partial, mode)
             with os.fdopen(descriptor, "w+b") as file:
                 yield file
@@ -50,6 +57,13 @@ def replace(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
                     os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _exchanged(one: Path, other: Path) -> bool:
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(AT_FDCWD, bytes(one), AT_FDCWD, bytes(other), RENAME_EXCHANGE) == 0
 
 
 def _create(partial: Path, mode: int) -> tuple[int, bool]:

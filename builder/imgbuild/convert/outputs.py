@@ -25,6 +25,7 @@ from imgbuild.progress import SILENT, Progress
 
 REVISION = 2
 """Raise this when the same image would convert to other bytes, so that older outputs are written again."""
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
         for path, made_from in targets.items():
             # A cache with no room for the stamp only costs the next run its shortcut.
             with contextlib.suppress(Error), atomic.replace(_stamp_path(path), 0o600) as stamp:
-                stamp.write(_stamp(path, made_from))
+                stamp.write(b"\n".join([_stamp(path, made_from), *_boot()]))
     return Converted(image.config.digest, len(image.layers), compressed, written=True, gpu=gpu)
 
 
@@ -115,7 +116,7 @@ def _write(tree: Tree[Content], outputs: Outputs, settings: Settings, sif: Sif, 
         for path, mode, start in ((outputs.sqsh, 0o666, 0), (outputs.sif, 0o777, sif.partition_at)):
             if path:
                 unfinished.append(stack.enter_context(contextlib.ExitStack()))
-                targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode)), start))
+                targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode, lazily=True)), start))
         try:
             size = write_squashfs(tree.root, targets, settings, task.advance)
             if outputs.sif:
@@ -148,6 +149,12 @@ def _stamp(output: Path, made_from: str) -> bytes:
 def _is_current(output: Path, made_from: str) -> bool:
     """Whether we wrote this file from the same image, and nothing has touched it since."""
     try:
-        return _stamp_path(output).read_bytes() == _stamp(output, made_from)
-    except (OSError, Error):
+        stamp, host, boot = _stamp_path(output).read_bytes().split(b"\n")
+        # If the machine that wrote it has restarted since, part of the file may never have reached the disk.
+        return stamp == _stamp(output, made_from) and (host != _boot()[0] or boot == _boot()[1])
+    except (OSError, Error, ValueError):
         return False
+
+
+def _boot() -> tuple[bytes, bytes]:
+    return os.fsencode(os.uname().nodename), BOOT_ID.read_bytes().strip() if BOOT_ID.exists() else b""
