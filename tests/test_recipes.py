@@ -193,3 +193,25 @@ def test_a_recipe_saved_on_windows_means_the_same(encoding):
     text = HEAD + "steps:\n  - run: |\n      echo é\n      true\n"
     path = write("imgbuild.yaml", text.replace("\n", "\r\n").encode(encoding))
     assert scripts(Recipe(path).plan("latest")) == ["echo é\ntrue"]
+
+
+TUNED = "params: {level: {type: int, default: 1}, words: {type: list, default: []}}\n"
+TUNED += "steps: [run: '${{ params.level }} ${{ params.words | join(\"+\") }}']\n"
+
+
+def test_a_parameter_is_set_from_the_command_line_else_params_else_with():
+    write("blocks/tuned.yaml", TUNED)
+    write("blocks/outer.yaml", "steps: [{use: tuned, with: {level: 2}}]")
+    recipe = load(
+        "steps: [use: outer]\nvariants: {a: {}, b: {vars: {n: 3}, params: {tuned: {level: '${{ vars.n }}'}}}}"
+    )
+    assert [scripts(recipe.plan(variant)) for variant in "ab"] == [["2 "], ["3 "]]
+    assert scripts(recipe.plan("b", Overrides({"tuned.level": "4", "tuned.words": "x,y"}))) == ["4 x+y"]
+
+
+def test_a_block_that_says_once_is_left_out_when_it_would_only_repeat():
+    write("blocks/tuned.yaml", f"once: true\n{TUNED}")
+    assert scripts(load("steps: [use: tuned, use: tuned, {use: tuned, with: {level: 2}}]").plan("latest")) == [
+        "1 ",
+        "2 ",
+    ]

@@ -6,6 +6,7 @@ Renderers, engines and the build read plans and know nothing of YAML. Paths insi
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,6 +130,26 @@ class Check:
     expect: str | None = None
 
 
+ACCEPT_LICENCE = "accept_licence"
+
+
+@dataclass(frozen=True)
+class Licence:
+    """A block's terms, which the user has not accepted."""
+
+    origin: Origin
+    terms: str
+
+    @property
+    def setting(self) -> str:
+        return f"--set {self.origin.block}.{ACCEPT_LICENCE}=true"
+
+    @property
+    def argument(self) -> str:
+        """The build argument that accepts them in a generated file."""
+        return re.sub(r"\W", "_", f"{ACCEPT_LICENCE}_{self.origin.block}").upper()
+
+
 @dataclass(frozen=True)
 class Bake:
     enabled: bool = True
@@ -154,6 +175,9 @@ class Plan:
     cmd: tuple[str, ...] | None = None
     bake: Bake = Bake()
     checks: tuple[Check, ...] = ()
+    blocks: tuple[str, ...] = ()
+    """All that it uses, also in build stages."""
+    licences: tuple[Licence, ...] = ()
 
     @property
     def workdir(self) -> str | None:

@@ -44,6 +44,9 @@ def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
     options.read_secrets()
     results = []
     for plan in plans:
+        for licence in plan.licences:
+            summary = f"{plan.variant} holds software whose licence only you can accept: {licence.terms}"
+            raise bad_input(summary, advice=f"Read it, and if you agree, pass {licence.setting}")
         outputs = options.outputs(plan)
         outputs.check()
         if options.bootstrap:

@@ -36,6 +36,7 @@ def build(
     Example: imgbuild build --variant mpich-glvnd --bootstrap --format sqsh,sif
     """
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
+    plans = options.within_licences(plans, variant)
 
     from imgbuild.building.build import build_each, preview
     from imgbuild.building.options import BuildOptions

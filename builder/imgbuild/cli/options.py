@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,7 +26,7 @@ RecipeFile = Annotated[
 ]
 Variants = Annotated[list[str] | None, option("variant", "A variant or a glob; may be repeated.", "NAME")]
 All = Annotated[bool, option("all", "Every variant.")]
-Settings = Annotated[list[str] | None, option("set", "Override one of the recipe's vars.", "NAME=VALUE")]
+Settings = Annotated[list[str] | None, option("set", "Override a var of the recipe, or BLOCK.PARAMETER.", "NAME=VALUE")]
 Base = Annotated[str | None, option("base", "Another base image, also for build stages.", "REF")]
 Platform = Annotated[str | None, option("platform", "Such as linux/arm64; else this machine's.", "PLATFORM")]
 ContextFolder = Annotated[Path | None, option("context", "Let copy steps reach all of this folder.", "FOLDER")]
@@ -58,6 +59,17 @@ def chosen_plans(
         values[name] = value
     patterns = [*(name for given in variants or () for name in given.split(",")), *["*"] * everything]
     return choose(find_recipes(recipe), patterns, Overrides(values, base, platform, context))
+
+
+def within_licences(plans: list[Plan], variants: list[str] | None) -> list[Plan]:
+    """Leaves out, with a warning, what only `--all` or a glob has chosen and needs a licence accepted."""
+    named = {name.replace("+", "-") for given in variants or () for name in given.split(",")}
+    kept = [plan for plan in plans if not plan.licences or plan.variant in named] or plans
+    for plan in plans:
+        if plan not in kept:
+            needed = " ".join(licence.setting for licence in plan.licences)
+            print(f"warning: leaving out {plan.variant}, which needs {needed}", file=sys.stderr)
+    return kept
 
 
 def print_json(value: object) -> None:

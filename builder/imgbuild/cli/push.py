@@ -21,6 +21,7 @@ def push(
     Example: imgbuild push --variant mpich-glvnd --image registry.example.org/team/hpc
     """
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
+    plans = options.within_licences(plans, variant)
 
     from imgbuild.building import publish
     from imgbuild.building.options import BuildOptions

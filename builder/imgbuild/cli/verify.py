@@ -48,6 +48,7 @@ def verify(
     plans = []
     if source is None or variant or recipe:
         plans = options.chosen_plans(recipe, variant, everything, settings, base, None, context)
+        plans = options.within_licences(plans, variant)
     naming = BuildOptions(image, tag_suffix, output=output)
     if source is None:
         subjects = [(source_of(plan, naming), plan.checks) for plan in plans]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from imgbuild.errors import Place, bad_input, suggest
+from imgbuild.errors import Error, Place, bad_input, suggest
+from imgbuild.plan import ACCEPT_LICENCE
 from imgbuild.recipe import models, values
 from imgbuild.recipe.document import Text, read_document
 from imgbuild.recipe.expressions import Names, Scope, Word, as_text
@@ -50,6 +52,9 @@ class Blocks:
             model = models.validate(models.Block, read_document(self.paths[name]))
             if bool(model.build) != bool(model.outputs):
                 raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
+            if model.licence and ACCEPT_LICENCE not in model.params:
+                advice = f"Add `{ACCEPT_LICENCE}: {{type: bool, default: false}}` to its params."
+                raise bad_input("a block with a licence needs a parameter that accepts it", model.licence.at, advice)
             self._read[name] = Block(name, self.paths[name], model)
         return self._read[name]
 
@@ -63,16 +68,28 @@ def type_of(parameter: models.Parameter) -> str:
     return kind
 
 
-def bind(block: Block, step: models.Step, caller: Scope) -> Scope:
+@dataclass(frozen=True)
+class Setting:
+    """A parameter's value from the recipe's `params`, or with no place from the command line."""
+
+    value: Any
+    at: Place | None = None
+
+
+def bind(block: Block, step: models.Step, caller: Scope, settings: Mapping[str, Setting]) -> Scope:
     """The scope inside a block: the caller's names, with the block's own `params`."""
     declared = {str(name): parameter for name, parameter in block.model.params.items()}
-    for name in step.arguments:
+    named = [*((name, name.at) for name in step.arguments), *((name, found.at) for name, found in settings.items())]
+    for name, where in named:
         if name not in declared:
             advice = suggest(name, declared, "It has")
-            raise bad_input(f'the block "{block.name}" has no parameter "{name}"', name.at, advice)
+            raise bad_input(f'the block "{block.name}" has no parameter "{name}"', where, advice)
     bound: dict[str, Any] = {}
     inside = Scope({**caller.names, "params": Names("params", bound, bound.__getitem__)})
     for key, parameter in declared.items():
+        if setting := settings.get(key):
+            bound[key] = _set(block, key, setting, inside)
+            continue
         if (given := step.arguments.get(Text(key, step.at))) is not None:
             value, at = caller.value(given), given.at
         elif parameter.default is not None:
@@ -82,6 +99,17 @@ def bind(block: Block, step: models.Step, caller: Scope) -> Scope:
             raise bad_input(f'the block "{block.name}" needs the parameter "{key}"', step.at, advice)
         bound[key] = _typed(key, parameter, value, at, inside)
     return inside
+
+
+def _set(block: Block, name: str, setting: Setting, scope: Scope) -> Any:
+    parameter = block.model.params[Text(name, block.model.at)]
+    if setting.at:
+        return _typed(name, parameter, setting.value, setting.at, scope)
+    value = values.set_list(setting.value) if type_of(parameter) == "list" else setting.value
+    try:
+        return _typed(name, parameter, value, parameter.at, scope)
+    except Error as error:
+        raise bad_input(f"--set {block.name}.{name}: {error.summary}", advice=error.advice) from error
 
 
 def _typed(name: str, parameter: models.Parameter, value: Any, at: Place, scope: Scope) -> Any:

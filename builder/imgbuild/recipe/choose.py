@@ -38,8 +38,15 @@ def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overri
                 summary = f'both {shown(other.path)} and {shown(recipe.path)} have a variant "{variant}"'
                 raise bad_input(summary, advice="Choose one with --recipe.")
     declared = {name for variant, recipe in chosen.items() for name in recipe.vars(variant)}
-    for name in overrides.vars:
-        if name not in declared:
+    undeclared = [name for name in overrides.vars if name not in declared]
+    for name in undeclared:
+        if "." not in name:
             advice = suggest(name, declared, "Its vars") or 'Declare it under "vars".'
             raise bad_input(f'--set {name}: the recipe has no var "{name}"', advice=advice)
-    return [recipe.plan(variant, overrides) for variant, recipe in chosen.items()]
+    plans = [recipe.plan(variant, overrides) for variant, recipe in chosen.items()]
+    used = {block for plan in plans for block in plan.blocks}
+    for name in undeclared:
+        if (block := name.rpartition(".")[0]) not in used:
+            summary = f'--set {name}: that is no var, and no block "{block}" is in use'
+            raise bad_input(summary, advice=suggest(block, used, "In use"))
+    return plans

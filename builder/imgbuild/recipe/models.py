@@ -168,6 +168,7 @@ class Section(Model):
 
     base: Scalar | None = None
     vars: Named[Anything] = {}
+    params: Named[Named[Anything]] = {}
     steps: Many[Step] = []
     matrix: Named[Named[Section]] = {}
     exclude: Words | None = None
@@ -195,6 +196,8 @@ class Parameter(Model):
 
 class Block(Model):
     description: Scalar | None = None
+    once: Scalar | None = None
+    licence: Scalar | None = None
     params: Named[Parameter] = {}
     build: Many[Step] = []
     outputs: Words | None = None

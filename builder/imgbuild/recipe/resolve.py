@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from imgbuild.errors import bad_input
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.oci.reference import COMPONENT, parse_reference
 from imgbuild.recipe import models, values
-from imgbuild.recipe.blocks import Block, Blocks, bind
+from imgbuild.recipe.blocks import Block, Blocks, Setting, bind
 from imgbuild.recipe.document import Items, Node, Text, read_document, shown
 from imgbuild.recipe.expressions import TRUTH, Names, Scope, Word
 from imgbuild.recipe.files import Folder
@@ -22,6 +23,9 @@ from imgbuild.recipe.steps import resolve_step, script
 from imgbuild.recipe.variants import Variant, expand
 
 MAX_STEPS = 2000
+
+Settings = defaultdict[str, dict[str, Setting]]
+"""By block, then by parameter."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Recipe:
         beside = self.path.parent.resolve()
         folder = Folder(beside, (overrides.context or beside).resolve(), self.name)
 
-        resolver = _Resolver(self._blocks)
+        resolver = _Resolver(self._blocks, _settings(chosen, self._blocks, scope, overrides.vars))
         image = _Stage()
         for section in chosen.sections:
             resolver.add(section.steps, image, scope, folder, ())
@@ -90,7 +94,22 @@ class Recipe:
             cmd=None if last("cmd") is None else values.command(scope, last("cmd")),
             bake=_bake(last("bake"), scope),
             checks=tuple(image.checks),
+            blocks=tuple(sorted(resolver.used)),
+            licences=tuple(resolver.licences.values()),
         )
+
+
+def _settings(variant: Variant, blocks: Blocks, scope: Scope, given: Mapping[str, str]) -> Settings:
+    settings: Settings = defaultdict(dict)
+    for section in variant.sections:
+        for block, nodes in section.params.items():
+            settings[blocks.get(block, block.at).name] |= {
+                str(name): Setting(scope.value(node), node.at) for name, node in nodes.items()
+            }
+    for key in given.keys() - _declared_vars(variant).keys():
+        name, _, parameter = key.rpartition(".")
+        settings[name][parameter] = Setting(given[key])
+    return settings
 
 
 def _declared_vars(variant: Variant) -> dict[str, Node]:
@@ -105,7 +124,7 @@ def _scope(name: str, variant: Variant, platform: Platform, settings: Mapping[st
         node = declared[key]
         if key in settings:
             if isinstance(node, Items):
-                return [Word(word) for word in re.split(r"[,\s]+", settings[key]) if word]
+                return values.set_list(settings[key])
             if node in ("true", "false") and settings[key].lower() not in TRUTH:
                 raise bad_input(f'--set {key}: "{settings[key]}" is neither true nor false')
             return Word(settings[key])
@@ -134,13 +153,18 @@ class _Stage:
     steps: list[plan.Step] = field(default_factory=list)
     checks: list[plan.Check] = field(default_factory=list)
     workdir: str = "/"
+    used: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """Blocks, with their parameters."""
 
 
 class _Resolver:
     """Replaces `use` steps by what their blocks hold, and collects the blocks' build stages."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, settings: Settings) -> None:
         self.blocks = blocks
+        self.settings = settings
+        self.used: set[str] = set()
+        self.licences: dict[str, plan.Licence] = {}
         self.stages: list[plan.Stage] = []
         self.count = 0
 
@@ -164,13 +188,22 @@ class _Resolver:
                 if block.name in trail:
                     circle = " -> ".join([*trail[trail.index(block.name) :], block.name])
                     raise bad_input(f"blocks use each other in a circle: {circle}", step.use.at)
-                self._use(block, stage, bind(block, step, scope), folder, (*trail, block.name))
+                inside = bind(block, step, scope, self.settings[block.name])
+                self._use(block, stage, inside, folder, (*trail, block.name))
             elif resolved := resolve_step(step, origin, scope, folder, stage.workdir):
                 stage.steps.append(resolved)
                 if isinstance(resolved, plan.Workdir):
                     stage.workdir = resolved.path
 
     def _use(self, block: Block, stage: _Stage, scope: Scope, folder: Folder, trail: tuple[str, ...]) -> None:
+        once, licence, params = block.model.once, block.model.licence, dict(scope.names["params"])
+        if once is not None and values.boolean(scope.text(once), once.at) and (block.name, params) in stage.used:
+            return
+        stage.used.append((block.name, params))
+        self.used.add(block.name)
+        if licence is not None and not params[plan.ACCEPT_LICENCE]:
+            terms = values.one_line(scope.text(licence).strip(), licence.at, "a licence")
+            self.licences[block.name] = plan.Licence(plan.Origin(licence.at, block.name), terms)
         beside = block.path.parent.resolve()
         folder = replace(folder, path=beside, context=_context_for(beside, folder))
         first = len(stage.steps)

@@ -10,7 +10,7 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input
 from imgbuild.recipe.document import Items, Text
-from imgbuild.recipe.expressions import TRUTH, Scope, as_text
+from imgbuild.recipe.expressions import TRUTH, Scope, Word, as_text
 
 
 def flatten(value: Any, at: Place) -> Iterator[str]:
@@ -26,6 +26,11 @@ def split_list(value: Any, at: Place) -> list[str]:
     if isinstance(value, list):
         return [item for item in flatten(value, at) if item]
     return [word for word in re.split(r",?\s+|,$", as_text(value, at)) if word]
+
+
+def set_list(text: str) -> list[Word]:
+    """A list as `--set` takes it."""
+    return [Word(word) for word in re.split(r"[,\s]+", text) if word]
 
 
 def words(scope: Scope, node: Text | Items | None) -> tuple[str, ...]:

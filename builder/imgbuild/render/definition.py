@@ -16,7 +16,7 @@ from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.reference import parse_reference
 from imgbuild.render.dockerfile import GENERATED
-from imgbuild.render.lower import ROOT, STEP, Call, Instruction, Put, Script, Supplied, source_of
+from imgbuild.render.lower import ROOT, STEP, Call, Instruction, Put, Script, Supplied, licence_call, source_of
 
 STAGING = f"{environment.HOME}/incoming"
 BASE_RUNSCRIPT = "/.singularity.d/runscript"
@@ -49,6 +49,9 @@ def render_definition(plan: p.Plan, script: Script, supplied: Supplied) -> Defin
             wrapper = ("--", "env", "SINGULARITY_NO_EVAL=1", BASE_RUNSCRIPT) if plan.entrypoint == "bake" else ()
             instructions.append(replace(script.bake, words=script.bake.words + wrapper))
         text += ["", *_bootstrap(plan, supplied), f"Stage: {stage.name}"]
+        if stage is script.stages[0]:
+            text += _section("%arguments", (f"{licence.argument}=false" for licence in plan.licences))
+            instructions[:0] = map(licence_call, plan.licences)
         text += _files(script, instructions, supplied)
         text += _post(plan, script, instructions, origins)
     return Definition("\n".join([*text, *_start(plan, script)]) + "\n", origins)
@@ -117,6 +120,8 @@ def _post(
 
 def _call(call: Call, workdir: str) -> str:
     words = list(call.words)
+    if call.words[:2] == (STEP, "licence"):
+        return f"{call.words[2]}='{{{{ {call.words[2]} }}}}' {shell.join(words)}"
     if call.words[:2] == (STEP, "run"):
         words[1:1] = [
             *(["--in", workdir] if workdir != "/" else []),

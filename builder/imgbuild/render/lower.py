@@ -232,6 +232,11 @@ class _Lowering:
         return Put(step.origin, FETCHED, step.to, name, None if step.unpack else step.mode)
 
 
+def licence_call(licence: p.Licence) -> Call:
+    """Fails unless the licence's build argument is in the environment, and true."""
+    return Call(licence.origin, (STEP, "licence", licence.argument, licence.terms))
+
+
 def _host_file(path: Path) -> ContextFile:
     return ContextFile(path, bool(path.stat().st_mode & 0o100))
 

@@ -282,6 +282,9 @@ case $_kind in
         make_command "$_command" "$_script"
         ;;
     bash-alias) make_command "$1" "$2" "$(command -v bash || echo /bin/sh)" ;;
+    licence)
+        env | grep -qx "$1=true" || fail "read this licence, and if you accept it, pass --build-arg $1=true: $2"
+        ;;
     user) look_up_user "$1" ;;
     exec) PATH=$_path && exec "$@" ;;
     place | links | workdir) "$_kind" "$@" ;;
