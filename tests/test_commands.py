@@ -36,7 +36,7 @@ def test_blocks_are_listed_with_their_parameters():
 def test_show_prints_the_same_plan_as_yaml_and_json():
     [plan] = imgbuild_json("show", "--variant", "mpich+glvnd")
     assert yaml.safe_load(imgbuild("show", "--variant", "mpich-glvnd").stdout) == plan
-    assert [stage["name"] for stage in plan["stages"]] == ["build-mpich", "build-glvnd"]
+    assert [stage["name"] for stage in plan["stages"]] == ["build-imb-binary", "build-mpich", "build-glvnd"]
 
 
 def test_init_overwrites_nothing():

@@ -12,14 +12,38 @@ USER 0
 WORKDIR /
 COPY --chmod=755 imgbuild/step /.imgbuild/step
 
+FROM base AS build-imb-binary
+# block wheel
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "packages", "--apt", "ca-certificates", "python3-pip"]
+COPY --chmod=644 files/wheel-opt-wheels-wanted/wanted /opt/wheels/wanted
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "run", \
+     "python3 -m pip download --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python \\", \
+     "    --require-hashes --requirement /opt/wheels/wanted --dest /opt/wheels"]
+
+# block imb-binary
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "run", \
+     "python3 -m zipfile --extract /opt/wheels/impi_rt-*.whl /src", \
+     "install -D -t /opt/mpi/mpich/benchmarks /src/*.data/data/bin/IMB-MPI1", \
+     "install -m 644 /src/*.dist-info/LICENSE.txt /opt/mpi/mpich/benchmarks/IMB-licence"]
+
 FROM base AS build-mpich
 # block mpich
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
-    ["/.imgbuild/step", "packages", "--apt", "gcc", "libc6-dev", "libmpich-dev", "mpich"]
-COPY --chmod=644 files/mpich-src-mpi-selftest.c/mpi-selftest.c /src/mpi-selftest.c
+    ["/.imgbuild/step", "packages", "--apt", "gcc", "libc6-dev", "libmpich-dev", "libpmix-dev", "mpich", \
+     "pkg-config"]
+COPY files/mpich-src/ /src/
+RUN ["/.imgbuild/step", "workdir", "/opt/mpi/mpich/bin"]
+WORKDIR /opt/mpi/mpich/bin
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "run", \
-     "mpicc.mpich -O2 -Wall -s -o /usr/local/bin/mpi-selftest /src/mpi-selftest.c"]
+     "mpicc.mpich -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c", \
+     "gcc -O2 -Wall -s -pthread -o pmi-to-pmix /src/pmi-to-pmix.c $(pkg-config --cflags --libs pmix)", \
+     "ln -s /usr/bin/mpiexec.mpich mpiexec", \
+     "ln -s /usr/bin/mpiexec.mpich mpirun", \
+     "ln -s /usr/bin/hydra_pmi_proxy ."]
 
 FROM base AS image
 # block cluster-defaults
@@ -38,15 +62,42 @@ ENV CUDA_CACHE_PATH="/var/cache/imgbuild/cuda" \
 
 # block mpich
 RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
-    ["/.imgbuild/step", "packages", "--apt", "mpich"]
-COPY --from=build-mpich /usr/local/bin/mpi-selftest /usr/local/bin/mpi-selftest
-ENV UCX_POSIX_USE_PROC_LINK="n" \
-    HYDRA_LAUNCHER="fork"
+    ["/.imgbuild/step", "packages", "--apt", "mpich", "libpmix2"]
+
+# block mpi
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "packages", "--apt", "environment-modules", "ibverbs-providers", "ibverbs-utils", \
+     "librdmacm1"]
+
+# block mpich
+COPY --from=build-mpich /opt/mpi/mpich /opt/mpi/mpich
+
+# block mpi
+COPY files/mpi-opt-launchers/ /opt/launchers/
+COPY --chmod=644 files/mpi-opt-mpi-module.sh/module.sh /opt/mpi/module.sh
+ENV BASH_ENV="/opt/mpi/module.sh" \
+    MODULEPATH="/opt/mpi/modulefiles${MODULEPATH:+:$MODULEPATH}" \
+    UCX_POSIX_USE_PROC_LINK="n" \
+    PMIX_MCA_gds="hash" \
+    PMIX_MCA_psec="native"
+
+# block imb-binary
+COPY --from=build-imb-binary /opt/mpi/mpich/benchmarks /opt/mpi/mpich/benchmarks
+
+# block mpich
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "run", \
+     "ln -sf /opt/mpi/mpich/bin/mpi-selftest /usr/local/bin/", \
+     "cd \"$(dirname /usr/lib/*/libmpich.so.12)\"", \
+     "for part in '' fort cxx; do ln -sf \"libmpich$part.so.12\" \"libmpi$part.so.12\"; done"]
+COPY --chmod=644 files/mpich-opt-mpi-modulefiles-mpi-mpich/modulefile /opt/mpi/modulefiles/mpi/mpich
+ENV HYDRA_LAUNCHER="fork"
+LABEL imgbuild.srun-mpi="pmi2"
 
 # the same environment on every way into the container
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN ["/bin/sh", "/.imgbuild/bake.sh", "--declared", \
-     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM UCX_POSIX_USE_PROC_LINK HYDRA_LAUNCHER"]
+     "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec HYDRA_LAUNCHER"]
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

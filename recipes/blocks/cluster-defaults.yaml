@@ -1,4 +1,5 @@
 description: Per-user CUDA and shader caches off the home folder, a HOME and TERM, and mount points
+once: true
 
 params:
   mount_points:

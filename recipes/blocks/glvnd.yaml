@@ -13,10 +13,7 @@ steps:
       path: /usr/share/glvnd/egl_vendor.d/10_nvidia.json
       content: |
         {"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}
-  # NVIDIA's hook reads these before any shell runs.
-  - env:
-      NVIDIA_VISIBLE_DEVICES: all
-      NVIDIA_DRIVER_CAPABILITIES: compute,graphics,utility
+  - use: nvidia
 
 checks:
-  - {run: gl-selftest, expect: "renderer: "}
+  - {run: gl-selftest --any, expect: "renderer: "}

@@ -1,7 +1,8 @@
 /* Draws a triangle with no display, reads pixels back, and prints the renderer.
  * It uses EGL, or OSMesa when compiled with -DOSMESA.
  *
- * Without a driver, EGL falls back to software in silence. With --gpu that is a failure.
+ * Without a driver, EGL falls back to software in silence. That is a failure if this process may use a GPU.
+ * With --gpu it is always one, and with --any never.
  */
 #ifdef OSMESA
 #include <GL/osmesa.h>
@@ -10,8 +11,11 @@
 #include <EGL/eglext.h>
 #include <GL/gl.h>
 #endif
+#include <fcntl.h>
+#include <glob.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { SIDE = 64, MAX_DEVICES = 32 };
 
@@ -29,7 +33,27 @@ static int open_context(void)
 
     return context && OSMesaMakeCurrent(context, picture, GL_UNSIGNED_BYTE, SIDE, SIDE);
 }
+
+/* OSMesa is software by design. */
+static int could_use_gpu(void)
+{
+    return 0;
+}
 #else
+/* A job sees the devices of other jobs too, but cannot open them. */
+static int could_use_gpu(void)
+{
+    glob_t devices = {0};
+    int descriptor = -1;
+
+    glob("/dev/nvidia[0-9]*", 0, NULL, &devices);
+    glob("/dev/dri/renderD*", GLOB_APPEND, NULL, &devices);
+    for (size_t i = 0; i < devices.gl_pathc && descriptor < 0; i++)
+        descriptor = open(devices.gl_pathv[i], O_RDWR);
+    globfree(&devices);
+    return descriptor >= 0 && close(descriptor) == 0;
+}
+
 static int make_current(EGLDisplay display)
 {
     static const EGLint wanted[] = {
@@ -77,8 +101,10 @@ int main(int argc, char **argv)
 {
     int need_gpu = argc == 2 && !strcmp(argv[1], "--gpu");
 
-    if (argc > 1 && !need_gpu) {
-        fputs("usage: gl-selftest [--gpu]\n", stderr);
+    if (argc == 1) {
+        need_gpu = could_use_gpu();
+    } else if (!need_gpu && (argc > 2 || strcmp(argv[1], "--any"))) {
+        fputs("usage: gl-selftest [--gpu|--any]\n", stderr);
         return 2;
     }
     if (!open_context())

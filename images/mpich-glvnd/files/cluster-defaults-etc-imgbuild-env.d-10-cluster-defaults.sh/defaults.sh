@@ -2,7 +2,11 @@
 # Moves each folder that IMGBUILD_PER_USER names to a place on this node that is the user's alone,
 # unless the user has chosen another. Gives a HOME and a TERM where the runtime gave none.
 
-for imgbuild_name in ${IMGBUILD_PER_USER-} HOME; do
+imgbuild_names=${IMGBUILD_PER_USER-}
+while [ "${imgbuild_names#*:}" != "$imgbuild_names" ]; do
+    imgbuild_names="${imgbuild_names%%:*} ${imgbuild_names#*:}"
+done
+for imgbuild_name in $imgbuild_names HOME; do
     eval "imgbuild_folder=\${$imgbuild_name-}"
     case $imgbuild_name=$imgbuild_folder in
         HOME= | HOME=/ | HOME=/nonexistent) imgbuild_folder=home ;;
@@ -13,6 +17,6 @@ for imgbuild_name in ${IMGBUILD_PER_USER-} HOME; do
         export "$imgbuild_name=$imgbuild_folder"
     fi
 done
-unset imgbuild_name imgbuild_folder
+unset imgbuild_names imgbuild_name imgbuild_folder
 
 [ -n "${TERM-}" ] || export TERM=xterm

@@ -1,0 +1,18 @@
+description: What every MPI needs around it. The launchers, modules and InfiniBand's libraries; MPI blocks use it
+once: true
+
+steps:
+  - packages: {apt: [environment-modules, ibverbs-providers, ibverbs-utils, librdmacm1]}
+  - copy: {from: mpi/launchers/, to: /opt/launchers/}
+  - copy: {from: mpi/module.sh, to: /opt/mpi/}
+  - env:
+      BASH_ENV: /opt/mpi/module.sh
+      MODULEPATH: {prepend: /opt/mpi/modulefiles}
+      # In user namespaces, as under Apptainer, a rank may not open its sibling's /proc/PID/fd.
+      UCX_POSIX_USE_PROC_LINK: n
+      # The host's PMIx server keeps its shared memory and its munge socket where a container cannot see them.
+      PMIX_MCA_gds: hash
+      PMIX_MCA_psec: native
+
+checks:
+  - command -v ibv_devinfo

@@ -1,0 +1,8 @@
+description: Asks the runtime for NVIDIA's driver, with CUDA, graphics and nvidia-smi; GPU blocks use it
+once: true
+
+steps:
+  # NVIDIA's hook reads these before any shell runs.
+  - env:
+      NVIDIA_VISIBLE_DEVICES: all
+      NVIDIA_DRIVER_CAPABILITIES: compute,graphics,utility

@@ -1,0 +1,19 @@
+# --set BLOCK.PARAMETER=VALUE changes any version or checksum; `imgbuild list --blocks` has them all.
+name: isaaclab
+
+steps:
+  - use: cluster-defaults
+
+variants:
+  isaaclab:
+    vars:
+      isaacsim: 6.2.0   # the release that Isaac Lab's wheel asks for
+    base: nvcr.io/nvidia/isaac-sim:${{ vars.isaacsim }}
+    steps: [use: isaaclab]
+  isaaclab-slim:
+    vars:
+      cuda: false       # PyTorch for NVIDIA's GPUs, in place of the one for CPUs
+    base: debian:trixie-slim
+    steps: [{use: isaaclab-slim, with: {cuda: "${{ vars.cuda }}"}}]
+
+cmd: [bash]
