@@ -77,6 +77,10 @@ testbed() {
     need pgrep procps
     need openssl openssl
     need ip iproute2
+    need slurmd slurm-wlm
+    need munged munge
+    # Slurm's PMIx plugin loads the library by the name that only this package has.
+    need /usr/share/doc/libpmix-dev libpmix-dev
     need /usr/bin/time time
     need /usr/share/doc/busybox-static busybox-static
     install_missing
@@ -86,6 +90,10 @@ testbed() {
         as_root .venv/bin/python scripts/conda_install.py "$testbed" 'apptainer 1.4.*' docker-buildx 'python 3.12.*' pip
         as_root "$testbed/bin/python" -m pip install -qq --root-user-action ignore .
         as_root touch "$testbed/installed"
+    fi
+    if [[ ! -x $testbed/htcondor/bin/condor_submit ]]; then
+        echo "Installing HTCondor's client into $testbed/htcondor, as root"
+        as_root .venv/bin/python scripts/conda_install.py "$testbed/htcondor" htcondor-utils
     fi
     if [[ ! -x $testbed/bin/docker-registry ]]; then
         # Installing the package would start a registry that listens on every address.

@@ -1,6 +1,8 @@
 from hypothesis import settings
 
-pytest_plugins = ["testbed.machine", "testbed.services", "testbed.bases", "testbed.slurm", "testbed.traps"]
+pytest_plugins = [
+    f"testbed.{name}" for name in ("machine", "services", "bases", "slurm", "traps", "vendors", "catalog")
+]
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")

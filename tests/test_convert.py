@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from testbed.layouts import add_blob, add_image, blob_path, entry, layout, manifest_of, tar, write_index
-from testbed.machine import imgbuild, imgbuild_json, run, write
+from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
 from testbed.runtimes import apptainer, enroot_container, mounted, needs_enroot, parse_env
 from testbed.services import web_server
+from testbed.slurm import needs_pyxis
 
 BOTH = ("--sqsh", "a.sqsh", "--sif", "a.sif")
 AWKWARD = {
@@ -82,9 +83,8 @@ def test_enroot_runs_the_sqsh(runnable):
         assert parse_env(start(options=skip_entrypoint).stdout).items() >= AWKWARD.items()
 
 
+@needs_pyxis
 def test_pyxis_runs_the_sqsh(runnable, cluster, work):
-    if cluster is None:
-        pytest.skip("pyxis is not installed")
     imgbuild("convert", runnable, "--sqsh", "a.sqsh")
     srun = [*cluster(user=True), "srun", f"--container-image={work}/a.sqsh"]
     assert parse_env(run(*srun, "env", "-0").stdout).items() >= AWKWARD.items()
@@ -153,6 +153,9 @@ def test_files_are_written_again_only_if_something_changed():
     Path("a.sif").write_bytes(bytes(len(good)))
     assert imgbuild_json("convert", "image", *BOTH)["written"] and Path("a.sif").read_bytes() == good
     assert imgbuild_json("convert", "image", *BOTH, "--compression", "zstd")["written"]
+    restarted = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"']
+    again = [*imgbuild_command(), "convert", "image", *BOTH, "--compression", "zstd", "--json"]
+    assert json.loads(run(*restarted, write("boot", "another"), *again).stdout)["written"]
 
 
 def test_a_cache_entry_that_is_cut_short_is_made_again():

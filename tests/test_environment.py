@@ -16,6 +16,7 @@ from testbed.runtimes import (
     needs_enroot,
     parse_env,
 )
+from testbed.slurm import PLUGIN
 from testbed.traps import AWKWARD, RED_HAT, bake, trapped
 
 SYSTEM = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -62,7 +63,7 @@ def enter(cluster):
                 start = stack.enter_context(enroot_container(built["sqsh"], user))
                 return lambda *command: start(*command, options=given, env={"HOST_ONLY": "leak"})
             if route == "pyxis":
-                if cluster is None:
+                if PLUGIN is None:
                     pytest.skip("pyxis is not installed")
                 named = [f"--container-env={override.split('=')[0]}"] if override else []
                 srun = [*cluster(user), *given[1:], "srun", "-n1", f"--container-image={built['sqsh']}", *named]

@@ -1,10 +1,12 @@
 """The bundled mpich-glvnd, from its recipe to two MPI ranks and a rendered picture on every runtime."""
 
+import functools
 import json
 
 import pytest
 
 from testbed.bases import docker_build
+from testbed.catalog import leftovers
 from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_folder, run
 from testbed.runtimes import apptainer, docker_run, enroot_container, mounted, needs_enroot
 
@@ -50,11 +52,18 @@ def test_enroot_runs_the_sqsh(job):
         assert selftests_pass(start)
 
 
+def test_software_rendering_fails_the_selftest_where_a_gpu_is_present(job):
+    # Any device that opens stands in for the GPU.
+    start = functools.partial(
+        apptainer, "exec", job[1]["sif"], options=["--containall", "--bind=/dev/null:/dev/nvidia0"]
+    )
+    assert "software rendering" in start("gl-selftest", status=1).stderr and start("gl-selftest", "--any")
+
+
 def test_no_compiler_or_package_list_is_left(job):
     with mounted(job[1]["sqsh"]) as root:
         assert (root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json").is_file()
-        patterns = ("usr/bin/*gcc*", "usr/bin/cc", "var/lib/apt/lists/*", "var/cache/apt/archives/*.deb", "src")
-        assert [path for pattern in patterns for path in root.glob(pattern)] == []
+    assert leftovers(job[1]["sqsh"]) == []
 
 
 def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
@@ -81,5 +90,5 @@ def test_the_definition_file_builds_without_imgbuild(remote_debian, work):
 @pytest.mark.parametrize("variant", ["mpich-glvnd", "mpich-osmesa"])
 def test_a_bundled_variant_agrees_on_every_route(debian, cluster, variant, work):
     imgbuild("build", "--variant", variant, "--bootstrap", "--engine", "docker")
-    table = run(*(cluster() if cluster else []), *imgbuild_command(), "verify", "--variant", variant).stdout
+    table = run(*cluster(), *imgbuild_command(), "verify", "--variant", variant).stdout
     assert " 0 differ" in table

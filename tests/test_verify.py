@@ -11,6 +11,7 @@ import pytest
 from testbed.bases import derive, publish
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, spawn, write
 from testbed.runtimes import docker_container, enroot_container, holding, needs_enroot, parse_env
+from testbed.slurm import PLUGIN
 from testbed.traps import trapped
 
 pytestmark = pytest.mark.usefixtures("work")
@@ -25,7 +26,7 @@ def names(route, kind):
 
 
 def verify(cluster, *argv, **options):
-    done = run(*(cluster() if cluster else []), *imgbuild_command(), "verify", *argv, "--json", **options)
+    done = run(*cluster(), *imgbuild_command(), "verify", *argv, "--json", **options)
     return json.loads(done.stdout)[0]
 
 
@@ -35,7 +36,7 @@ def test_a_baked_image_agrees_on_every_route_of_this_machine(baked_debian, clust
     assert [
         name
         for name in absent
-        if not ("pyxis" in name and not cluster) and not ("enroot" in name and not shutil.which("enroot"))
+        if not ("pyxis" in name and not PLUGIN) and not ("enroot" in name and not shutil.which("enroot"))
     ] == []
     assert verdict["ok"] and (verdict["compared"]["commands"], verdict["compared"]["checks"]) == (4, 1)
 

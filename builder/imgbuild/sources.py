@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.image import Image
 from imgbuild.oci.platform import Platform, parse_platform
-from imgbuild.oci.reference import parse_reference
+from imgbuild.oci.reference import parse_reference, standard_name
 from imgbuild.progress import SILENT, Progress
 
 ENGINE_PREFIXES = {
@@ -35,7 +34,7 @@ def _open(source: str, platform: Platform, progress: Progress) -> contextlib.Abs
     if source.startswith("docker://"):
         from imgbuild.oci.registry import Repository
 
-        reference = parse_reference(_standard_name(source.removeprefix("docker://")))
+        reference = parse_reference(standard_name(source.removeprefix("docker://")))
         return contextlib.nullcontext(Repository(reference).image(platform))
     for prefix, engines in ENGINE_PREFIXES.items():
         if source.startswith(prefix):
@@ -54,12 +53,6 @@ def _open(source: str, platform: Platform, progress: Progress) -> contextlib.Abs
             advice = f"A source starts with one of: {' '.join(['docker://', *ENGINE_PREFIXES, *FILE_PREFIXES])}"
         raise bad_input(f'there is no file or folder "{source}"', advice=advice)
     return open_archive(Path(source), "", platform)
-
-
-def _standard_name(name: str) -> str:
-    """enroot writes `[USER@]HOST#PATH:TAG`, and `:sha256:...` to pin."""
-    name = re.sub(r"^(?:[^/#]*@)?([^/#@]+)#", r"\1/", name)
-    return re.sub(r":(sha256:[0-9a-f]{64})$", r"@\1", name)
 
 
 def _stored(name: str, engines: Sequence[str], progress: Progress) -> contextlib.AbstractContextManager[Image]:

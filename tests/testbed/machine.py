@@ -46,7 +46,7 @@ def spawn(*argv, user=False, env=None, **options):
 def run(*argv, user=False, env=None, status=0, cwd=None, timeout=600, text=True, typed=""):
     """Run a program, as root or as the ordinary user, and check its exit status unless that is None."""
     argv = [str(word) for word in argv]
-    options = {"cwd": cwd, "input": typed.encode(), "timeout": timeout, **_identity(user, env)}
+    options = {"cwd": cwd, "input": os.fsencode(typed), "timeout": timeout, **_identity(user, env)}
     done = subprocess.run(argv, capture_output=True, **options)
     if text:
         done.stdout, done.stderr = os.fsdecode(done.stdout), os.fsdecode(done.stderr)

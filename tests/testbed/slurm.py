@@ -1,7 +1,9 @@
-"""A real one-node Slurm with pyxis, in a network namespace of its own."""
+"""A real Slurm in a network namespace of its own, with two nodes on this machine, and pyxis if that is installed."""
 
+import collections
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import time
@@ -16,6 +18,9 @@ PLUGINS = [
     Path(folder, "slurm/spank_pyxis.so") for folder in ("/usr/local/lib", "/usr/lib64", "/usr/lib/x86_64-linux-gnu")
 ]
 PLUGIN = next((path for path in PLUGINS if path.exists()), None)
+needs_pyxis = pytest.mark.skipif(PLUGIN is None, reason="pyxis is not installed")
+Job = collections.namedtuple("Job", "number state status output")
+NODES = ("one", "two")
 CONFIG = """
 ClusterName=test
 FirstJobId={first_job}
@@ -23,22 +28,49 @@ SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthInfo=socket={folder}/munge/socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/node.pid
+SlurmdPidFile={folder}/%n.pid
+TmpFS={folder}/tmp-%n
+SchedulerParameters=batch_sched_delay=0
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName=one NodeAddr=127.0.0.1 Port=7001 CPUs=2
+NodeName=two NodeAddr=127.0.0.1 Port=7002 CPUs=2
 PartitionName=p Nodes=ALL Default=YES
 """
 
 
 @pytest.fixture(scope="session")
 def cluster(machine):
-    """Gives `cluster(user)`: the words that run a command on the cluster's login node. None without pyxis."""
-    if PLUGIN is None:
-        yield None
-        return
+    """Gives `cluster(user)`: the words that run a command on the cluster's login node."""
+    with slurm() as inside:
+        yield inside
+
+
+def srun(cluster, sif, *command, mpi="pmix", options=("--ntasks=2",), **more):
+    words = ["srun", f"--mpi={mpi}", *options, "apptainer", "--silent", "exec", "--userns", sif, *command]
+    return run(*cluster(), *words, **{"timeout": 120, **more})
+
+
+def submit(cluster, script, *options, user=False, env=(), wait=True):
+    """Submit a job script from the current folder. Without `wait`, gives its number and a test for its end."""
+    # /dev/fuse may be root's alone.
+    words = [*cluster(user), "APPTAINER_UNSQUASH=1" if user else "APPTAINER_USERNS=1", "APPTAINER_SILENT=1", *env]
+    output = new_folder("job") / "output"
+    job = run(*words, "sbatch", "--parsable", f"--output={output}", *options, typed=script).stdout.strip()
+
+    def ended():
+        # sbatch --wait would look only now and then.
+        facts = dict(re.findall(r"(\w+)=(\S*)", run(*cluster(), "scontrol", "show", "job", job).stdout))
+        over = facts["JobState"] not in ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
+        return over and Job(job, facts["JobState"], int(facts["ExitCode"].split(":")[0]), output.read_text())
+
+    return wait_until(ended, "the job", 200) if wait else (job, ended)
+
+
+@contextlib.contextmanager
+def slurm():
     folder = new_folder("slurm")
     folder.chmod(0o755)
     # A killed job leaves a container behind, which would fail a later cluster's job of the same number.
@@ -47,7 +79,7 @@ def cluster(machine):
         folder / "slurm.conf",
         CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder, first_job=first_job),
     )
-    write(folder / "plugstack.conf", f"required {PLUGIN} runtime_path={folder}/pyxis\n")
+    write(folder / "plugstack.conf", f"required {PLUGIN} runtime_path={folder}/pyxis\n" if PLUGIN else "")
     key = write(folder / "munge/key", os.urandom(128), 0o600)
     munged = [f"--{name}={folder}/munge/{name}" for name in ("socket", "pid-file", "seed-file", "log-file")]
     with contextlib.ExitStack() as stack:
@@ -65,11 +97,19 @@ def cluster(machine):
 
         ready = (folder / "munge/socket").exists
         stack.enter_context(daemon("munged", "--foreground", "--force", f"--key-file={key}", *munged, ready=ready))
-        for program in ("slurmctld", "slurmd"):
+        # Each node has a host name, by which PMIx tells them apart, and a /tmp of its own.
+        hosts = write(folder / "hosts", f"127.0.0.1 localhost {' '.join(NODES)} {socket.gethostname()}\n")
+        start = 'mount --bind "$0" /etc/hosts && mount -t tmpfs tmpfs /tmp && hostname "$1" && exec slurmd -N "$@"'
+        node = ["unshare", "--uts", "--mount", "sh", "-c", start, hosts]
+        for name in NODES:
+            # As on many clusters, TmpFS is a folder that containers do not have.
+            (folder / f"tmp-{name}").mkdir()
+            (folder / f"tmp-{name}").chmod(0o1777)
+        for program in (["slurmctld"], *([*node, name] for name in NODES)):
             # Like a service, with none of the tests' own variables.
             bare = {"PATH": user_variables()["PATH"]}
             stack.enter_context(
-                daemon(*inside(), program, "-D", ready=lambda: True, env=bare, stdin=subprocess.DEVNULL)
+                daemon(*inside(), *program, "-D", ready=lambda: True, env=bare, stdin=subprocess.DEVNULL)
             )
-        wait_until(lambda: "idle" in run(*inside(), "sinfo", status=None).stdout, "the node")
+        wait_until(lambda: "2 idle\n" in run(*inside(), "sinfo", "--format=%D %t", status=None).stdout, "the nodes")
         yield inside

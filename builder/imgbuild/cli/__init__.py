@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from imgbuild.cli import attach, build, cache, convert, generate, init, push, show, variants, verify
+from imgbuild.cli import attach, build, cache, convert, generate, init, job, push, show, variants, verify
 from imgbuild.errors import FAILED, Error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -21,6 +21,7 @@ app.command("build")(build.build)
 app.command("push")(push.push)
 app.command("convert")(convert.convert)
 app.command("verify")(verify.verify)
+app.command("job", cls=job.JobCommand)(job.job)
 app.command("attach")(attach.attach)
 app.command("cache")(cache.cache)
 

@@ -51,6 +51,12 @@ def is_loopback(host: str) -> bool:
         return name == "localhost"
 
 
+def standard_name(name: str) -> str:
+    """enroot writes `[USER@]HOST#PATH:TAG`, and `:sha256:...` to pin."""
+    name = re.sub(r"^(?:[^/#]*@)?([^/#@]+)#", r"\1/", name)
+    return re.sub(r":(sha256:[0-9a-f]{64})$", r"@\1", name)
+
+
 def parse_reference(text: str, at: Place | None = None) -> Reference:
     def refuse(reason: str, advice: str = "") -> Exception:
         return bad_input(f'"{text}" is not an image name: {reason}', at, advice)

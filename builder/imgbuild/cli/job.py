@@ -1,0 +1,82 @@
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from imgbuild.cli import options
+from imgbuild.cli.options import option
+from imgbuild.errors import bad_input
+
+
+class JobCommand(TyperCommand):
+    """Sets aside what follows `--`, which the parser would mix with the scheduler's options."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"], ctx.ignore_unknown_options = args[end + 1 :], True
+        return super().parse_args(ctx, args[:end])
+
+
+def job(
+    context: typer.Context,
+    words: Annotated[
+        list[str],
+        typer.Argument(help="A .sqsh, a SIF or a registry's image.", metavar="IMAGE -- COMMAND...", show_default=False),
+    ],
+    scheduler: Annotated[str, option("scheduler", "Which scheduler.", "slurm|htcondor")] = "slurm",
+    runtime: Annotated[str | None, option("runtime", "Else the one that fits the image.", "pyxis|apptainer")] = None,
+    nodes: Annotated[str | None, option("nodes", "How many nodes.", "N")] = None,
+    ntasks: Annotated[str | None, option("ntasks", "How many tasks, or MPI ranks.", "N")] = None,
+    cpus_per_task: Annotated[str | None, option("cpus-per-task", "Cores for each task.", "N")] = None,
+    mem: Annotated[str | None, option("mem", "Memory for each node, such as 16G.", "SIZE")] = None,
+    gpus: Annotated[str | None, option("gpus", "GPUs for the whole job.", "[TYPE:]N")] = None,
+    time: Annotated[str | None, option("time", "The time limit: minutes, H:MM:SS or DAYS-H.", "TIME")] = None,
+    partition: Annotated[str | None, option("partition", "Slurm's partition.", "NAME")] = None,
+    mpi: Annotated[str | None, option("mpi", "For srun; else what the image needs.", "pmix|pmi2|none")] = None,
+    home: Annotated[Path | None, option("home", "The job's HOME; else an empty one on the node.", "DIR")] = None,
+    stage: Annotated[Path | None, option("stage", "Copied to every node, as /dataset.", "DIR")] = None,
+    results: Annotated[Path | None, option("results", "Is /final_log, and gets /tmp_log.", "DIR")] = None,
+    # IMGBUILD_ENV is the marker inside every image, so these two are not read from the environment.
+    bind: Annotated[list[str] | None, typer.Option(help="Mount this too.", metavar="SOURCE[:TARGET][:ro]")] = None,
+    env: Annotated[list[str] | None, typer.Option(help="Set a variable, or pass it on.", metavar="NAME[=TEXT]")] = None,
+    interactive: Annotated[bool, option("interactive", "Print one line that gives a terminal.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Print a job script for an image. Options that are not listed here go to the scheduler.
+
+    Example: imgbuild job out/hpc-mpich.sqsh --ntasks 2 --time 10 -- mpi-selftest | sbatch
+    """
+    from imgbuild.cli.display import Lines
+    from imgbuild.cluster import job, needs
+    from imgbuild.cluster.request import Request, Resources, absolute, parse_bind, parse_options, parse_variable
+
+    name, others = (words[-1], words[:-1]) if words[0].startswith(("-", "+")) else (words[0], words[1:])
+    if name.startswith(("-", "+")):
+        raise bad_input("name the image first, before any option for the scheduler")
+    passed_on = parse_options(others)
+    if not (command := context.meta["command"] or ["bash"] * interactive):
+        raise bad_input("say what to run, after --", advice=f"For example: imgbuild job {name} -- mpi-selftest")
+    image = needs.locate(name)
+    request = Request(
+        image,
+        job.runtime_for(image, scheduler, runtime),
+        tuple(command),
+        Resources(nodes, ntasks, cpus_per_task, mem, gpus, time, partition),
+        passed_on,
+        home and absolute(home),
+        stage and absolute(stage),
+        results and absolute(results),
+        tuple(map(parse_bind, bind or ())),
+        tuple(map(parse_variable, env or ())),
+    )
+    request = job.completed(request, scheduler, mpi, Lines())
+    text = job.script(request, scheduler, interactive)
+    if as_json:
+        options.print_json(
+            {"scheduler": scheduler, "runtime": request.runtime, "mpi": request.image.mpi, "script": text}
+        )
+    else:
+        sys.stdout.buffer.write(os.fsencode(f"{text}\n"))

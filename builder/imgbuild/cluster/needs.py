@@ -1,0 +1,94 @@
+"""What a job must know about its image, read from the image itself."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from imgbuild.convert.readback import Squashfs, Unreadable, open_converted
+from imgbuild.errors import Error, bad_input
+from imgbuild.oci.archive import converted_kind
+from imgbuild.oci.platform import native
+from imgbuild.oci.reference import Reference, parse_reference, standard_name
+from imgbuild.progress import Progress
+
+MPI_LABEL = "imgbuild.srun-mpi"
+WRITABLE_LABEL = "imgbuild.writable"
+LIBRARY_FOLDERS = (
+    *("opt/hpcx/ompi/lib", "opt/mpi/mpich/lib", "usr/local/lib", "opt/conda/lib"),
+    *("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64/openmpi/lib", "usr/lib64/mpich/lib"),
+)
+
+
+@dataclass(frozen=True)
+class JobImage:
+    kind: str
+    """One of sqsh, sif and reference."""
+    place: Path | Reference
+    mpi: str | None = None
+    """The value for srun's --mpi."""
+    gpu: bool = False
+    """It says which parts of NVIDIA's driver it wants."""
+    writable: tuple[str, ...] = ()
+    """Folders inside it that its programs write to."""
+
+
+def locate(text: str) -> JobImage:
+    path = Path(text).absolute()
+    if text and path.is_file() and (kind := converted_kind(path)):
+        return JobImage(kind, path)
+    if text and path.exists():
+        raise bad_input(f"{text} is neither a .sqsh nor a SIF", advice="`imgbuild convert` makes one.")
+    if re.search(r"^[./~]|\.(sqsh|sif|squashfs)$", text):
+        raise bad_input(f'there is no file "{text}"')
+    unreachable = "Compute nodes cannot reach an engine's own images. Push it, or write a file with `imgbuild convert`."
+    if re.match(r"docker-daemon:|dockerd:|containers-storage:|podman:|localhost/", text):
+        raise bad_input(f"{text} is in no registry", advice=unreachable)
+    return JobImage("reference", parse_reference(standard_name(text.removeprefix("docker://"))))
+
+
+def inspect(image: JobImage, must: bool, progress: Progress) -> JobImage:
+    """With `must`, an image that cannot be read is an error, since a wrong --mpi would fail in silence."""
+    try:
+        if isinstance(image.place, Path):
+            with open_converted(image.place) as files:
+                return _from_files(image, files)
+        from imgbuild.oci.registry import Repository
+
+        runtime = Repository(image.place).image(native()).config.runtime
+        return _from_labels(replace(image, gpu="NVIDIA_DRIVER_CAPABILITIES" in runtime.env), runtime.labels)
+    except Error as error:
+        if isinstance(image.place, Path) and not isinstance(error, Unreadable):
+            raise
+        if must:
+            advice = "Say which MPI it has, with --mpi pmix, pmi2 or none."
+            raise Error(f"cannot read {image.place}: {error.summary}", advice=advice) from error
+        progress.warn(f"cannot read {image.place}: {error.summary}")
+        return image
+
+
+def _from_files(image: JobImage, files: Squashfs) -> JobImage:
+    settings = (files.read(path) or b"" for path in ("etc/environment", ".singularity.d/env/10-docker2singularity.sh"))
+    image = replace(image, gpu=any(b"NVIDIA_DRIVER_CAPABILITIES=" in text for text in settings), mpi=_guess_mpi(files))
+    labels = json.loads(files.read(".singularity.d/labels.json") or "{}")
+    return _from_labels(image, labels if isinstance(labels, dict) else {})
+
+
+def _from_labels(image: JobImage, labels: Mapping[str, object]) -> JobImage:
+    mpi = str(labels.get(MPI_LABEL, ""))
+    folders = tuple(word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word))
+    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=folders)
+
+
+def _guess_mpi(files: Squashfs) -> str | None:
+    for folder in LIBRARY_FOLDERS:
+        names = files.names(folder)
+        if "libmpi.so.40" in names:
+            return "pmix"
+        if "libmpi.so.12" in names or "libmpich.so.12" in names:
+            # No packaged MPICH has PMIx; the one that the block mpich-pmix builds does.
+            return "pmix" if folder.startswith("opt/mpi/") else "pmi2"
+    return None

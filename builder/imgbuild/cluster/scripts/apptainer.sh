@@ -1,0 +1,26 @@
+# shellcheck shell=bash disable=SC2154,SC2034
+# The runtime: Apptainer.
+
+find_apptainer() { apptainer=$(command -v apptainer || command -v singularity); }
+find_apptainer || { module load apptainer || module load singularity; } 2>/dev/null
+find_apptainer || { echo "job: neither apptainer nor singularity is on PATH" >&2 && exit 127; }
+
+export apptainer
+
+# Runs on every node.
+fetch_image() {
+    local options=()
+    case $image in docker://127.* | docker://localhost:*) options=(--no-https) ;; esac
+    APPTAINER_CACHEDIR=$work/cache "$apptainer" --quiet pull "${options[@]}" "$work/image" "$image"
+}
+
+# Sets `launch`, the words between srun and the command.
+prepare_launch() {
+    local name mount
+    launch=("$apptainer" exec ${gpu:+--nv} --home "$work/links/home:$home_inside" --pwd "$folder_inside")
+    for mount in "${mounts[@]}"; do launch+=(--bind "$mount"); done
+    launch+=("$work/image")
+    for name in "${inherited[@]}"; do
+        [[ -z ${!name+set} ]] || command=(env "$name=${!name}" "${command[@]}")
+    done
+}

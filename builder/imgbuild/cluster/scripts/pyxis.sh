@@ -1,0 +1,19 @@
+# shellcheck shell=bash disable=SC2154,SC2034
+# The runtime: enroot, through pyxis.
+
+# Runs on every node. pyxis itself imports a reference.
+fetch_image() { :; }
+
+# Sets `launch`, the words between srun and the command.
+prepare_launch() {
+    local IFS=,
+    mounts+=("$work/links/home:$home_inside")
+    # The real home's .profile would run in the container, and PMIx refuses a user who is remapped to root.
+    launch=(--no-container-mount-home --no-container-remap-root)
+    launch+=("--container-mounts=${mounts[*]}" "--container-workdir=$folder_inside")
+    [[ $kind == reference ]] || image=$work/image
+    launch+=("--container-image=$image")
+    ((${#inherited[@]} == 0)) || launch+=("--container-env=${inherited[*]}")
+    [[ ,${inherited[*]}, == *,LD_LIBRARY_PATH,* ]] || host_only+=(LD_LIBRARY_PATH)
+    command=(env "HOME=$home_inside" "${command[@]}")
+}

@@ -1,0 +1,39 @@
+"""The bundled variants, each built once, with stand-ins for what only a vendor's site has."""
+
+import functools
+
+import pytest
+
+from testbed.machine import imgbuild_json, new_folder
+from testbed.runtimes import mounted
+
+COMPILERS = ("usr/bin/*gcc*", "usr/bin/cc", "usr/bin/*g++*", "usr/bin/gfortran*", "usr/bin/clang*", "opt/*/bin/*-gcc")
+LEFTOVERS = ("var/lib/apt/lists/*", "var/cache/apt/archives/*.deb", "src")
+TWO_RANKS = ["rank 0 of 2", "rank 1 of 2"]
+
+
+def ranks(output):
+    return sorted(line for line in output.splitlines() if line.startswith("rank "))
+
+
+def leftovers(sqsh):
+    with mounted(sqsh) as root:
+        return [str(path.relative_to(root)) for pattern in COMPILERS + LEFTOVERS for path in root.glob(pattern)]
+
+
+@pytest.fixture(scope="session")
+def bundled(debian, stand_ins):
+    """Gives `bundled(variant, option...)`: what `build --json` says of it."""
+
+    @functools.cache
+    def build(variant, *options):
+        from_source = "mpich-pmix" in variant or "mpich-hpcx" in variant or variant in ("pv-egl", "pv-osmesa")
+        blocks = ["mpich-pmix", "osu", "imb"] if from_source else ["osu"] * ("--set=osu=true" in options)
+        blocks += ["paraview"] * (variant in ("pv-egl", "pv-osmesa")) + ["hpcx"] * ("hpcx" in variant)
+        words = ["--variant", variant, "--base", debian, "--engine", "docker", *stand_ins(*blocks), *options]
+        words += ["--set=hpcx.accept_licence=true"] * ("hpcx" in variant)
+        folder = new_folder("variant")
+        [built] = imgbuild_json("build", *words, "--format", "sqsh,sif", "--output", folder, timeout=3600)
+        return built
+
+    return build

@@ -1,0 +1,3 @@
+# Stands in for the makefile of the Intel MPI Benchmarks.
+IMB-MPI1: benchmark.c
+	$(CC) -o $@ $<

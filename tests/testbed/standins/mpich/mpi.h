@@ -1,0 +1,8 @@
+/* Stands in for MPICH: the few calls that mpi-selftest makes, on the real PMIx. */
+enum { MPI_COMM_WORLD, MPI_INT, MPI_SUM };
+int MPI_Init(int *argc, char ***argv);
+int MPI_Comm_rank(int world, int *rank);
+int MPI_Comm_size(int world, int *size);
+int MPI_Allreduce(const int *own, int *sum, int count, int type, int operation, int world);
+int MPI_Abort(int world, int status);
+int MPI_Finalize(void);
