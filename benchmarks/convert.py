@@ -20,7 +20,7 @@ RECIPE = Path(__file__).resolve().with_name("images.yaml")
 IMAGES = ("science", "small-files")
 ZSTD = "-comp zstd -Xcompression-level 3"
 PATIENCE = 3600
-READS = 11
+READS = 7
 REBUILDS = 3
 
 

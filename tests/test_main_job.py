@@ -16,7 +16,7 @@ def selftests_pass(start):
     return start("gl-selftest").stdout.startswith("renderer: ")
 
 
-@pytest.fixture(scope="module", params=["docker", "buildah"])
+@pytest.fixture(scope="module", params=["docker", pytest.param("buildah", marks=pytest.mark.heavy)])
 def job(request, debian, registry):
     folder = new_folder("main")
     command = [
@@ -54,9 +54,9 @@ def test_enroot_runs_the_sqsh(job):
 
 def test_software_rendering_fails_the_selftest_where_a_gpu_is_present(job):
     # Any device that opens stands in for the GPU.
-    start = functools.partial(
-        apptainer, "exec", job[1]["sif"], options=["--containall", "--bind=/dev/null:/dev/nvidia0"]
-    )
+    image = f"{job[1]['image']}@{job[1]['digest']}"
+    run("docker", "pull", image)
+    start = functools.partial(docker_run, image, options=["--device=/dev/null:/dev/nvidia0"])
     assert "software rendering" in start("gl-selftest", status=1).stderr and start("gl-selftest", "--any")
 
 

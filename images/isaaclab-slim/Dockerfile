@@ -61,7 +61,8 @@ RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "run", \
      "pip install --no-cache-dir --no-deps /opt/wheels/isaaclab-*.whl", \
      "python /src/requirements.py >/src/requirements.txt", \
-     "pip install --no-cache-dir --requirement /src/requirements.txt 'hydra-core>=1.3'", \
+     "pip list --format=freeze | sed -n '/^torch/p' >/src/constraints.txt", \
+     "pip install --no-cache-dir -r /src/requirements.txt -c /src/constraints.txt 'hydra-core>=1.3'", \
      "rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a"]
 
 FROM base AS image

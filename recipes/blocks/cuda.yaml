@@ -1,7 +1,7 @@
 description: CUDA's runtime libraries from conda-forge, and the GPU architectures that later builds compile for
 
 params:
-  version: {default: "13.0", description: The cluster's driver must run this release}
+  version: {default: "13.1", description: The cluster's driver must run this release}
   packages:
     type: list
     default: [cuda-cudart, cuda-nvrtc, libcublas]
@@ -29,6 +29,11 @@ steps:
       CUDA_HOME: /usr/local/cuda
       CUDAARCHS: ${{ params.architectures | join(";") | replace(".", "") }}
       TORCH_CUDA_ARCH_LIST: ${{ params.architectures }}
+  # Called through a link, nvcc does not find its headers.
+  - run: |
+      rm -f /usr/local/cuda/bin/nvcc
+      printf '#!/bin/sh\nexec /opt/cuda/bin/nvcc "$@"\n' | install -D /dev/stdin /usr/local/cuda/bin/nvcc
+    when: '"cuda-nvcc" in params.packages'
   - env: {PATH: {append: /opt/cuda/bin}}
     when: '"cuda-nvcc" in params.packages'
 

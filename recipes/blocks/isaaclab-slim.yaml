@@ -5,7 +5,10 @@ params:
   version: {default: 3.0.0}
   sha256: {default: 625f752c7dd912eb8efade85daeb7a8119d620266852380d17d8f9e701b80bca}
   python: {default: "3.12", description: The only one that this release takes}
-  cpu_torch: {type: list, default: [pytorch=2.10.*=cpu*, torchvision=0.25.*=cpu*], description: From conda-forge}
+  cpu_torch:
+    type: list
+    default: [pytorch=2.13.*=cpu_generic*, torchvision=0.28.*=cpu*]
+    description: From conda-forge, since the package index has PyTorch only with CUDA
   without: {type: list, default: [open3d], description: Requirements to leave out}
 
 build:
@@ -15,11 +18,12 @@ build:
     with: {packages: "${{ ['python=' ~ params.python, 'pip', 'packaging'] + ([] if params.cuda else params.cpu_torch) }}"}
   - copy: {from: isaaclab/requirements.py, to: /src/}
   - env: {LEFT_OUT: "${{ params.without + ([] if params.cuda else ['torch', 'torchvision']) }}"}
-  # With no lower bound, pip goes back to a hydra-core that is too old.
+  # The constraints keep pip from replacing that PyTorch. With no lower bound, it takes a hydra-core that is too old.
   - run: |
       pip install --no-cache-dir --no-deps /opt/wheels/isaaclab-*.whl
       python /src/requirements.py >/src/requirements.txt
-      pip install --no-cache-dir --requirement /src/requirements.txt 'hydra-core>=1.3'
+      pip list --format=freeze | sed -n '/^torch/p' >/src/constraints.txt
+      pip install --no-cache-dir -r /src/requirements.txt -c /src/constraints.txt 'hydra-core>=1.3'
       rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
 outputs: [/opt/conda]
 

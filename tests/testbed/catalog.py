@@ -1,10 +1,11 @@
 """The bundled variants, each built once, with stand-ins for what only a vendor's site has."""
 
 import functools
+from pathlib import Path
 
 import pytest
 
-from testbed.machine import imgbuild_json, new_folder
+from testbed.machine import imgbuild_json, new_folder, run
 from testbed.runtimes import mounted
 
 COMPILERS = ("usr/bin/*gcc*", "usr/bin/cc", "usr/bin/*g++*", "usr/bin/gfortran*", "usr/bin/clang*", "opt/*/bin/*-gcc")
@@ -34,6 +35,12 @@ def bundled(debian, stand_ins):
         words += ["--set=hpcx.accept_licence=true"] * ("hpcx" in variant)
         folder = new_folder("variant")
         [built] = imgbuild_json("build", *words, "--format", "sqsh,sif", "--output", folder, timeout=3600)
+        unpacked = int(run("docker", "image", "inspect", "--format={{.Size}}", built["image"]).stdout)
+        print(
+            variant,
+            *options,
+            f"is {unpacked / 1e6:.0f} MB, and {Path(built['sif']).stat().st_size / 1e6:.0f} MB as a SIF",
+        )
         return built
 
     return build

@@ -6,19 +6,18 @@ import os
 import sys
 from pathlib import Path
 
-from rattler import Channel, ChannelConfig, GenericVirtualPackage, PackageName, Version, VirtualPackage, install, solve
+from rattler import Channel, ChannelConfig, MatchSpec, VirtualPackage, VirtualPackageOverrides, install, solve
 
 
 async def main(wanted):
     alias = os.environ.get("CONDA_CHANNEL_ALIAS")
     config = ChannelConfig(alias.rstrip("/") + "/") if alias else ChannelConfig()
     # What counts is the cluster, not the driver and processor of the machine that builds.
-    detected = (package.into_generic() for package in VirtualPackage.detect())
-    machine = [package for package in detected if package.name.normalized not in ("__cuda", "__archspec")]
-    if wanted["cuda"]:
-        machine.append(GenericVirtualPackage(PackageName("__cuda"), Version(wanted["cuda"]), "0"))
+    os.environ["CONDA_OVERRIDE_CUDA"] = wanted["cuda"]
+    detected = VirtualPackage.detect(VirtualPackageOverrides.from_env())
+    machine = [package for package in detected if package.into_generic().name.normalized != "__archspec"]
     channels = [Channel(name, config) for name in wanted["channels"]]
-    records = await solve(channels, wanted["packages"], virtual_packages=machine)
+    records = await solve(channels, list(map(MatchSpec, wanted["packages"])), virtual_packages=machine)
     await install(records, target_prefix=wanted["prefix"], execute_link_scripts=True, show_progress=False)
 
 
