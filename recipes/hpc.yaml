@@ -46,4 +46,5 @@ variants:
     extends: openmpi
     steps: [use: paraview-xvfb]
 
+bake: {exclude: [module]}   # the block mpi gives that function to every bash
 cmd: [bash]

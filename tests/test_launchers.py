@@ -87,7 +87,8 @@ def test_the_adapter_passes_on_a_signal(cluster, mpich):
         assert job.wait(60) == 6
 
 
-def test_outside_slurm_a_benchmark_starts_its_own_ranks(mpich):
+def test_a_benchmark_that_is_started_once_starts_its_own_ranks(cluster, mpich):
+    assert "#processes = 2" in srun(cluster, mpich["sif"], *PINGPONG, options=["-n1", "-c2"]).stdout
     assert (
         "#processes = 2"
         in docker_run(mpich["image"], "/opt/launchers/imb.sh", "--mpich", "IMB-MPI1", *PINGPONG[2:]).stdout

@@ -215,3 +215,10 @@ def test_a_block_that_says_once_is_left_out_when_it_would_only_repeat():
         "1 ",
         "2 ",
     ]
+
+
+def test_a_block_of_ones_own_does_not_replace_the_parts_of_a_bundled_one():
+    write("blocks/mpi.yaml", "params: {word: {default: a}}\nsteps: [use: mpich, run: 'mine ${{ params.word }}']")
+    plan = load("params: {mpi: {word: b}}\nsteps: [use: mpi]").plan("latest")
+    assert scripts(plan)[-1] == "mine b"
+    assert "/opt/launchers" in [step.to for step in plan.steps if isinstance(step, p.Copy)]

@@ -83,8 +83,10 @@ COPY --from=build-mpich /opt/mpi/mpich /opt/mpi/mpich
 
 # block mpi
 COPY files/mpi-opt-launchers/ /opt/launchers/
-COPY --chmod=644 files/mpi-opt-mpi-module.sh/module.sh /opt/mpi/module.sh
-ENV BASH_ENV="/opt/mpi/module.sh" \
+COPY --chmod=644 files/mpi-etc-profile.d-modules.sh/module.sh /etc/profile.d/modules.sh
+RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
+    ["/.imgbuild/step", "run", "echo '. /etc/profile.d/modules.sh' >>/etc/bash.bashrc"]
+ENV BASH_ENV="/etc/profile.d/modules.sh" \
     MODULEPATH="/opt/mpi/modulefiles${MODULEPATH:+:$MODULEPATH}" \
     UCX_POSIX_USE_PROC_LINK="n" \
     PMIX_MCA_gds="hash" \
@@ -116,7 +118,7 @@ ENV NVIDIA_VISIBLE_DEVICES="all" \
 
 # the same environment on every way into the container
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
-RUN ["/bin/sh", "/.imgbuild/bake.sh", "--declared", \
+RUN ["/bin/sh", "/.imgbuild/bake.sh", "--exclude", "module", "--declared", \
      "CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec HYDRA_LAUNCHER NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"]
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE

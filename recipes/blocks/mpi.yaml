@@ -4,9 +4,10 @@ once: true
 steps:
   - packages: {apt: [environment-modules, ibverbs-providers, ibverbs-utils, librdmacm1]}
   - copy: {from: mpi/launchers/, to: /opt/launchers/}
-  - copy: {from: mpi/module.sh, to: /opt/mpi/}
+  - copy: {from: mpi/module.sh, to: /etc/profile.d/modules.sh}
+  - run: echo '. /etc/profile.d/modules.sh' >>/etc/bash.bashrc
   - env:
-      BASH_ENV: /opt/mpi/module.sh
+      BASH_ENV: /etc/profile.d/modules.sh
       MODULEPATH: {prepend: /opt/mpi/modulefiles}
       # In user namespaces, as under Apptainer, a rank may not open its sibling's /proc/PID/fd.
       UCX_POSIX_USE_PROC_LINK: n

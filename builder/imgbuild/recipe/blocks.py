@@ -28,7 +28,7 @@ def yaml_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in ("*.yaml", "*.yml") for path in folder.glob(pattern))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     name: str
     path: Path
@@ -41,22 +41,25 @@ class Blocks:
     def __init__(self, recipe_folder: Path) -> None:
         folders = (bundled_folder(), recipe_folder)
         self.paths = {path.stem: path for folder in folders for path in yaml_files(folder / "blocks")}
-        self._read: dict[str, Block] = {}
+        self._bundled = {path.stem: path for path in yaml_files(bundled_folder() / "blocks")}
+        self._read: dict[Path, Block] = {}
 
-    def get(self, name: str, at: Place | None = None) -> Block:
+    def get(self, name: str, at: Place | None = None, user: Block | None = None) -> Block:
+        """`user` is the block that asks. A bundled one gets bundled ones, whatever a recipe's own are called."""
         if name not in self.paths:
             raise bad_input(f'unknown block "{name}"', at, suggest(name, self.paths, "Blocks"))
         if not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
             raise bad_input(f'the block name "{name}" may only have letters, digits and "_.+-"', at)
-        if name not in self._read:
-            model = models.validate(models.Block, read_document(self.paths[name]))
+        path = self._bundled[name] if user and user.path == self._bundled.get(user.name) else self.paths[name]
+        if path not in self._read:
+            model = models.validate(models.Block, read_document(path))
             if bool(model.build) != bool(model.outputs):
                 raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
             if model.licence and ACCEPT_LICENCE not in model.params:
                 advice = f"Add `{ACCEPT_LICENCE}: {{type: bool, default: false}}` to its params."
                 raise bad_input("a block with a licence needs a parameter that accepts it", model.licence.at, advice)
-            self._read[name] = Block(name, self.paths[name], model)
-        return self._read[name]
+            self._read[path] = Block(name, path, model)
+        return self._read[path]
 
 
 def type_of(parameter: models.Parameter) -> str:

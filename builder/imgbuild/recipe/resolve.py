@@ -153,7 +153,7 @@ class _Stage:
     steps: list[plan.Step] = field(default_factory=list)
     checks: list[plan.Check] = field(default_factory=list)
     workdir: str = "/"
-    used: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    used: list[tuple[Block, dict[str, Any]]] = field(default_factory=list)
     """Blocks, with their parameters."""
 
 
@@ -174,7 +174,7 @@ class _Resolver:
         stage: _Stage,
         scope: Scope,
         folder: Folder,
-        trail: tuple[str, ...],
+        trail: tuple[Block, ...],
     ) -> None:
         for step in steps:
             self.count += 1
@@ -182,24 +182,24 @@ class _Resolver:
                 raise bad_input(f"this variant has more steps than the limit of {MAX_STEPS:,}", step.at)
             if not scope.holds(step.when):
                 continue
-            origin = plan.Origin(step.at, trail[-1] if trail else None)
+            origin = plan.Origin(step.at, trail[-1].name if trail else None)
             if step.use is not None:
-                block = self.blocks.get(scope.text(step.use), step.use.at)
-                if block.name in trail:
-                    circle = " -> ".join([*trail[trail.index(block.name) :], block.name])
+                block = self.blocks.get(scope.text(step.use), step.use.at, *trail[-1:])
+                if block in trail:
+                    circle = " -> ".join(other.name for other in (*trail[trail.index(block) :], block))
                     raise bad_input(f"blocks use each other in a circle: {circle}", step.use.at)
-                inside = bind(block, step, scope, self.settings[block.name])
-                self._use(block, stage, inside, folder, (*trail, block.name))
+                settings = self.settings[block.name] if block.path == self.blocks.paths[block.name] else {}
+                self._use(block, stage, bind(block, step, scope, settings), folder, (*trail, block))
             elif resolved := resolve_step(step, origin, scope, folder, stage.workdir):
                 stage.steps.append(resolved)
                 if isinstance(resolved, plan.Workdir):
                     stage.workdir = resolved.path
 
-    def _use(self, block: Block, stage: _Stage, scope: Scope, folder: Folder, trail: tuple[str, ...]) -> None:
+    def _use(self, block: Block, stage: _Stage, scope: Scope, folder: Folder, trail: tuple[Block, ...]) -> None:
         once, licence, params = block.model.once, block.model.licence, dict(scope.names["params"])
-        if once is not None and values.boolean(scope.text(once), once.at) and (block.name, params) in stage.used:
+        if once is not None and values.boolean(scope.text(once), once.at) and (block, params) in stage.used:
             return
-        stage.used.append((block.name, params))
+        stage.used.append((block, params))
         self.used.add(block.name)
         if licence is not None and not params[plan.ACCEPT_LICENCE]:
             terms = values.one_line(scope.text(licence).strip(), licence.at, "a licence")
@@ -216,7 +216,7 @@ class _Resolver:
         stage.checks += _checks(block.model.checks, scope, block.name)
 
     def _build(
-        self, block: Block, outputs: Text | Items, scope: Scope, folder: Folder, trail: tuple[str, ...]
+        self, block: Block, outputs: Text | Items, scope: Scope, folder: Folder, trail: tuple[Block, ...]
     ) -> plan.Outputs:
         stage = _Stage()
         self.add(block.model.build, stage, scope, folder, trail)

@@ -1,6 +1,7 @@
-# shellcheck shell=bash
-# Gives bash scripts `module`, which they get from no start-up file. It costs nothing until it is called.
+# shellcheck shell=sh
+# `module`, for scripts too. It sets itself up at its first call, so that until then every shell has one environment.
 module() {
     # shellcheck source=/dev/null
-    source /usr/share/modules/init/bash && module "$@"
+    if [ -n "${BASH_VERSION-}" ]; then . /usr/share/modules/init/bash; else . /usr/share/modules/init/sh; fi &&
+        module "$@"
 }

@@ -58,8 +58,9 @@ program() {
 
 # run_benchmark MPI PROGRAM ARGUMENT...
 run_benchmark() {
-    if (($(slurm_tasks) > 1)) || has_pmi || has_pmix; then start "$@"; fi
-    # Nothing has started any ranks, and a benchmark needs two.
+    local ranks=${PMI_SIZE:-${OMPI_COMM_WORLD_SIZE:-${SLURM_STEP_NUM_TASKS-}}}
+    if [[ $ranks != 1 ]] && { [[ -n $ranks ]] || has_pmi || has_pmix; }; then start "$@"; fi
+    # Nothing has started several ranks, and a benchmark needs two.
     load "$1"
     if [[ $1 != mpich ]]; then
         exec mpiexec --oversubscribe -n 2 "${@:2}"
