@@ -2,12 +2,15 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 
+from imgbuild.engines.host import host_settings
+from imgbuild.web import certificate_bundle
 from testbed.bases import docker_build
 from testbed.catalog import leftovers
-from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_folder, run
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_folder, run, write
 from testbed.runtimes import apptainer, docker_run, enroot_container, mounted, needs_enroot
 
 
@@ -73,8 +76,11 @@ def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
     assert "Up to date" in again.stderr and "Compressing" not in again.stderr and "Exporting" not in again.stderr
 
 
-def test_the_committed_dockerfile_builds_without_imgbuild(debian):
-    image = docker_build(CHECKOUT / "images/mpich-glvnd", "localhost/hpc:plain", "--build-arg", f"BASE={debian}")
+def test_the_committed_dockerfile_builds_without_imgbuild(debian, work):
+    # Behind a proxy, pip needs this machine's certificates.
+    secret = write(work / "host", host_settings().script().encode())
+    options = ["--build-arg", f"BASE={debian}", "--secret", f"id=imgbuild-host,src={secret}"]
+    image = docker_build(CHECKOUT / "images/mpich-glvnd", "localhost/hpc:plain", *options)
     assert selftests_pass(lambda *command: docker_run(image, *command))
 
 
@@ -82,7 +88,9 @@ def test_the_committed_dockerfile_builds_without_imgbuild(debian):
 def test_the_definition_file_builds_without_imgbuild(remote_debian, work):
     imgbuild("generate", "--variant", "mpich-glvnd", "--base", remote_debian)
     sif = work / "hpc.sif"
-    run("apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def", cwd="images/mpich-glvnd", user=True)
+    proxy = {"APPTAINERENV_PIP_CERT": shutil.copy(certificate_bundle(), work / "certificates.pem")}
+    words = ["apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def"]
+    run(*words, cwd="images/mpich-glvnd", user=True, env=proxy)
     assert selftests_pass(lambda *command: apptainer("exec", sif, *command))
 
 
