@@ -10,7 +10,7 @@ import pytest
 from imgbuild import open_source
 from imgbuild.oci.layer import diff_id_of
 from testbed.layouts import entry, layout
-from testbed.machine import imgbuild, imgbuild_command, run
+from testbed.machine import OWN_LOOPBACK, imgbuild, imgbuild_command, run
 
 LOWER = [[entry(f"lower{n}", random.Random(n).randbytes(8_000_000))] for n in range(2)]
 PREFIXES = {"docker": "docker-daemon:", "buildah": "containers-storage:", "podman": "podman://"}
@@ -62,8 +62,7 @@ def test_a_rebuild_converts_to_the_same_bytes_as_a_cold_run(dockerd, engine):
 def test_a_daemon_that_cannot_reach_our_loopback_saves_the_image(dockerd):
     imgbuild("convert", store("docker", "old", [["a=1"]]), "--sqsh", "a.sqsh")
     source, before = store("docker", "apart", [["a=1"], ["b=2"]]), names_in_docker()
-    apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    assert "docker save" in run(*apart, *imgbuild_command(), "convert", source, "--sqsh", "a.sqsh").stderr
+    assert "docker save" in run(*OWN_LOOPBACK, *imgbuild_command(), "convert", source, "--sqsh", "a.sqsh").stderr
     assert run("unsquashfs", "-cat", "a.sqsh", "b").stdout == "2" and names_in_docker() == before
 
 

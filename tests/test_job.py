@@ -10,7 +10,7 @@ import pytest
 
 from testbed.catalog import TWO_RANKS, ranks
 from testbed.layouts import entry, layout
-from testbed.machine import TOOLS, imgbuild, imgbuild_json, new_folder, run, write
+from testbed.machine import OWN_LOOPBACK, TOOLS, imgbuild, imgbuild_json, new_folder, run, write
 from testbed.services import wait_until
 from testbed.slurm import needs_pyxis, submit
 
@@ -222,9 +222,8 @@ def test_htcondor_gets_gpus_a_folder_under_scratch_and_an_interactive_line(small
 
 def condor_ad(text):
     """The job as condor_submit would queue it. It has no network here, and so looks for no pool."""
-    apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     words = [TOOLS / "htcondor/bin/condor_submit", "-dry-run", "ad", write("job.sub", text.encode())]
-    run(*apart, *words, env={"CONDOR_CONFIG": write("pool", "NETWORK_INTERFACE = 127.0.0.1").absolute()})
+    run(*OWN_LOOPBACK, *words, env={"CONDOR_CONFIG": write("pool", "NETWORK_INTERFACE = 127.0.0.1").absolute()})
     pairs = re.findall(r'(?m)^(\w+) ?= ?(".*"|\d+)$', Path("ad").read_text())
     return {name: value[1:-1].replace('\\"', '"') if value[0] == '"' else int(value) for name, value in pairs}
 

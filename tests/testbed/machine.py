@@ -19,6 +19,7 @@ TOOLS = Path("/opt/imgbuild-testbed")
 USER = "imgbuild-test"
 # Not under /tmp, which containers hide or share, and open to the second user.
 ROOT = Path(tempfile.mkdtemp(prefix="imgbuild-test-", dir="/var/tmp"))
+OWN_LOOPBACK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 PASSED_ON = ("SSL_CERT_FILE", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from imgbuild import shell
+from imgbuild.cluster.needs import apptainer_url
 from imgbuild.cluster.request import AWKWARD, Request, absolute
-from imgbuild.cluster.slurm import apptainer_url
 from imgbuild.errors import bad_input
-from imgbuild.oci.reference import Reference, is_loopback
+from imgbuild.oci.reference import Reference
 
 TRANSFER_SECONDS = 600
 """How long a job may go on after its command has been stopped."""
@@ -112,7 +112,7 @@ def _script(request: Request) -> str:
     gpu = request.resources.gpu_count or any(re.fullmatch(r"(?i)--request.gpus", name) for name, _ in request.options)
     words = [*["--nv"] * bool(gpu), *(f"--bind={mount}" for mount in mounts)]
     if isinstance(place, Reference):
-        words += [*["--no-https"] * is_loopback(place.host), apptainer_url(place)]
+        words += [*request.image.transport, apptainer_url(place)]
     else:
         words.append(f"./{place.name}")
     # HTCondor sends nothing back from a job that it has stopped itself.

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.readback import Squashfs, Unreadable, open_converted
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.platform import native
-from imgbuild.oci.reference import Reference, parse_reference, standard_name
+from imgbuild.oci.reference import Reference, is_loopback, parse_reference, standard_name
 from imgbuild.progress import Progress
 
 MPI_LABEL = "imgbuild.srun-mpi"
@@ -34,6 +35,16 @@ class JobImage:
     """It says which parts of NVIDIA's driver it wants."""
     writable: tuple[str, ...] = ()
     """Folders inside it that its programs write to."""
+
+    @property
+    def transport(self) -> list[str]:
+        """The options with which Apptainer reaches it."""
+        return ["--no-https"] * (isinstance(self.place, Reference) and is_loopback(self.place.host))
+
+
+def apptainer_url(reference: Reference) -> str:
+    # Apptainer refuses a name that has both a tag and a digest.
+    return f"docker://{reference.repository}{'@' if reference.digest else ':'}{reference.version}"
 
 
 def locate(text: str) -> JobImage:
@@ -71,7 +82,7 @@ def inspect(image: JobImage, must: bool, progress: Progress) -> JobImage:
 
 
 def _from_files(image: JobImage, files: Squashfs) -> JobImage:
-    settings = (files.read(path) or b"" for path in ("etc/environment", ".singularity.d/env/10-docker2singularity.sh"))
+    settings = (files.read(path) or b"" for path in ("etc/environment", APPTAINER_ENV))
     image = replace(image, gpu=any(b"NVIDIA_DRIVER_CAPABILITIES=" in text for text in settings), mpi=_guess_mpi(files))
     labels = json.loads(files.read(".singularity.d/labels.json") or "{}")
     return _from_labels(image, labels if isinstance(labels, dict) else {})

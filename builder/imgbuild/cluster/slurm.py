@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imgbuild import shell
+from imgbuild.cluster.needs import apptainer_url
 from imgbuild.cluster.request import AWKWARD, OWN_FOLDERS, Bind, Request
 from imgbuild.errors import bad_input
-from imgbuild.oci.reference import DOCKER_HUB, Reference, is_loopback
+from imgbuild.oci.reference import DOCKER_HUB, Reference
 
 SCRIPTS = Path(__file__).with_name("scripts")
 WARNING_SECONDS = 120
@@ -68,7 +69,7 @@ def interactive_line(request: Request) -> str:
         words += request.inside(*[f"HOME={request.home}"] * bool(request.home))
     else:
         words += ["apptainer", "exec", *["--nv"] * _wants_gpu(request), *(f"--bind={mount}" for mount in mounts)]
-        words += [*[f"--home={request.home}"] * bool(request.home), *_transport(request), _name(request)]
+        words += [*[f"--home={request.home}"] * bool(request.home), *request.image.transport, _name(request)]
         words += request.inside()
     if request.image.mpi == "pmix":
         variables.append("SLURM_PMIX_TMPDIR=/tmp")
@@ -118,12 +119,3 @@ def _name(request: Request) -> str:
     if request.runtime == "apptainer":
         return apptainer_url(place)
     return f"{f'{place.host}#' * (place.host != DOCKER_HUB)}{place.path}:{place.version}"
-
-
-def apptainer_url(reference: Reference) -> str:
-    # Apptainer refuses a name that has both a tag and a digest.
-    return f"docker://{reference.repository}{'@' if reference.digest else ':'}{reference.version}"
-
-
-def _transport(request: Request) -> list[str]:
-    return ["--no-https"] * (isinstance(place := request.image.place, Reference) and is_loopback(place.host))

@@ -150,8 +150,9 @@ def _is_current(output: Path, made_from: str) -> bool:
     """Whether we wrote this file from the same image, and nothing has touched it since."""
     try:
         stamp, host, boot = _stamp_path(output).read_bytes().split(b"\n")
+        this_host, this_boot = _boot()
         # If the machine that wrote it has restarted since, part of the file may never have reached the disk.
-        return stamp == _stamp(output, made_from) and (host != _boot()[0] or boot == _boot()[1])
+        return stamp == _stamp(output, made_from) and (host != this_host or boot == this_boot)
     except (OSError, Error, ValueError):
         return False
 

@@ -39,9 +39,8 @@ class Blocks:
     """The bundled blocks and those in `blocks/` beside a recipe, which win. Each is read when first used."""
 
     def __init__(self, recipe_folder: Path) -> None:
-        folders = (bundled_folder(), recipe_folder)
-        self.paths = {path.stem: path for folder in folders for path in yaml_files(folder / "blocks")}
         self._bundled = {path.stem: path for path in yaml_files(bundled_folder() / "blocks")}
+        self.paths = self._bundled | {path.stem: path for path in yaml_files(recipe_folder / "blocks")}
         self._read: dict[Path, Block] = {}
 
     def get(self, name: str, at: Place | None = None, user: Block | None = None) -> Block:
