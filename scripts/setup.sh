@@ -76,6 +76,7 @@ testbed() {
     need getcap libcap2-bin
     need pgrep procps
     need openssl openssl
+    need git git
     need ip iproute2
     need slurmd slurm-wlm
     need munged munge
@@ -94,6 +95,10 @@ testbed() {
     if [[ ! -x $testbed/htcondor/bin/condor_submit ]]; then
         echo "Installing HTCondor's client into $testbed/htcondor, as root"
         as_root .venv/bin/python scripts/conda_install.py "$testbed/htcondor" htcondor-utils
+    fi
+    if [[ ! -x $testbed/ci/bin/syft ]]; then
+        echo "Installing syft and actionlint into $testbed/ci, as root"
+        as_root .venv/bin/python scripts/conda_install.py "$testbed/ci" syft actionlint
     fi
     if [[ ! -x $testbed/bin/docker-registry ]]; then
         # Installing the package would start a registry that listens on every address.

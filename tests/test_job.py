@@ -11,7 +11,7 @@ import pytest
 from testbed.catalog import TWO_RANKS, ranks
 from testbed.layouts import entry, layout
 from testbed.machine import OWN_LOOPBACK, TOOLS, imgbuild, imgbuild_json, new_folder, run, write
-from testbed.services import wait_until
+from testbed.services import free_port, wait_until
 from testbed.slurm import needs_pyxis, submit
 
 pytestmark = pytest.mark.usefixtures("work")
@@ -140,7 +140,7 @@ def test_it_requests_only_what_was_asked_for(small):
     assert " --nv " not in job(small["sif"], "--interactive")
 
 
-@pytest.mark.parametrize("compression", ["gzip", "xz", "zstd"])
+@pytest.mark.parametrize("compression", ["gzip", "lzo", "zstd"])
 @pytest.mark.parametrize(("library", "mpi"), [("libmpi.so.40", "pmix"), ("libmpich.so.12", "pmi2"), ("libc.so", None)])
 def test_it_finds_the_mpi_in_somebody_elses_file(compression, library, mpi):
     for name in [library, *(f"lib{number}.so" for number in range(900))]:
@@ -151,11 +151,10 @@ def test_it_finds_the_mpi_in_somebody_elses_file(compression, library, mpi):
     assert made["mpi"] == mpi and "CAPABILITIES" not in made["script"]
 
 
-def test_a_file_that_cannot_be_read_needs_mpi_only_for_several_tasks():
-    write("root/a", "a")
-    run("mksquashfs", "root", "a.sqsh", "-comp", "lzo")
-    assert "compressed with lzo" in imgbuild("job", "a.sqsh", "--ntasks=2", "--", "true", status=1).stderr
-    assert "\nmpi=pmix\n" in job("a.sqsh", "--ntasks=2", "--mpi=pmix", "--", "true") and job("a.sqsh", "--", "true")
+def test_an_image_that_cannot_be_read_needs_mpi_only_for_several_tasks():
+    absent = f"127.0.0.1:{free_port()}/app"
+    assert "Say which MPI" in imgbuild("job", absent, "--ntasks=2", "--", "true", status=1).stderr
+    assert "\nmpi=pmix\n" in job(absent, "--ntasks=2", "--mpi=pmix", "--", "true") and job(absent, "--", "true")
 
 
 def test_a_reference_is_spelled_for_each_runtime_and_read_from_its_registry(registry):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from imgbuild.convert.outputs import Converted, Outputs, convert_image
     from imgbuild.errors import Error
     from imgbuild.plan import Plan
+    from imgbuild.progress import Progress
+    from imgbuild.recipe.lock import apply_lock
     from imgbuild.recipe.resolve import Overrides, Recipe
     from imgbuild.render.context import generate
     from imgbuild.sources import open_source
@@ -28,7 +30,9 @@ __all__ = [
     "Outputs",
     "Overrides",
     "Plan",
+    "Progress",
     "Recipe",
+    "apply_lock",
     "build",
     "convert_image",
     "generate",
@@ -42,6 +46,8 @@ _MODULES = {
     "convert.outputs": ["Converted", "Outputs", "convert_image"],
     "errors": ["Error"],
     "plan": ["Plan"],
+    "progress": ["Progress"],
+    "recipe.lock": ["apply_lock"],
     "recipe.resolve": ["Overrides", "Recipe"],
     "render.context": ["generate"],
     "sources": ["open_source"],

@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
@@ -29,6 +30,7 @@ PARTS = {
     "bases": r"(debian|ubuntu)-[a-z]+(-slim)?-\w+\.tar",
     "logs": r".+\.build\.log",
     "outputs": r"[0-9a-f]{64}",
+    "pushed": r"[0-9a-f]{64}",
 }
 """The names of each part's entries. Nothing else is ever removed: IMGBUILD_CACHE may name a folder in other use."""
 PARTIAL = re.compile(r"\.imgbuild-[0-9a-f]+\.partial")
@@ -68,6 +70,11 @@ def scratch() -> Iterator[Path]:
     prefix = f"imgbuild-{os.getpid()}@{_place()}-"
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder("tmp"), ignore_cleanup_errors=True) as path:
         yield Path(path)
+
+
+def is_ours(entry: BinaryIO) -> bool:
+    """In a folder that others can write to, their entry would become the content of our image."""
+    return os.fstat(entry.fileno()).st_uid in (os.geteuid(), 0)
 
 
 def mark_used(path: Path) -> None:

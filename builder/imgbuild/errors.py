@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import difflib
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 FAILED = 1
 USAGE = 2
+MAX_PROBLEMS = 50
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,19 @@ class Error(Exception):
         self.details = details
         self.advice = advice
         self.status = status
+        self.parts: list[Error] = []
+        """Where it stands for several faults: all of them."""
 
     def __str__(self) -> str:
+        if self.parts:
+            return "\n\n".join(map(str, self.parts))
         head = [f"{self.at}: {self.summary}", *self.at.excerpt()] if self.at else [self.summary]
         return "\n".join(part for part in (*head, self.details, self.advice) if part)
+
+
+def shown(path: Path) -> str:
+    """A path as messages print it: relative, when it lies under the current folder."""
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 
 def bad_input(summary: str, at: Place | None = None, advice: str = "") -> Error:
@@ -60,12 +74,31 @@ def bad_input(summary: str, at: Place | None = None, advice: str = "") -> Error:
     return Error(summary, at=at, advice=advice, status=USAGE)
 
 
-def together(errors: Sequence[Error]) -> Error:
-    """One error that reports several."""
-    first, *others = errors
-    if others:
-        first.advice = "\n\n".join([first.advice, *map(str, others)]).removeprefix("\n" * (not first.advice))
-    return first
+class Problems:
+    """The faults of a recipe, gathered so that one run reports them all."""
+
+    def __init__(self) -> None:
+        self.errors: list[Error] = []
+
+    def add(self, error: Error) -> None:
+        for single in error.parts or [error]:
+            if len(self.errors) < MAX_PROBLEMS and all(str(single) != str(known) for known in self.errors):
+                self.errors.append(single)
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.add(error)
+
+    def report(self) -> None:
+        """Raise them as one, in the order of their lines."""
+        ordered = sorted(self.errors, key=lambda error: (error.at.file, error.at.line) if error.at else ("", 0))
+        if ordered:
+            first = copy.copy(ordered[0])
+            first.parts = ordered
+            raise first
 
 
 def suggest(word: str, known: Iterable[str], label: str = "Known") -> str:

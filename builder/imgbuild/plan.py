@@ -58,6 +58,19 @@ class Copy:
     members: tuple[str, ...] | None = None
     """For a folder: its files, links and empty folders, relative to `source`."""
     mode: int | None = None
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class Take:
+    """A file, or the contents of a folder, from a build stage. A `to` that ends with "/" is a folder."""
+
+    origin: Origin
+    stage: str
+    source: str
+    to: str
+    mode: int | None = None
+    owner: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,13 +127,15 @@ class Outputs:
     paths: tuple[str, ...]
 
 
-Step = Packages | Fetch | Workdir | Copy | File | Run | Env | Alias | User | Labels | Outputs
+Step = Packages | Fetch | Workdir | Copy | Take | File | Run | Env | Alias | User | Labels | Outputs
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     steps: tuple[Step, ...]
+    base: str | None = None
+    """None for the plan's own."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +193,20 @@ class Plan:
     blocks: tuple[str, ...] = ()
     """All that it uses, also in build stages."""
     licences: tuple[Licence, ...] = ()
+    pins: tuple[tuple[str, str], ...] = ()
+    """From a lock file: a digest for each base."""
+    captured: tuple[tuple[str, str], ...] | None = None
+    """From a lock file: the variables that baking found."""
+
+    @property
+    def bases(self) -> list[str]:
+        """Its own, then those of its stages."""
+        return list(dict.fromkeys([self.base, *(stage.base for stage in self.stages if stage.base)]))
+
+    def pinned(self, base: str) -> str:
+        """The name to build from. An engine finds no image of its own by a digest."""
+        digest = dict(self.pins).get(base)
+        return f"{base}@{digest}" if digest and "@" not in base and not base.startswith("localhost/") else base
 
     @property
     def workdir(self) -> str | None:

@@ -22,10 +22,15 @@ from imgbuild.errors import Error
 TAIL_LINES = 25
 GRACE_SECONDS = 10
 TIMED_OUT = -1000
+MAX_WORKERS = 16
+"""One thread reads a layer, and cannot keep more of them busy."""
 
 Stream = int | IO[bytes]
 Variables = Mapping[str, str | None]
 """Changes to our own environment for a child; None removes a variable."""
+
+_children: set[subprocess.Popen[bytes]] = set()
+_stopping = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,11 @@ class Result:
         if self.status:
             raise Error(summary, details=self.tail)
         return self
+
+
+def workers() -> int:
+    """How many threads should compress at once."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_WORKERS)
 
 
 def require(program: str, purpose: str, advice: str) -> None:
@@ -146,7 +156,9 @@ def follow(
 def _child(
     argv: Sequence[str], env: Variables | None, cwd: Path | None, stdin: Stream, stdout: Stream, stderr: Stream
 ) -> Iterator[subprocess.Popen[bytes]]:
-    variables = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    # Engines get a login in a file; a definition file's steps would see it in the environment.
+    changed = {**os.environ, "IMGBUILD_PASSWORD": None, **(env or {})}
+    variables = {name: value for name, value in changed.items() if value is not None}
     try:
         # With a session of its own, nothing in a build can wait for the terminal, and all of it can be ended.
         child = subprocess.Popen(
@@ -162,10 +174,27 @@ def _child(
         raise Error(f"cannot run {argv[0]}: {error.strerror}") from error
     with child:
         try:
+            _children.add(child)
+            if _stopping.is_set():
+                raise KeyboardInterrupt
             yield child
         except BaseException:
             _end(child)
             raise
+        finally:
+            _children.discard(child)
+
+
+@contextlib.contextmanager
+def stopping() -> Iterator[None]:
+    """End the programs of every thread, and let none start. Only the main thread hears an interrupt."""
+    _stopping.set()
+    try:
+        for child in list(_children):
+            _end(child)
+        yield
+    finally:
+        _stopping.clear()
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from imgbuild.errors import Error, bad_input
+from imgbuild.oci.credentials import Access
 from imgbuild.oci.image import Image
 from imgbuild.oci.platform import Platform, parse_platform
-from imgbuild.oci.reference import parse_reference, standard_name
+from imgbuild.oci.reference import Reference, parse_reference, standard_name
 from imgbuild.progress import SILENT, Progress
 
 ENGINE_PREFIXES = {
@@ -22,23 +23,46 @@ FILE_PREFIXES = ("docker-archive:", "oci-archive:", "oci:")
 
 
 @contextlib.contextmanager
-def open_source(source: str, platform: str | None = None, progress: Progress = SILENT) -> Iterator[Image]:
+def open_source(
+    source: str, platform: str | None = None, progress: Progress = SILENT, access: Access | None = None
+) -> Iterator[Image]:
+    """The image that a SOURCE names. Its layers can be read until the block ends."""
     wanted = parse_platform(platform)
-    with _open(source, wanted, progress) as image:
+    with _open(source, wanted, progress, access or Access()) as image:
         if platform and not wanted.accepts(image.config.platform):
             raise Error(f"{source} has no {wanted} version; it is for {image.config.platform}")
         yield image
 
 
-def _open(source: str, platform: Platform, progress: Progress) -> contextlib.AbstractContextManager[Image]:
-    if source.startswith("docker://"):
-        from imgbuild.oci.registry import Repository
+def registry_name(source: str) -> Reference | None:
+    """For a SOURCE that is in a registry."""
+    scheme, _, name = source.partition("://")
+    return parse_reference(standard_name(name)) if scheme in ("docker", "oras") else None
 
-        reference = parse_reference(standard_name(source.removeprefix("docker://")))
-        return contextlib.nullcontext(Repository(reference).image(platform))
+
+def engine_name(source: str) -> tuple[Sequence[str], Reference] | None:
+    """For a SOURCE that is in an engine: the engines that may have it, and its name there."""
     for prefix, engines in ENGINE_PREFIXES.items():
         if source.startswith(prefix):
-            return _stored(source.removeprefix(prefix), engines, progress)
+            return engines, parse_reference(source.removeprefix(prefix))
+    return None
+
+
+def refuse_overwriting(source: str, outputs: Sequence[Path]) -> None:
+    file = source.rpartition("archive:")[2]
+    if {Path(name).resolve() for name in (file, file.partition(":")[0])} & {path.resolve() for path in outputs}:
+        raise bad_input(f"{source} is the source, and would be overwritten")
+
+
+def _open(
+    source: str, platform: Platform, progress: Progress, access: Access
+) -> contextlib.AbstractContextManager[Image]:
+    if reference := registry_name(source):
+        from imgbuild.oci.registry import Repository
+
+        return contextlib.nullcontext(Repository(reference, access.or_for(reference), progress).image(platform))
+    if stored := engine_name(source):
+        return _stored(source.partition(":")[2].removeprefix("//"), stored[0], progress)
 
     from imgbuild.oci.archive import open_archive
 
@@ -56,13 +80,10 @@ def _open(source: str, platform: Platform, progress: Progress) -> contextlib.Abs
 
 
 def _stored(name: str, engines: Sequence[str], progress: Progress) -> contextlib.AbstractContextManager[Image]:
-    from imgbuild.engines.choose import working
-    from imgbuild.engines.protocol import Store
+    from imgbuild.engines.choose import stores
     from imgbuild.engines.stored import open_stored
 
-    parse_reference(name)
-    engine = next(working(engines, building=False))
-    assert isinstance(engine, Store)
+    engine = next(stores(engines))
     if (config := engine.config(name)) is None:
         raise Error(f"{engine.name} has no image {name}")
     return open_stored(engine, config, progress)

@@ -6,7 +6,8 @@
 # the one for NVIDIA HPC-X, at https://developer.nvidia.com/networking/hpc-x
 #
 # What start-up files such as .bashrc set is written to /etc/profile.d, but has no ENV lines
-# here: those values are known only once the image has run. `imgbuild build` adds them.
+# here: those values are known only once the image has run. `imgbuild build` adds them,
+# and after `imgbuild lock` they are written here too.
 # The secret imgbuild-host is optional. `imgbuild build` passes proxy and mirror settings in it.
 ARG BASE=ubuntu:24.04
 
@@ -117,7 +118,9 @@ RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "libglvnd0", "libegl1", "libgl1", "libglx0", "libopengl0", \
      "libgles2"]
 COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
-COPY --chmod=644 files/glvnd-usr-share-glvnd-egl_vendor.d-10_nvidia.json/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
+
+# block egl-vendor
+COPY --chmod=644 files/egl-vendor-usr-share-glvnd-egl_vendor.d-10_nvidia.json/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # block nvidia
 ENV NVIDIA_VISIBLE_DEVICES="all" \

@@ -6,7 +6,8 @@
 # the one for NVIDIA Isaac Sim, at https://docs.isaacsim.omniverse.nvidia.com/latest/common/legal.html
 #
 # What start-up files such as .bashrc set is written to /etc/profile.d, but has no ENV lines
-# here: those values are known only once the image has run. `imgbuild build` adds them.
+# here: those values are known only once the image has run. `imgbuild build` adds them,
+# and after `imgbuild lock` they are written here too.
 # The secret imgbuild-host is optional. `imgbuild build` passes proxy and mirror settings in it.
 ARG BASE=nvcr.io/nvidia/isaac-sim:6.2.0
 
@@ -14,7 +15,6 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 COPY --chmod=755 imgbuild/step /.imgbuild/step
-COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 ARG ACCEPT_LICENCE_ISAACLAB=false
 RUN ["/.imgbuild/step", "licence", "ACCEPT_LICENCE_ISAACLAB", \
      "the one for NVIDIA Isaac Sim, at https://docs.isaacsim.omniverse.nvidia.com/latest/common/legal.html"]
@@ -66,11 +66,15 @@ ENV WARP_CACHE_PATH="/var/cache/imgbuild/warp" \
     XDG_DATA_HOME="/var/cache/imgbuild/xdg-data" \
     IMGBUILD_PER_USER="${IMGBUILD_PER_USER:+$IMGBUILD_PER_USER:}WARP_CACHE_PATH:XDG_CACHE_HOME:XDG_DATA_HOME"
 
+# block egl-vendor
+COPY --chmod=644 files/egl-vendor-usr-share-glvnd-egl_vendor.d-10_nvidia.json/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
+
 # block nvidia
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,graphics,utility"
 
 # block isaaclab
+COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 RUN ["/.imgbuild/step", "alias", "isaaclab", "/isaac-sim/python.sh -m isaaclab"]
 RUN ["/.imgbuild/step", "alias", "python", "/isaac-sim/python.sh"]
 RUN ["/.imgbuild/step", "alias", "python3", "/isaac-sim/python.sh"]

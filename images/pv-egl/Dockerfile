@@ -3,7 +3,8 @@
 #   docker build --tag hpc:pv-egl .
 #
 # What start-up files such as .bashrc set is written to /etc/profile.d, but has no ENV lines
-# here: those values are known only once the image has run. `imgbuild build` adds them.
+# here: those values are known only once the image has run. `imgbuild build` adds them,
+# and after `imgbuild lock` they are written here too.
 # The secret imgbuild-host is optional. `imgbuild build` passes proxy and mirror settings in it.
 ARG BASE=debian:trixie-slim
 
@@ -11,7 +12,6 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 COPY --chmod=755 imgbuild/step /.imgbuild/step
-COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 
 FROM base AS fetch-47d77458
 # block mpich-pmix
@@ -139,7 +139,9 @@ RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "libglvnd0", "libegl1", "libgl1", "libglx0", "libopengl0", \
      "libgles2"]
 COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
-COPY --chmod=644 files/glvnd-usr-share-glvnd-egl_vendor.d-10_nvidia.json/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
+
+# block egl-vendor
+COPY --chmod=644 files/egl-vendor-usr-share-glvnd-egl_vendor.d-10_nvidia.json/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # block nvidia
 ENV NVIDIA_VISIBLE_DEVICES="all" \
@@ -153,6 +155,7 @@ COPY --from=fetch-91eab8de /.imgbuild/fetched /opt/paraview
 COPY --chmod=644 files/paraview-usr-local-share-pv-selftest.py/pv-selftest.py /usr/local/share/pv-selftest.py
 ENV PATH="${PATH:+$PATH:}/opt/paraview/bin" \
     VTK_DEFAULT_OPENGL_WINDOW="vtkEGLRenderWindow"
+COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 RUN ["/.imgbuild/step", "alias", "pvbatch", "/opt/paraview/bin/pvbatch --system-mpi"]
 RUN ["/.imgbuild/step", "alias", "pvserver", "/opt/paraview/bin/pvserver --system-mpi"]
 ENV PATH="/opt/imgbuild/bin${PATH:+:$PATH}"

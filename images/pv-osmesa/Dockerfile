@@ -3,7 +3,8 @@
 #   docker build --tag hpc:pv-osmesa .
 #
 # What start-up files such as .bashrc set is written to /etc/profile.d, but has no ENV lines
-# here: those values are known only once the image has run. `imgbuild build` adds them.
+# here: those values are known only once the image has run. `imgbuild build` adds them,
+# and after `imgbuild lock` they are written here too.
 # The secret imgbuild-host is optional. `imgbuild build` passes proxy and mirror settings in it.
 ARG BASE=debian:trixie-slim
 
@@ -11,7 +12,6 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 COPY --chmod=755 imgbuild/step /.imgbuild/step
-COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 
 FROM base AS fetch-47d77458
 # block mpich-pmix
@@ -160,6 +160,7 @@ COPY --from=fetch-91eab8de /.imgbuild/fetched /opt/paraview
 COPY --chmod=644 files/paraview-usr-local-share-pv-selftest.py/pv-selftest.py /usr/local/share/pv-selftest.py
 ENV PATH="${PATH:+$PATH:}/opt/paraview/bin" \
     VTK_DEFAULT_OPENGL_WINDOW="vtkOSOpenGLRenderWindow"
+COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 RUN ["/.imgbuild/step", "alias", "pvbatch", "/opt/paraview/bin/pvbatch --system-mpi"]
 RUN ["/.imgbuild/step", "alias", "pvserver", "/opt/paraview/bin/pvserver --system-mpi"]
 ENV PATH="/opt/imgbuild/bin${PATH:+:$PATH}"

@@ -3,7 +3,8 @@
 #   docker build --tag hpc:pv-xvfb .
 #
 # What start-up files such as .bashrc set is written to /etc/profile.d, but has no ENV lines
-# here: those values are known only once the image has run. `imgbuild build` adds them.
+# here: those values are known only once the image has run. `imgbuild build` adds them,
+# and after `imgbuild lock` they are written here too.
 # The secret imgbuild-host is optional. `imgbuild build` passes proxy and mirror settings in it.
 ARG BASE=debian:trixie-slim
 
@@ -11,7 +12,6 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 COPY --chmod=755 imgbuild/step /.imgbuild/step
-COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 
 FROM base AS build-openmpi
 # block openmpi
@@ -87,6 +87,7 @@ RUN --mount=type=secret,id=imgbuild-host,mode=0444 \
     ["/.imgbuild/step", "packages", "--apt", "python3-paraview", "libgl1-mesa-dri", "xauth", "xvfb"]
 COPY --chmod=755 files/paraview-xvfb-opt-launchers-xvfb.sh/xvfb.sh /opt/launchers/xvfb.sh
 COPY --chmod=644 files/paraview-xvfb-usr-local-share-pv-selftest.py/pv-selftest.py /usr/local/share/pv-selftest.py
+COPY --chmod=755 imgbuild/alias.sh /.imgbuild/alias.sh
 RUN ["/.imgbuild/step", "alias", "pvbatch", "/opt/launchers/xvfb.sh /usr/bin/pvbatch"]
 RUN ["/.imgbuild/step", "alias", "pvpython", "/opt/launchers/xvfb.sh /usr/bin/pvpython"]
 RUN ["/.imgbuild/step", "alias", "pvserver", "/opt/launchers/xvfb.sh /usr/bin/pvserver"]

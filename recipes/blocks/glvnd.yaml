@@ -8,11 +8,7 @@ outputs: [/usr/local/bin/gl-selftest]
 
 steps:
   - packages: {apt: [libglvnd0, libegl1, libgl1, libglx0, libopengl0, libgles2]}
-  # Runtimes bring in the host's library, but not always the file that names it.
-  - file:
-      path: /usr/share/glvnd/egl_vendor.d/10_nvidia.json
-      content: |
-        {"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}
+  - use: egl-vendor
   - use: nvidia
 
 checks:

@@ -21,6 +21,7 @@ steps:
       find /isaac-sim ! -type l \( ! -perm -o=r -o -perm -u=x ! -perm -o=x \) -exec chmod a+rX {} +
   - labels: {imgbuild.writable: /isaac-sim/kit/cache /isaac-sim/kit/data /isaac-sim/kit/logs}
   - use: isaac-caches
+  - use: egl-vendor
   - use: nvidia
   - alias:
       isaaclab: /isaac-sim/python.sh -m isaaclab

@@ -121,7 +121,7 @@ def prepared():
     (ROOT / "docker/cli-plugins/docker-buildx").symlink_to(TOOLS / "bin/docker-buildx")
     storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{ROOT}/containers"\nrunroot = "{ROOT}/run"\n'
     settings = {
-        "PATH": f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin",
+        "PATH": f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin:{TOOLS}/ci/bin",
         "IMGBUILD_CACHE": ROOT / "cache",
         # Hundreds of commands start, and each would compile the package again.
         "PYTHONDONTWRITEBYTECODE": "",

@@ -51,22 +51,24 @@ def dockerd(machine):
 
 
 @contextlib.contextmanager
-def docker_daemon():
-    folders = ["--data-root", ROOT / "dockerd", "--exec-root", ROOT / "exec", "--pidfile", ROOT / "dockerd.pid"]
+def docker_daemon(home=ROOT):
+    folders = ["--data-root", home / "dockerd", "--exec-root", home / "exec", "--pidfile", home / "dockerd.pid"]
+    variables = {"DOCKER_HOST": f"unix://{home}/docker.sock"}
     no_network = ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
-    own = ["--host", f"unix://{ROOT}/docker.sock", "--config-file", write(ROOT / "daemon.json", "{}")]
+    own = ["--host", variables["DOCKER_HOST"], "--config-file", write(ROOT / "daemon.json", "{}")]
 
     def ready():
-        return run("docker", "version", status=None).returncode == 0
+        return run("docker", "version", env=variables, status=None).returncode == 0
 
     with daemon("dockerd", *folders, *own, *no_network, ready=ready):
-        yield
+        yield variables
 
 
 @contextlib.contextmanager
-def docker_registry(extra=""):
+def docker_registry(extra="", http=""):
     folder, port = new_folder("registry"), free_port()
-    config = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}}}}}\nhttp: {{addr: '127.0.0.1:{port}'}}\n"
+    config = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}}}}}\n"
+    config += f"http: {{addr: '127.0.0.1:{port}', {http}}}\n"
     with daemon("docker-registry", "serve", write(folder / "config.yml", config + extra), ready=lambda: listens(port)):
         yield f"127.0.0.1:{port}"
 
@@ -87,7 +89,7 @@ def private_registry(machine):
 
 @contextlib.contextmanager
 def web_server(respond, tls=None):
-    """Serves `respond(request) -> (status, headers, body)`. The server has `address` and the `seen` paths."""
+    """Serves `respond(request) -> (status, headers, body)`. For None it hangs up. It has `address` and `seen`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -95,7 +97,10 @@ def web_server(respond, tls=None):
         def do_GET(self):
             server.seen.append(self.path)
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, body = respond(self)
+            if (answer := respond(self)) is None:
+                self.close_connection = True
+                return
+            status, headers, body = answer
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
                 self.send_header(name, str(value))
@@ -103,7 +108,7 @@ def web_server(respond, tls=None):
             if self.command != "HEAD":
                 self.wfile.write(body)
 
-        do_HEAD = do_POST = do_PUT = do_PATCH = do_GET
+        do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
         def log_message(self, *_):
             pass

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from pathlib import Path
 
 from imgbuild import atomic, cache, web
+from imgbuild.describe import without_login
 from imgbuild.errors import Error
 from imgbuild.plan import Fetch
 from imgbuild.progress import Progress
@@ -19,7 +19,7 @@ def download(step: Fetch, progress: Progress) -> Path:
             if hashlib.file_digest(file, "sha256").hexdigest() == step.sha256:
                 cache.mark_used(path)
                 return path
-    shown, at = re.sub(r"//[^/]*@", "//", step.url), step.origin.at
+    shown, at = without_login(step.url), step.origin.at
     digest = hashlib.sha256()
     try:
         with web.Session() as session, session.fetch("GET", step.url) as response:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from imgbuild.building.options import BuildOptions
-from imgbuild.engines.choose import STORES, candidates, working
+from imgbuild.engines.choose import STORES, candidates, stores
 from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error
 from imgbuild.oci.image import Config
@@ -20,14 +20,13 @@ class Found:
     config: Config
 
 
-def stores(options: BuildOptions) -> list[Store]:
-    engines = working(candidates(options.engine, STORES), building=False)
-    return [engine for engine in engines if isinstance(engine, Store)]
+def engines_for(options: BuildOptions) -> list[Store]:
+    return list(stores(candidates(options.engine, STORES)))
 
 
 def find_built(plan: Plan, options: BuildOptions, engines: Sequence[Store]) -> Found:
     """The newest build, under the name asked for or under the default one."""
-    names = [str(options.reference(plan)), str(replace(options, image=None, push=False).reference(plan))]
+    names = [str(way.platform_reference(plan)) for way in (options, replace(options, image=None, push=False))]
     found = [Found(e, name, config) for name in dict.fromkeys(names) for e in engines if (config := e.config(name))]
     if not found:
         raise Error(f"{plan.variant} is not built yet", advice=f"Run: imgbuild build --variant {plan.variant}")
@@ -38,7 +37,7 @@ def source_of(plan: Plan, options: BuildOptions) -> str:
     """A built variant as a SOURCE: its image in an engine, or else the SIF that Apptainer built."""
     sif = replace(options, formats=["sif"]).outputs(plan).sif
     try:
-        found = find_built(plan, options, stores(options))
+        found = find_built(plan, options, engines_for(options))
     except Error:
         if sif and sif.is_file():
             return str(sif)

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from imgbuild.convert.outputs import Outputs
 from imgbuild.errors import bad_input, suggest
+from imgbuild.oci.credentials import Access
 from imgbuild.oci.reference import TAG, TAG_RULE, Reference, parse_reference
 from imgbuild.plan import Plan
 from imgbuild.render.lower import HOST_SECRET
 
 FORMATS = ("sqsh", "sif")
+SBOMS = {"cyclonedx": "cdx.json", "spdx": "spdx.json"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,27 @@ class BuildOptions:
     network: str | None = None
     secrets: Sequence[str] = ()
     no_cache: bool = False
+    locked: bool = False
+    """The plans have a lock file's pins, and the build must agree with them."""
+    insecure: bool = False
+    jobs: int = 1
+    cache_from: Sequence[str] = ()
+    cache_to: str | None = None
+    sbom: str | None = None
+    """cyclonedx or spdx"""
+    named_base: str | None = None
+    """A base that the user has named outside the recipe, whose registry may therefore get IMGBUILD_PASSWORD."""
+    several_platforms: bool = False
+    """Follows from the plans; each platform's image and files then have its name in theirs."""
+
+    def for_plans(self, plans: Sequence[Plan]) -> BuildOptions:
+        return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)
+
+    @property
+    def access(self) -> Access:
+        names = filter(None, [self.image, self.named_base, self.cache_to, *self.cache_from])
+        hosts = (reference.host for reference in map(parse_reference, names) if not reference.local)
+        return Access(next(hosts, ""), self.insecure)
 
     def reference(self, plan: Plan) -> Reference:
         repository = parse_reference(f"localhost/{plan.name}" if self.image is None else self.image)
@@ -47,16 +70,43 @@ class BuildOptions:
             raise bad_input(f"{repository.repository} is not in a registry, so it cannot be pushed", advice=advice)
         return replace(repository, tag=tag)
 
+    def platform_reference(self, plan: Plan) -> Reference:
+        """The name of one platform's image, in the engine."""
+        reference = self.reference(plan)
+        return _tagged(reference, f"-{plan.platform.architecture}{plan.platform.variant}" * self.several_platforms)
+
+    def artifact_reference(self, plan: Plan, kind: str) -> Reference:
+        return _tagged(self.platform_reference(plan), f"-{kind}")
+
+    def cache_reference(self, repository: str, plan: Plan) -> Reference:
+        found = parse_reference(repository)
+        if found.tag or found.digest or found.local:
+            raise bad_input(f'a cache is a repository in a registry, without a tag, and "{repository}" is not one')
+        return replace(found, tag=f"cache-{plan.variant[:100]}-{plan.platform.architecture}")
+
+    def sbom_path(self, plan: Plan) -> Path | None:
+        if self.sbom is not None and self.sbom not in SBOMS:
+            raise bad_input(f'unknown SBOM format "{self.sbom}"', advice=suggest(self.sbom, SBOMS, "Formats"))
+        return self._file(plan, SBOMS[self.sbom]) if self.sbom else None
+
+    def _file(self, plan: Plan, suffix: str) -> Path:
+        return self.output / f"{plan.name}-{self.platform_reference(plan).tag}.{suffix}"
+
     def outputs(self, plan: Plan) -> Outputs:
         for name in self.formats:
             if name not in FORMATS:
                 raise bad_input(f'unknown format "{name}"', advice=suggest(name, FORMATS, "Formats"))
-        stem = f"{plan.name}-{self.reference(plan).tag}"
-        sqsh, sif = (self.output / f"{stem}.{name}" if name in self.formats else None for name in FORMATS)
+        sqsh, sif = (self._file(plan, name) if name in self.formats else None for name in FORMATS)
         return Outputs(sqsh, sif, self.compression, self.keep_owners)
 
     def read_secrets(self) -> dict[str, bytes]:
         return dict(map(_secret, self.secrets))
+
+
+def _tagged(reference: Reference, suffix: str) -> Reference:
+    if not TAG.fullmatch(tag := reference.tag + suffix):
+        raise bad_input(f'the tag would be "{tag}", which is not valid', advice=TAG_RULE)
+    return replace(reference, tag=tag)
 
 
 def _secret(text: str) -> tuple[str, bytes]:

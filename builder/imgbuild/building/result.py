@@ -20,3 +20,9 @@ class Built:
     gpu: bool = False
     """The files ask runtimes for NVIDIA's driver."""
     seconds: float = 0.0
+    platform: str | None = None
+    sbom: Path | None = None
+    artifacts: tuple[str, ...] = ()
+    """The names under which the files were published."""
+    error: str | None = None
+    """Why this variant failed, where others were built beside it."""

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from imgbuild.check.probe import ask
 from imgbuild.check.routes import RouteFailed, Routes
 from imgbuild.check.subject import Absent
+from imgbuild.environment import PER_USER
 from imgbuild.environment.report import SURVEY_SECONDS, from_records, survey_command
 from imgbuild.errors import Error
 from imgbuild.oci.image import Runtime
 
-PER_USER = "IMGBUILD_PER_USER"
-"""Names the variables whose folders the image moves to a place of each user's own."""
 RUNTIME_SETS = ("HOME", "HOSTNAME", "TERM", "SHELL", "USER", "LOGNAME", "PS1", "IMGBUILD_ENV")
 
 
@@ -46,7 +45,7 @@ def expectation(routes: Routes, runtime: Runtime | None) -> Expected:
         )
     report = from_records(records)
     variables = {**(runtime.env if runtime else report.image), **report.baked}
-    folders = variables.get(PER_USER, "").split()
+    folders = variables.get(PER_USER, "").replace(":", " ").split()
     own = {*RUNTIME_SETS, *folders, *report.per_user}
     fixed = {name: value for name, value in variables.items() if name not in own}
     commands, workdir = sorted({*report.commands, *report.present}), (runtime.workdir or "/") if runtime else "."

@@ -16,6 +16,7 @@ from imgbuild.check.routes import Route, RouteFailed, Routes
 from imgbuild.check.subject import Absent, Subject
 from imgbuild.errors import Error
 from imgbuild.oci.archive import converted_kind
+from imgbuild.oci.credentials import Access
 from imgbuild.plan import Check
 from imgbuild.process import Result
 from imgbuild.progress import Progress
@@ -29,6 +30,7 @@ class Settings:
     bench: str | None = None
     repeats: int = 5
     srun_options: Sequence[str] = ()
+    insecure: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def verify(source: str, checks: Sequence[Check], settings: Settings, progress: P
         if Path(source).is_file() and (kind := converted_kind(Path(source))):
             subject = Subject(None, {kind: Path(source)}, stack, progress)
         else:
-            subject = Subject(stack.enter_context(open_source(source, None, progress)), {}, stack, progress)
+            image = stack.enter_context(open_source(source, None, progress, Access(insecure=settings.insecure)))
+            subject = Subject(image, {}, stack, progress)
         routes = Routes(subject, settings.timeout, settings.srun_options)
         with progress.task("Reading the image's start-up files"):
             expected = expectation(routes, subject.runtime)

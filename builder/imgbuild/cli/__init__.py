@@ -9,7 +9,24 @@ from typing import Annotated
 
 import typer
 
-from imgbuild.cli import attach, build, cache, convert, generate, init, job, push, show, variants, verify
+from imgbuild.cli import (
+    adapt,
+    attach,
+    build,
+    cache,
+    convert,
+    doctor,
+    generate,
+    init,
+    job,
+    lock,
+    matrix,
+    push,
+    schema,
+    show,
+    variants,
+    verify,
+)
 from imgbuild.errors import FAILED, Error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,10 +37,15 @@ app.command("generate")(generate.generate)
 app.command("build")(build.build)
 app.command("push")(push.push)
 app.command("convert")(convert.convert)
+app.command("doctor")(doctor.doctor)
+app.command("adapt")(adapt.adapt)
 app.command("verify")(verify.verify)
 app.command("job", cls=job.JobCommand)(job.job)
 app.command("attach")(attach.attach)
+app.command("matrix")(matrix.matrix)
+app.command("lock")(lock.lock)
 app.command("cache")(cache.cache)
+app.command("schema")(schema.schema)
 
 
 def _print_version(wanted: bool) -> None:

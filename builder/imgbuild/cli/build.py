@@ -11,32 +11,39 @@ def build(
     everything: options.All = False,
     settings: options.Settings = None,
     base: options.Base = None,
-    platform: options.Platform = None,
+    platform: options.Platforms = None,
     context: options.ContextFolder = None,
     image: options.Image = None,
     tag_suffix: options.TagSuffix = "",
     push: Annotated[bool, option("push", "Push the image, and confirm its digest.")] = False,
-    formats: Annotated[list[str] | None, option("format", "Also write these files.", "sqsh,sif")] = None,
-    output: Annotated[Path, option("output", "Where those files go.", "FOLDER")] = Path("out"),
+    formats: options.Formats = None,
+    output: options.Output = Path("out"),
     compression: options.Compression = "gzip",
     keep_owners: options.KeepOwners = False,
-    engine: Annotated[str, option("engine", "auto, docker, podman, buildah or apptainer.", "NAME")] = "auto",
-    bootstrap: Annotated[bool, option("bootstrap", "Make the base with mmdebstrap; no registry is used.")] = False,
+    sbom: options.Sbom = False,
+    sbom_format: options.SbomFormat = "cyclonedx",
+    engine: options.Engine = "auto",
+    jobs: Annotated[int, option("jobs", "How many variants to build side by side.", "N")] = 1,
+    bootstrap: options.Bootstrap = False,
     pull: Annotated[bool, option("pull", "Pull or bootstrap the base again.")] = False,
-    network: Annotated[str | None, option("network", "The network of steps, such as host or none.", "NAME")] = None,
-    secret: Annotated[
-        list[str] | None, option("secret", "Shown to run steps as /run/secrets/NAME.", "id=NAME,src=FILE")
-    ] = None,
+    locked: options.Locked = False,
+    network: options.Network = None,
+    secret: options.Secrets = None,
     no_cache: Annotated[bool, option("no-cache", "Run every step again.")] = False,
+    cache_from: options.CacheFrom = None,
+    cache_to: options.CacheTo = None,
+    insecure: options.Insecure = False,
     dry_run: Annotated[bool, option("dry-run", "Check everything, and say what would be made.")] = False,
+    summary: options.Summary = None,
     as_json: options.Json = False,
 ) -> None:
-    """Build, bake, check and tag; then push and convert, if asked.
+    """Build, bake, check and tag; then convert and push, if asked.
 
     Example: imgbuild build --variant mpich-glvnd --bootstrap --format sqsh,sif
     """
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
     plans = options.within_licences(plans, variant)
+    plans = plans if bootstrap else options.with_lock(plans, locked)
 
     from imgbuild.building.build import build_each, preview
     from imgbuild.building.options import BuildOptions
@@ -50,12 +57,22 @@ def build(
         bootstrap=bootstrap,
         pull=pull,
         push=push,
-        formats=[name.strip() for given in formats or () for name in given.split(",") if name.strip()],
+        formats=options.items(formats),
         output=output,
         compression=compression,
         keep_owners=keep_owners,
         network=network,
         secrets=secret or (),
         no_cache=no_cache,
+        locked=locked,
+        insecure=insecure,
+        jobs=jobs,
+        cache_from=cache_from or (),
+        cache_to=cache_to,
+        sbom=sbom_format if sbom else None,
+        named_base=base,
     )
-    report(preview(plans, asked) if dry_run else build_each(plans, asked, display()), as_json)
+    if dry_run:
+        report(preview(plans, asked), as_json)
+    else:
+        report(build_each(plans, asked, display()), as_json, summary)

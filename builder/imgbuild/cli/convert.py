@@ -1,6 +1,5 @@
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,11 +12,12 @@ SOURCES = "docker://NAME, docker-daemon:NAME, containers-storage:NAME, or the pa
 
 def convert(
     source: Annotated[str, typer.Argument(help=SOURCES, metavar="SOURCE", show_default=False)],
-    sqsh: Annotated[Path | None, options.option("sqsh", "Write a squashfs for enroot and pyxis.", "FILE")] = None,
-    sif: Annotated[Path | None, options.option("sif", "Write a SIF for Apptainer.", "FILE")] = None,
+    sqsh: options.Sqsh = None,
+    sif: options.Sif = None,
     compression: options.Compression = "gzip",
     keep_owners: options.KeepOwners = False,
     platform: options.Platform = None,
+    insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
     """Convert any image to a .sqsh, a SIF or both, with no root and nothing unpacked.
@@ -28,19 +28,23 @@ def convert(
     from imgbuild.cli.display import display, duration
     from imgbuild.cli.summary import file_lines, run_lines
     from imgbuild.convert.outputs import Outputs, convert_image
-    from imgbuild.sources import open_source
+    from imgbuild.convert.published import fetch_published
+    from imgbuild.oci.credentials import Access
+    from imgbuild.sources import open_source, refuse_overwriting, registry_name
 
     outputs, progress = Outputs(sqsh, sif, compression, keep_owners), display()
     if not outputs.paths:
         raise bad_input("say what to write, with --sqsh FILE, --sif FILE or both")
     outputs.check()
-    if any(path.resolve() == Path(source.rpartition("archive:")[2]).resolve() for path in outputs.paths):
-        raise bad_input(f"{source} is the source, and would be overwritten")
-    with open_source(source, platform, progress) as image:
-        converted = convert_image(image, outputs, progress)
+    refuse_overwriting(source, outputs.paths)
+    access, name = Access(insecure=insecure), registry_name(source)
+    if not (converted := name and fetch_published(name, outputs, access.or_for(name), progress)):
+        with open_source(source, platform, progress, access) as image:
+            converted = convert_image(image, outputs, progress)
     if as_json:
         options.print_json({"source": source, "sqsh": sqsh, "sif": sif, **asdict(converted)})
         return
     reused = f"{converted.layers - converted.compressed} of {converted.layers} layers were cached"
-    print(f"\nConverted in {duration(time.monotonic() - started)}; {reused}")
+    took = duration(time.monotonic() - started)
+    print(f"\nConverted in {took}; {reused}" if converted.layers else f"\nDone in {took}")
     print(*file_lines(sqsh, sif), "Run it:", *run_lines(sqsh, sif, converted.gpu), sep="\n")

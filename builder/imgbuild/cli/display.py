@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from imgbuild.progress import Progress, Task
@@ -27,6 +27,19 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else f"{seconds // 60:.0f} min {int(seconds % 60)} s"
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A short row's last cell runs across the columns that are left."""
+    count = len(rows[0])
+    widths = [max(len(row[n]) for row in rows if len(row) == count or n < len(row) - 1) for n in range(count)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
+
+
+def printable(text: str) -> str:
+    """Text from an image, which must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 class _Status(Task):
@@ -58,7 +71,7 @@ class _Status(Task):
 
 class Lines(Progress):
     def say(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one piece, as threads may be saying more.
 
     def note(self, text: str) -> None:
         self.say(text)
@@ -100,6 +113,7 @@ class Terminal(Lines):
 
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._running: list[_Status] = []
+        self._lock = threading.Lock()
         self._spinner = Spinner("dots", style="cyan")
         self._live = Live(console=self._console, get_renderable=self._draw, transient=True, redirect_stdout=False)
 
@@ -121,18 +135,20 @@ class Terminal(Lines):
         self._console.print(text, soft_wrap=True, style="yellow" if text.startswith("warning:") else None)
 
     def detail(self, text: str) -> None:
-        """The live line shows it."""
+        self._live.refresh()  # However short the step is.
 
     @contextlib.contextmanager
     def watching(self, status: _Status) -> Iterator[None]:
-        self._running.append(status)
-        self._live.start()
+        with self._lock:
+            self._running.append(status)
+            self._live.start()
         try:
             yield
         finally:
-            self._running.remove(status)
-            if not self._running:
-                self._live.stop()
+            with self._lock:
+                self._running.remove(status)
+                if not self._running:
+                    self._live.stop()
 
 
 def display() -> Progress:

@@ -15,6 +15,7 @@ def generate(
     context: options.ContextFolder = None,
     output: Annotated[Path, options.option("output", "Gets a folder for each variant.", "FOLDER")] = Path("images"),
     check: Annotated[bool, options.option("check", "Write nothing, and fail if anything would change.")] = False,
+    locked: options.Locked = False,
     as_json: options.Json = False,
 ) -> None:
     """Write each variant's Dockerfile and Singularity.def, with all that they copy.
@@ -24,7 +25,8 @@ def generate(
     from imgbuild.render.folders import check_folders, generate_folders
 
     everything = everything or not variant
-    plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
+    plans = options.chosen_plans(recipe, variant, everything, settings, base, options.one_platform(platform), context)
+    plans = options.with_lock(plans, locked)
     changes = check_folders(plans, output, everything) if check else generate_folders(plans, output)
     if as_json:
         options.print_json(

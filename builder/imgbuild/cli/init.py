@@ -2,20 +2,29 @@ from pathlib import Path
 from typing import Annotated
 
 from imgbuild.cli import options
+from imgbuild.cli.options import option
 
 
 def init(
-    recipe: Annotated[Path, options.option("recipe", "The file to write.", "FILE")] = Path("imgbuild.yaml"),
+    recipe: Annotated[Path, option("recipe", "The file to write.", "FILE")] = Path("imgbuild.yaml"),
+    source: Annotated[Path | None, option("from", "A Dockerfile or definition file to translate.", "FILE")] = None,
+    context: Annotated[Path | None, option("context", "The folder that it is built in.", "FOLDER")] = None,
+    github: Annotated[bool, option("github", "Write a workflow that builds and publishes the variants.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a commented starter recipe.
+    """Write a commented starter recipe, or one that does what a Dockerfile does.
 
-    Example: imgbuild init
+    Example: imgbuild init --from Dockerfile
     """
-    from imgbuild.recipe.starter import write_starter
+    from imgbuild.cli.display import Lines
+    from imgbuild.starting.init import start
 
-    write_starter(recipe)
+    started = start(recipe, source, context, github, Lines())
     if as_json:
-        options.print_json({"recipe": recipe})
-    else:
+        remarks = [{"file": remark.at.file, "line": remark.at.line, "text": remark.text} for remark in started.remarks]
+        options.print_json({"recipe": started.recipe, "workflow": started.workflow, "remarks": remarks})
+        return
+    if started.recipe:
         print(f"Wrote {recipe}. Edit it, then run: imgbuild build --format sqsh,sif")
+    if started.workflow:
+        print(f"Wrote {started.workflow}. Its first lines say what to set for the repository.")

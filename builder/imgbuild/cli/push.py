@@ -1,4 +1,4 @@
-from typing import Annotated
+from pathlib import Path
 
 from imgbuild.cli import options
 
@@ -9,11 +9,19 @@ def push(
     everything: options.All = False,
     settings: options.Settings = None,
     base: options.Base = None,
-    platform: options.Platform = None,
+    platform: options.Platforms = None,
     context: options.ContextFolder = None,
     image: options.Image = None,
     tag_suffix: options.TagSuffix = "",
-    engine: Annotated[str, options.option("engine", "auto, docker, podman or buildah.", "NAME")] = "auto",
+    formats: options.Formats = None,
+    output: options.Output = Path("out"),
+    compression: options.Compression = "gzip",
+    keep_owners: options.KeepOwners = False,
+    sbom: options.Sbom = False,
+    sbom_format: options.SbomFormat = "cyclonedx",
+    engine: options.StoreEngine = "auto",
+    insecure: options.Insecure = False,
+    summary: options.Summary = None,
     as_json: options.Json = False,
 ) -> None:
     """Push variants that are built already, and confirm their digests.
@@ -23,9 +31,20 @@ def push(
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
     plans = options.within_licences(plans, variant)
 
-    from imgbuild.building import publish
+    from imgbuild.building import deliver
     from imgbuild.building.options import BuildOptions
     from imgbuild.cli.display import display
     from imgbuild.cli.summary import report
 
-    report(publish.push(plans, BuildOptions(image, tag_suffix, engine), display()), as_json)
+    asked = BuildOptions(
+        image=image,
+        tag_suffix=tag_suffix,
+        engine=engine,
+        formats=options.items(formats),
+        output=output,
+        compression=compression,
+        keep_owners=keep_owners,
+        insecure=insecure,
+        sbom=sbom_format if sbom else None,
+    )
+    report(deliver.push(plans, asked, display()), as_json, summary)

@@ -19,14 +19,14 @@ def show(
     """
     import yaml
 
-    from imgbuild.recipe import describe
+    from imgbuild.describe import describe
 
     class Dumper(yaml.SafeDumper):
         def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
             return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
-    described = [describe.plan(plan) for plan in plans]
+    described = [describe(plan) for plan in plans]
     if as_json:
         options.print_json(described)
     else:

@@ -2,49 +2,87 @@
 
 from __future__ import annotations
 
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from imgbuild.building.result import Built
-from imgbuild.cli.display import duration, size
+from imgbuild.cli.display import duration, size, table
 from imgbuild.cli.options import print_json
+from imgbuild.errors import Error
 from imgbuild.shell import quote
 
 
-def report(results: Iterable[Built], as_json: bool) -> None:
-    if as_json:
-        print_json([asdict(built) | {"seconds": round(built.seconds, 1)} for built in results])
-        return
+def report(results: Iterable[Built], as_json: bool, summary: Path | None = None) -> None:
+    """Print each result as it comes, and a table if there are several. Fails if one of them did."""
+    done = []
     for built in results:
-        print("\n".join(_preview(built) if built.engine is None else _summary(built)), flush=True)
+        done.append(built)
+        if built.error:
+            print(f"\nerror in {built.variant}: {built.error}\n", file=sys.stderr, flush=True)
+        elif not as_json:
+            print("\n".join(_preview(built) if built.engine is None else _summary(built)), flush=True)
+    if as_json:
+        print_json([asdict(built) | {"seconds": round(built.seconds, 1)} for built in done])
+    elif len(done) > 1 and done[0].engine:
+        print("", *table(_rows(done)), sep="\n")
+    if summary:
+        head, *rows = _rows(done)
+        lines = (
+            " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in row)
+            for row in [head, ["---"] * len(head), *rows]
+        )
+        with summary.open("a", encoding="utf-8") as file:
+            file.write("".join(f"| {line} |\n" for line in lines) + "\n")
+    if failed := list(dict.fromkeys(built.variant for built in done if built.error)):
+        raise Error(f"{len(failed)} of {len({built.variant for built in done})} variants failed: {', '.join(failed)}")
+
+
+def _rows(done: Sequence[Built]) -> list[list[str]]:
+    rows = [["variant", "platform", "result", "time", "image"]]
+    for built in done:
+        result = "FAILED" if built.error else "pushed" if built.pushed else "built"
+        name = f"{built.image}@{built.digest}" if built.pushed else str(built.image or built.sif)
+        last = built.error.splitlines()[0] if built.error else name
+        rows.append([built.variant, built.platform or "", result, duration(built.seconds), last])
+    return rows
 
 
 def _preview(built: Built) -> Iterator[str]:
     yield f"Would build {built.variant}"
-    yield from (f"  {made}" for made in (built.image, built.sqsh, built.sif) if made)
+    yield from (f"  {made}" for made in (built.image, built.sqsh, built.sif, built.sbom) if made)
 
 
 def _summary(built: Built) -> Iterator[str]:
     yield (f"\nBuilt {built.variant} in {duration(built.seconds)}" if built.seconds else f"\nPushed {built.variant}")
-    if built.image:
-        yield f"  {built.image}"
-        yield f"    {'pushed as' if built.pushed else 'image ID'} {built.digest}"
-    yield from file_lines(built.sqsh, built.sif)
+    yield from image_lines(built.image, built.digest, built.pushed)
+    yield from (f"  {name}" for name in built.artifacts)
+    yield from file_lines(built.sqsh, built.sif, built.sbom)
     yield "Run it:"
-    if built.engine == "buildah":
-        yield f"  buildah run --tty $(buildah from {built.image}) bash"
-    elif built.image:
-        yield f"  {built.engine} run --rm -it {built.image}"
-    yield from run_lines(built.sqsh, built.sif, built.gpu)
+    yield from run_lines(built.sqsh, built.sif, built.gpu, built.engine, built.image)
+    yield from (f"  apptainer pull oras://{name}" for name in built.artifacts if name.endswith("-sif"))
 
 
-def file_lines(sqsh: Path | None, sif: Path | None) -> Iterator[str]:
-    yield from (f"  {path}  {size(path.stat().st_size)}" for path in (sqsh, sif) if path)
+def image_lines(image: str | None, digest: str | None, pushed: bool) -> Iterator[str]:
+    if image:
+        yield f"  {image}"
+        yield f"    {'pushed as' if pushed else 'image ID'} {digest}"
 
 
-def run_lines(sqsh: Path | None, sif: Path | None, gpu: bool) -> Iterator[str]:
+def file_lines(*paths: Path | None) -> Iterator[str]:
+    yield from (f"  {path}  {size(path.stat().st_size)}" for path in paths if path)
+
+
+def run_lines(
+    sqsh: Path | None, sif: Path | None, gpu: bool, engine: str | None = None, image: str | None = None
+) -> Iterator[str]:
+    if engine == "buildah":
+        yield f"  buildah run --tty $(buildah from {image}) bash"
+    elif engine and image:
+        yield f"  {engine} run --rm -it {image}"
     if sqsh:
         # pyxis takes a name without a leading "./" for an image in a registry.
         path = quote(str(sqsh) if sqsh.is_absolute() else f"./{sqsh}")

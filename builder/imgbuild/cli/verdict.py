@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from imgbuild.check.verify import Outcome, Verdict
+from imgbuild.cli.display import printable, table
 
 COLUMNS = ("environment", "commands", "processes", "checks")
 CELL = 26
@@ -15,7 +16,7 @@ CELL = 26
 def verdict_lines(verdict: Verdict) -> Iterator[str]:
     yield f"\n{verdict.source}\n"
     head = [f"{kind} ({verdict.compared[kind]})" if kind in verdict.compared else kind for kind in COLUMNS]
-    yield from _table([["route", *head], *(_row(outcome, verdict) for outcome in verdict.routes)])
+    yield from table([["route", *head], *(_row(outcome, verdict) for outcome in verdict.routes)])
     yield from _timings([outcome for outcome in verdict.routes if outcome.timing])
     ran = [outcome for outcome in verdict.routes if outcome.status != "not run"]
     where: dict[str, list[str]] = defaultdict(list)
@@ -26,7 +27,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
     if verdict.trouble:
         yield f"The start-up files could not be read: {verdict.trouble}"
     for message, routes in where.items():
-        yield "".join(character if character.isprintable() else " " for character in message)
+        yield printable(message)
         names = "every route" if len(routes) == len(ran) > 1 else "; ".join(routes)
         yield textwrap.fill(names, 110, initial_indent="    on: ", subsequent_indent="        ")
     counts = Counter(outcome.status for outcome in verdict.routes)
@@ -55,12 +56,4 @@ def _timings(outcomes: list[Outcome]) -> Iterator[str]:
         rows.append([outcome.route, *times, f"{timing.other_cores:.2f} cores  {timing.busiest[:60]}"])
     if outcomes:
         yield ""
-        yield from _table(rows)
-
-
-def _table(rows: list[list[str]]) -> Iterator[str]:
-    """A short row's last cell runs across the columns that are left."""
-    count = len(rows[0])
-    widths = [max(len(row[n]) for row in rows if len(row) == count or n == 0) for n in range(count)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
+        yield from table(rows)

@@ -27,6 +27,7 @@ def verify(
     repeats: Annotated[int, option("repeats", "How often to time it.", "N")] = 5,
     timeout: Annotated[float, option("timeout", "How long a route may take to start.", "SECONDS")] = 30,
     srun_options: Annotated[str, option("srun-options", "Such as '--partition debug'.", "WORDS")] = "",
+    insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
     """Run an image by every route that this machine has, and compare what each gives.
@@ -42,7 +43,7 @@ def verify(
     if repeats < 1 or timeout <= 0:
         raise bad_input("--repeats and --timeout must be above 0")
     try:
-        asked = Settings(timeout, bench, repeats, shlex.split(srun_options))
+        asked = Settings(timeout, bench, repeats, shlex.split(srun_options), insecure)
     except ValueError as error:
         raise bad_input(f"--srun-options: {error}") from error
     plans = []

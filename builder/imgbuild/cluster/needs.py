@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.convert.metadata import APPTAINER_ENV
-from imgbuild.convert.readback import Squashfs, Unreadable, open_converted
+from imgbuild.convert.readback import Unreadable, open_converted
+from imgbuild.doctor.mpi import MPI_LABEL, mpi_of
+from imgbuild.doctor.recorded import labels_of
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.archive import converted_kind
+from imgbuild.oci.files import Files
 from imgbuild.oci.platform import native
 from imgbuild.oci.reference import Reference, is_loopback, parse_reference, standard_name
 from imgbuild.progress import Progress
+from imgbuild.sources import ENGINE_PREFIXES
 
-MPI_LABEL = "imgbuild.srun-mpi"
 WRITABLE_LABEL = "imgbuild.writable"
 LIBRARY_FOLDERS = (
     *("opt/hpcx/ompi/lib", "opt/mpi/mpich/lib", "usr/local/lib", "opt/conda/lib"),
@@ -56,7 +58,7 @@ def locate(text: str) -> JobImage:
     if re.search(r"^[./~]|\.(sqsh|sif|squashfs)$", text):
         raise bad_input(f'there is no file "{text}"')
     unreachable = "Compute nodes cannot reach an engine's own images. Push it, or write a file with `imgbuild convert`."
-    if re.match(r"docker-daemon:|dockerd:|containers-storage:|podman:|localhost/", text):
+    if text.startswith((*ENGINE_PREFIXES, "localhost/")):
         raise bad_input(f"{text} is in no registry", advice=unreachable)
     return JobImage("reference", parse_reference(standard_name(text.removeprefix("docker://"))))
 
@@ -81,25 +83,14 @@ def inspect(image: JobImage, must: bool, progress: Progress) -> JobImage:
         return image
 
 
-def _from_files(image: JobImage, files: Squashfs) -> JobImage:
-    settings = (files.read(path) or b"" for path in ("etc/environment", APPTAINER_ENV))
-    image = replace(image, gpu=any(b"NVIDIA_DRIVER_CAPABILITIES=" in text for text in settings), mpi=_guess_mpi(files))
-    labels = json.loads(files.read(".singularity.d/labels.json") or "{}")
-    return _from_labels(image, labels if isinstance(labels, dict) else {})
+def _from_files(image: JobImage, files: Files) -> JobImage:
+    gpu = any(b"NVIDIA_DRIVER_CAPABILITIES=" in files.read(path) for path in ("/etc/environment", APPTAINER_ENV))
+    libraries = (path for folder in LIBRARY_FOLDERS for path in files.glob(f"/{folder}/libmpi*"))
+    mpi = next((found.launch for path in libraries if (found := mpi_of(files, path))), None)
+    return _from_labels(replace(image, gpu=gpu, mpi=mpi), labels_of(files))
 
 
 def _from_labels(image: JobImage, labels: Mapping[str, object]) -> JobImage:
     mpi = str(labels.get(MPI_LABEL, ""))
     folders = tuple(word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word))
     return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=folders)
-
-
-def _guess_mpi(files: Squashfs) -> str | None:
-    for folder in LIBRARY_FOLDERS:
-        names = files.names(folder)
-        if "libmpi.so.40" in names:
-            return "pmix"
-        if "libmpi.so.12" in names or "libmpich.so.12" in names:
-            # No packaged MPICH has PMIx; the one that the block mpich-pmix builds does.
-            return "pmix" if folder.startswith("opt/mpi/") else "pmi2"
-    return None

@@ -23,11 +23,12 @@ from isal import isal_zlib
 
 from imgbuild import atomic, cache
 from imgbuild.convert.codec import Codec
-from imgbuild.convert.pack import Packer, Place, Run, workers
+from imgbuild.convert.pack import Packer, Place, Run
 from imgbuild.errors import Error
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.layer import read_layer
 from imgbuild.oci.tar import Entry
+from imgbuild.process import workers
 from imgbuild.progress import Progress
 
 MAGIC = b"imgbuild layer 2"
@@ -83,8 +84,7 @@ def _open(path: Path, stack: contextlib.ExitStack) -> BinaryIO | None:
         file = stack.enter_context(path.open("rb"))
     except OSError:
         return None
-    # In a folder that others can write to, their entry would become the content of our image.
-    if os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0):
+    if not cache.is_ours(file):
         return None
     cache.mark_used(path)
     return file

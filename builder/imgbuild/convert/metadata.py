@@ -15,6 +15,7 @@ from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 
 SOURCE_LABEL = "imgbuild.source.digest"
+CONVERTED = "# Converted by imgbuild from the image"
 APPTAINER_ENV = "/.singularity.d/env/10-docker2singularity.sh"
 # Where the runtimes mount things. Without an overlay they cannot make these themselves.
 MOUNT_FOLDERS = {
@@ -108,7 +109,7 @@ def _enroot_rc(config: Config) -> str:
     default = runtime.cmd or (() if entrypoint else ("/bin/sh",))
     return _script(
         [
-            f"# Converted by imgbuild from the image {config.digest}",
+            f"{CONVERTED} {config.digest}",
             *(shell.export_default(*pair) for pair in _variables(runtime).items() if _needs_rc(*pair)),
             f"cd {workdir} && unset OLDPWD || exit",
             "[ ! -s /etc/rc.local ] || . /etc/rc.local",

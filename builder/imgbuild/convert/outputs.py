@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from imgbuild.convert import metadata
 from imgbuild.convert.blocks import Content
 from imgbuild.convert.codec import CODECS
 from imgbuild.convert.extents import Target
-from imgbuild.convert.layers import Packed, pack_layers
+from imgbuild.convert.merged import merged
 from imgbuild.convert.sif import Sif
 from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
 from imgbuild.errors import Error, bad_input, suggest
@@ -38,8 +37,12 @@ class Outputs:
     keep_owners: bool = False
 
     @property
+    def kinds(self) -> dict[str, Path]:
+        return {kind: path for kind, path in (("sqsh", self.sqsh), ("sif", self.sif)) if path}
+
+    @property
     def paths(self) -> list[Path]:
-        return [path for path in (self.sqsh, self.sif) if path]
+        return list(self.kinds.values())
 
     def check(self) -> None:
         """Refuse what cannot work, before any work starts."""
@@ -73,20 +76,14 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
     settings = Settings(CODECS[outputs.compression], time, NONE_32 if epoch is None else epoch, outputs.keep_owners)
     identity = f"{REVISION} {image.config.digest} {settings.codec.name} {epoch} {outputs.keep_owners}"
     targets = {path: f"{identity} {path == outputs.sif}" for path in outputs.paths}
-    gpu = image.config.runtime.env.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("", "void")
+    gpu = image.config.runtime.gpu
     if all(_is_current(*target) for target in targets.items()):
         progress.note(f"Up to date: {', '.join(map(str, targets))}")
         return Converted(image.config.digest, len(image.layers), 0, written=False, gpu=gpu)
 
     metadata.warn_of_uncarried(image.config.runtime, progress)
     with contextlib.ExitStack() as stack:
-        stack.callback(cache.prune, cache.limit())
-        if gc.isenabled():
-            # The tree is a million objects with no cycle, which the collector would walk again and again.
-            gc.disable()
-            stack.callback(gc.enable)
-        packs, compressed = pack_layers(image.layers, settings.codec, outputs.paths[0].parent, stack, progress)
-        tree = _merge(image, packs, progress)
+        tree, compressed = merged(image, settings.codec, outputs.paths[0].parent, stack, progress)
         metadata.add_metadata(tree, image.config, time)
         _write(tree, outputs, settings, Sif(image.config, time, identity), progress)
         for path, made_from in targets.items():
@@ -94,16 +91,6 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
             with contextlib.suppress(Error), atomic.replace(_stamp_path(path), 0o600) as stamp:
                 stamp.write(b"\n".join([_stamp(path, made_from), *_boot()]))
     return Converted(image.config.digest, len(image.layers), compressed, written=True, gpu=gpu)
-
-
-def _merge(image: Image, packs: dict[str, Packed], progress: Progress) -> Tree[Content]:
-    tree: Tree[Content] = Tree(progress.warn)
-    for packed in (packs[layer.diff_id] for layer in image.layers):
-        tree.apply(packed.entries, (place and (packed, *place) for place in packed.places))
-    for packed in packs.values():
-        packed.entries.clear()  # The tree holds what is still needed.
-        packed.places.clear()
-    return tree
 
 
 def _write(tree: Tree[Content], outputs: Outputs, settings: Settings, sif: Sif, progress: Progress) -> None:

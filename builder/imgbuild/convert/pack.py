@@ -6,7 +6,6 @@ A file of a block or more becomes a run of data blocks. Smaller files share frag
 from __future__ import annotations
 
 import hashlib
-import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, NamedTuple, Self
@@ -14,11 +13,10 @@ from typing import BinaryIO, NamedTuple, Self
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.oci.image import Readable
 from imgbuild.oci.tar import exactly
+from imgbuild.process import workers
 
 UNCOMPRESSED = 1 << 24
 """Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros."""
-MAX_WORKERS = 16
-"""One thread reads a layer, and cannot keep more of them busy."""
 BATCH = 8
 """Blocks that a thread takes at a time."""
 _ZEROS = bytes(BLOCK)
@@ -38,10 +36,6 @@ class Run(NamedTuple):
     @property
     def stored(self) -> int:
         return sum(word & ~UNCOMPRESSED for word in self.words)
-
-
-def workers() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_WORKERS)
 
 
 class Packer:

@@ -1,8 +1,9 @@
-"""Reading single files from a squashfs, alone or inside a SIF. squashfs.py and sif.py describe the layouts."""
+"""Reading a squashfs, alone or inside a SIF. squashfs.py and sif.py describe the layouts."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import lzma
 import os
 import stat
@@ -12,123 +13,149 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import lz4.block
+import lzallright
 import zstandard
 
 from imgbuild.convert import sif
 from imgbuild.convert import squashfs as sq
 from imgbuild.convert.pack import UNCOMPRESSED
 from imgbuild.errors import Error
+from imgbuild.oci.files import Files
+from imgbuild.oci.merge import Node
+from imgbuild.oci.tar import Entry
 
 MAX_BLOCK = 1 << 20
-MAX_FILE = 16 << 20
-DECOMPRESSORS: dict[int, Callable[[bytes], bytes]] = {
-    1: lambda data: zlib.decompressobj().decompress(data, MAX_BLOCK),
-    4: lambda data: lzma.LZMADecompressor().decompress(data, MAX_BLOCK),
-    6: lambda data: zstandard.ZstdDecompressor().stream_reader(data).read(MAX_BLOCK),
+MAX_OBJECT = 16 << 20
+MAX_TARGET = 4096
+COMPRESSORS: dict[int, tuple[str, Callable[[bytes], bytes]]] = {
+    1: ("gzip", lambda data: zlib.decompressobj().decompress(data, MAX_BLOCK)),
+    2: ("lzma", lambda data: lzma.LZMADecompressor().decompress(data, MAX_BLOCK)),
+    3: ("lzo", lambda data: bytes(lzallright.LZOCompressor.decompress(data))),
+    4: ("xz", lambda data: lzma.LZMADecompressor().decompress(data, MAX_BLOCK)),
+    5: ("lz4", lambda data: lz4.block.decompress(data, MAX_BLOCK)),
+    6: ("zstd", lambda data: zstandard.ZstdDecompressor().stream_reader(data).read(MAX_BLOCK)),
 }
-OTHER_COMPRESSORS = {2: "lzma", 3: "lzo", 5: "lz4"}
-DAMAGE = (struct.error, zlib.error, lzma.LZMAError, zstandard.ZstdError, EOFError, OverflowError, ValueError)
-FOLDER_TYPE, FILE_TYPE = sq.TYPES[stat.S_IFDIR], sq.TYPES[stat.S_IFREG]
+DAMAGE = (
+    *(struct.error, zlib.error, lzma.LZMAError, zstandard.ZstdError, lz4.block.LZ4BlockError, lzallright.LZOError),
+    *(EOFError, OverflowError, ValueError),
+)
+KINDS = {number: kind for kind, number in sq.TYPES.items()}
 
 
 class Unreadable(Error):
-    """The file may be sound, but has a compression or encryption that is not read here."""
+    """The file may be sound, but is encrypted or holds another filesystem."""
 
 
 @contextlib.contextmanager
 def open_converted(path: Path) -> Iterator[Squashfs]:
     try:
         with path.open("rb") as file:
-            yield Squashfs(file, 0 if file.read(len(sq.MAGIC)) == sq.MAGIC else _partition(file))
+            yield Squashfs(file)
     except DAMAGE as error:
         raise Error(f"{path} is truncated or damaged: {error}") from error
 
 
-def _partition(file: BinaryIO) -> int:
+def _sif_objects(file: BinaryIO) -> Iterator[tuple[int, str, int, int, bytes]]:
+    """Each one's kind, name, start, size and extra bytes."""
     *_, slots, start, _, _, _ = sif.HEADER.unpack(os.pread(file.fileno(), sif.HEADER.size, 0))
     for slot in range(slots):
         found = sif.DESCRIPTOR.unpack(os.pread(file.fileno(), sif.DESCRIPTOR.size, start + slot * sif.DESCRIPTOR.size))
-        kind, used, _, _, _, position, *_, extra = found
-        if used and kind == sif.PARTITION and struct.unpack_from("<ii", extra) == (sif.SQUASHFS, sif.PRIMARY_SYSTEM):
-            return int(position)
-    raise Unreadable("it holds no plain squashfs")
+        kind, used, _, _, _, position, size, *_, name, extra = found
+        if used:
+            yield kind, os.fsdecode(name.rstrip(b"\0")), position, size, extra
 
 
-class Squashfs:
-    """Symbolic links are not followed."""
+class Squashfs(Files):
+    """A node's content is the reference to its inode. Folders are listed when they are first entered."""
 
-    def __init__(self, file: BinaryIO, base: int) -> None:
-        self._file, self._base = file, base
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._base = file, 0
+        self.is_sif = os.pread(file.fileno(), len(sq.MAGIC), 0) != sq.MAGIC
+        if self.is_sif:
+            system = struct.pack("<ii", sif.SQUASHFS, sif.PRIMARY_SYSTEM)
+            objects = _sif_objects(file)
+            starts = [at for kind, _, at, _, extra in objects if kind == sif.PARTITION and extra.startswith(system)]
+            if not starts:
+                raise Unreadable(f"{file.name} holds no plain squashfs")
+            self._base = starts[0]
         fields = sq.SUPERBLOCK.unpack(self._bytes(0, sq.SUPERBLOCK.size))
-        _, _, _, self._block, _, compressor, *_, self._root, used, _, _, self._inodes, self._listings = fields[:-2]
+        _, _, _, self._block, _, compressor, *_, root, used, _, _, self._inodes, self._listings = fields[:-2]
         self._fragments = fields[-2]
         self._bytes(used - 1, 1)
-        if not 4096 <= self._block <= MAX_BLOCK:
+        if not 4096 <= self._block <= MAX_BLOCK or compressor not in COMPRESSORS:
             raise ValueError("its superblock is not valid")
-        if compressor not in DECOMPRESSORS:
-            raise Unreadable(f"it is compressed with {OTHER_COMPRESSORS.get(compressor, 'an unknown method')}")
-        self._decompress = DECOMPRESSORS[compressor]
+        self.compression, self._decompress = COMPRESSORS[compressor]
+        self.metadata_block = functools.lru_cache(256)(self._metadata_block)
+        self._listed: set[int] = set()
+        super().__init__(self._node(root))
 
-    def names(self, path: str) -> list[str]:
-        """What a folder holds; nothing if there is no such folder."""
-        return [os.fsdecode(name) for name in self._children(self._find(path))]
+    def sif_object(self, name: str) -> bytes | None:
+        for _, found, start, size, _ in _sif_objects(self._file) if self.is_sif else ():
+            if found == name:
+                return os.pread(self._file.fileno(), min(size, MAX_OBJECT), start)
+        return None
 
-    def read(self, path: str) -> bytes | None:
-        if (reference := self._find(path)) is None:
-            return None
-        kind, inode = self._inode(reference)
-        if kind == FILE_TYPE:
-            start, fragment, offset, size = inode.unpack(sq.FILE)
-        elif kind == FILE_TYPE + sq.EXTENDED:
-            start, size, _, _, fragment, offset, _ = inode.unpack(sq.LONG_FILE)
-        else:
-            return None
-        if size > MAX_FILE:
-            raise Error(f"{path} is over the limit of {MAX_FILE >> 20} MiB")
-        data = b""
-        blocks = size // self._block if fragment != sq.NONE_32 else -(-size // self._block)
-        for word in inode.unpack(struct.Struct(f"<{blocks}I")):
-            data += self._data(start, word) if word else bytes(self._block)
-            start += word & ~UNCOMPRESSED
-        if fragment != sq.NONE_32:
-            block, place = divmod(fragment * sq.FRAGMENT.size, sq.METADATA_BLOCK)
-            [table] = struct.unpack("<Q", self._bytes(self._fragments + 8 * block, 8))
-            data += self._data(*_Metadata(self, table, place).unpack(sq.FRAGMENT)[:2])[offset:]
-        return data[:size]
+    def _node(self, reference: int) -> Node[int]:
+        kind, mode, mtime, inode = self._inode(reference)
+        size, target = 0, b""
+        if stat.S_ISREG(plain := KINDS.get(kind, KINDS.get(kind - sq.EXTENDED, stat.S_IFSOCK))):
+            size = self._extent(kind, inode)[3]
+        elif stat.S_ISLNK(plain):
+            target = inode.take(min(inode.unpack(struct.Struct("<II"))[1], MAX_TARGET))
+        return Node(Entry(b"", plain, mode & 0o7777, mtime=mtime, size=size, target=target), reference)
 
-    def _find(self, path: str) -> int | None:
-        reference: int | None = self._root
-        for name in filter(None, os.fsencode(path).split(b"/")):
-            reference = self._children(reference).get(name)
-        return reference
-
-    def _children(self, reference: int | None) -> dict[bytes, int]:
-        if reference is None:
-            return {}
-        kind, inode = self._inode(reference)
-        if kind == FOLDER_TYPE:
+    def children(self, folder: Node[Any]) -> dict[bytes, Node[Any]]:
+        if folder.children is None or folder.content is None:
+            return folder.children or {}
+        if folder.content in self._listed:
+            raise ValueError("a folder lies in itself")
+        self._listed.add(folder.content)
+        kind, _, _, inode = self._inode(folder.content)
+        if kind == sq.TYPES[stat.S_IFDIR]:
             block, _, size, offset, _ = inode.unpack(sq.FOLDER)
-        elif kind == FOLDER_TYPE + sq.EXTENDED:
-            _, size, block, _, _, offset, _ = inode.unpack(sq.LONG_FOLDER)
         else:
-            return {}
-        listing, children = _Metadata(self, self._listings + block, offset), {}
+            _, size, block, _, _, offset, _ = inode.unpack(sq.LONG_FOLDER)
+        listing = _Metadata(self, self._listings + block, offset)
         while listing.taken < size - 3:
             more, inodes, _ = listing.unpack(sq.RUN)
             for _ in range(more + 1):
                 place, _, _, length = listing.unpack(sq.NAME)
-                children[listing.take(length + 1)] = inodes << 16 | place
-        return children
+                folder.children[listing.take(length + 1)] = self._node(inodes << 16 | place)
+        folder.content = None
+        return folder.children
 
-    def _inode(self, reference: int) -> tuple[int, _Metadata]:
+    def chunks(self, file: Node[Any]) -> Iterator[bytes]:
+        assert file.content is not None
+        kind, _, _, inode = self._inode(file.content)
+        start, fragment, offset, size = self._extent(kind, inode)
+        for _ in range(size // self._block if fragment != sq.NONE_32 else -(-size // self._block)):
+            [word] = inode.unpack(struct.Struct("<I"))
+            yield (self._data(start, word) if word else bytes(self._block))[:size]
+            start, size = start + (word & ~UNCOMPRESSED), size - self._block
+        if fragment != sq.NONE_32:
+            block, place = divmod(fragment * sq.FRAGMENT.size, sq.METADATA_BLOCK)
+            [table] = struct.unpack("<Q", self._bytes(self._fragments + 8 * block, 8))
+            yield self._data(*_Metadata(self, table, place).unpack(sq.FRAGMENT)[:2])[offset : offset + size]
+
+    def _extent(self, kind: int, inode: _Metadata) -> tuple[int, ...]:
+        """A file's start, fragment, offset in that, and size."""
+        if kind == sq.TYPES[stat.S_IFREG]:
+            return inode.unpack(sq.FILE)
+        start, size, _, _, fragment, offset, _ = inode.unpack(sq.LONG_FILE)
+        return start, fragment, offset, size
+
+    def _inode(self, reference: int) -> tuple[int, int, int, _Metadata]:
+        """Its type, mode and time, and the rest of it."""
         inode = _Metadata(self, self._inodes + (reference >> 16), reference & 0xFFFF)
-        return inode.unpack(sq.INODE)[0], inode
+        kind, mode, _, _, mtime, _ = inode.unpack(sq.INODE)
+        return kind, mode, mtime, inode
 
     def _data(self, start: int, word: int) -> bytes:
         stored = self._bytes(start, word & (UNCOMPRESSED - 1))
         return stored if word & UNCOMPRESSED else self._decompress(stored)
 
-    def metadata_block(self, start: int) -> tuple[bytes, int]:
+    def _metadata_block(self, start: int) -> tuple[bytes, int]:
         """Its content, and where the next one starts."""
         [word] = struct.unpack("<H", self._bytes(start, 2))
         stored = self._bytes(start + 2, word & ~sq.METADATA_UNCOMPRESSED)
@@ -142,17 +169,17 @@ class Squashfs:
 
 class _Metadata:
     def __init__(self, filesystem: Squashfs, block: int, offset: int) -> None:
-        self._filesystem, self._next, self._buffer = filesystem, block, b""
-        self.taken = -offset
-        self.take(offset)
+        self._filesystem, self._next, self._buffer, self._used = filesystem, block, b"", offset
+        self.taken = 0
 
     def take(self, size: int) -> bytes:
-        while len(self._buffer) < size:
+        while len(self._buffer) < self._used + size:
             data, self._next = self._filesystem.metadata_block(self._next)
-            self._buffer += data
-        data, self._buffer = self._buffer[:size], self._buffer[size:]
+            done = min(self._used, len(self._buffer))
+            self._buffer, self._used = self._buffer[done:] + data, self._used - done
+        self._used += size
         self.taken += size
-        return data
+        return self._buffer[self._used - size : self._used]
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(self.take(layout.size))

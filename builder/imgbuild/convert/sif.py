@@ -39,7 +39,7 @@ class Sif:
 
     def _objects(self) -> list[tuple[int, str, bytes]]:
         runtime = self.config.runtime
-        definition = f"# Converted by imgbuild from the image {self.config.digest}\n"
+        definition = f"{metadata.CONVERTED} {self.config.digest}\n"
         attributes = {
             "deffile": definition,
             "environment": {metadata.APPTAINER_ENV: metadata.apptainer_environment(runtime)},

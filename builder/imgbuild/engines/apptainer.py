@@ -10,7 +10,6 @@ from imgbuild import process
 from imgbuild.engines.protocol import Job, Unusable
 from imgbuild.errors import Error
 from imgbuild.oci.platform import native
-from imgbuild.oci.reference import is_loopback, parse_reference
 
 WAYS_TO_MOUNT: tuple[list[str], ...] = ([], ["--userns"], ["--unsquash"])
 """The last one extracts the image for every command, but needs no /dev/fuse."""
@@ -28,17 +27,15 @@ class Apptainer:
         if version.status:
             raise Unusable(version.complaint)
         self.description = version.text.replace(" version", "")
-        self._transport: list[str] = []
         self._mounting: list[str] | None = None
 
     def adjust_to(self, base: str) -> str:
-        self._transport = ["--no-https"] if is_loopback(parse_reference(base).host) else []
         return ""
 
     def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
         # Not through spython, whose build() ignores the exit status.
         options = [
-            *self._transport,
+            *["--no-https"] * job.login.unchecked,
             *["--fakeroot"] * (os.getuid() != 0),
             *["--disable-cache"] * job.no_cache,
         ]
@@ -47,7 +44,7 @@ class Apptainer:
         if job.secrets:
             options += ["--bind", f"{job.secrets}:/run/secrets"]
         argv = [self._program, "build", *options, str(job.result), "Singularity.def"]
-        return process.follow(argv, on_line, log=job.log, cwd=job.folder)
+        return process.follow(argv, on_line, log=job.log, env=job.login.variables, cwd=job.folder)
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         if self._mounting is None:

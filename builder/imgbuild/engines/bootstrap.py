@@ -12,7 +12,7 @@ from pathlib import Path
 from imgbuild import cache, process
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
-from imgbuild.oci.image import DEFAULT_PATH, Config, Image, Layer, Runtime
+from imgbuild.oci.image import DEFAULT_PATH, Image, Layer, Runtime, timestamp, written_config
 from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import add_file, write_archive
@@ -116,6 +116,11 @@ def _wrap(layer: Path, distribution: Distribution, task: Task) -> None:
         diff_id = "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
     labels = {LABEL: f"{distribution.name} {distribution.release}"}
     runtime = Runtime({"PATH": DEFAULT_PATH}, cmd=("bash",), labels=labels)
-    config = Config("", distribution.platform, int(time.time()), runtime, (diff_id,))
-    image = Image(config, (Layer(diff_id, lambda: layer.open("rb")),))
+    made = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
+    document = {"created": made["created"], "config": runtime.document(), "history": [made]}
+    rootfs = {"type": "layers", "diff_ids": [diff_id]}
+    image = Image(
+        written_config({**distribution.platform.document(), **document, "rootfs": rootfs}),
+        (Layer(diff_id, lambda: layer.open("rb")),),
+    )
     write_archive(image, distribution.archive, task.advance, [str(distribution.reference)])

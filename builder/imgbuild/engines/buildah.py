@@ -8,15 +8,18 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from imgbuild import cache, process
-from imgbuild.engines.protocol import Job, Unusable, inspected_config, platform_option
+from imgbuild.engines.described import described_config
+from imgbuild.engines.login import Login
+from imgbuild.engines.protocol import Job, Unusable, platform_option
 from imgbuild.errors import Error
 from imgbuild.oci.archive import open_archive
-from imgbuild.oci.image import Config, Opener, config_from
+from imgbuild.oci.image import Config, Opener, parse_config
 from imgbuild.oci.platform import Platform
-from imgbuild.oci.reference import Reference, is_loopback
+from imgbuild.oci.reference import DIGEST, Reference
 from imgbuild.progress import Task
 
 RESULTS = "/run/imgbuild-results"
@@ -76,8 +79,11 @@ class Buildah:
         return [self.name, "build", "--format", "docker", "--pull=never", "--force-rm", *options]
 
     def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
-        argv = self._build_command(["--layers", *(self._options or []), *job.options(), str(job.folder)])
-        return process.follow(argv, on_line, log=job.log, env=self._variables)
+        options = ["--layers", *(self._options or []), *job.options(), *_transport(job.login)]
+        options += [f"--cache-from={name}" for name in dict.fromkeys(name.repository for name in job.cache_from)]
+        options += [f"--cache-to={job.cache_to.repository}"] if job.cache_to else []
+        argv = self._build_command([*options, str(job.folder)])
+        return process.follow(argv, on_line, log=job.log, env={**self._variables, **job.login.variables})
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         ran, result = self._attempt(image, argv, self._options or [])
@@ -107,20 +113,18 @@ class Buildah:
             return None
         document = json.loads(found.stdout)
         if self.name == "podman":
-            return inspected_config(document[0])
-        return config_from(json.loads(document["Config"]), f"sha256:{document['FromImageID']}")
+            return described_config(document[0], document[0].get("History") or [])
+        return replace(parse_config(document["Config"].encode()), digest=f"sha256:{document['FromImageID']}")
 
-    def pull(self, reference: Reference, platform: Platform, task: Task) -> process.Result:
+    def pull(self, reference: Reference, platform: Platform, login: Login, task: Task) -> process.Result:
         always = ["--policy", "always"] if self.name == "buildah" else []
-        argv = [
-            self.name,
-            "pull",
-            *always,
-            *platform_option(platform),
-            *_transport(reference),
-            str(reference),
-        ]
-        return process.follow(argv, task.output, env=self._variables)
+        argv = [self.name, "pull", *always, *platform_option(platform), *_transport(login), str(reference)]
+        return process.follow(argv, task.output, env={**self._variables, **login.variables})
+
+    def pulled_as(self, reference: Reference) -> str:
+        field = "{{.FromImageDigest}}" if self.name == "buildah" else "{{.Digest}}"
+        found = self._call("inspect", "--type", "image", "--format", field, str(reference)).text
+        return found if DIGEST.fullmatch(found) and not reference.local else ""
 
     def load(self, archive: Path) -> None:
         self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
@@ -144,15 +148,6 @@ class Buildah:
     def as_base(self, image: str) -> contextlib.AbstractContextManager[str]:
         return contextlib.nullcontext(image)
 
-    def push(self, reference: Reference, task: Task) -> str:
-        with cache.scratch() as scratch:
-            options = ["--format", "v2s2", "--digestfile", str(scratch / "digest"), *_transport(reference)]
-            argv = [self.name, "push", *options, str(reference), f"docker://{reference}"]
-            pushed = process.follow(argv, task.output, env=self._variables)
-            if pushed.status:
-                raise Error(f"cannot push {reference}: {pushed.complaint.removeprefix('Error: ')}")
-            return (scratch / "digest").read_text().strip()
 
-
-def _transport(reference: Reference) -> list[str]:
-    return ["--tls-verify=false"] if is_loopback(reference.host) else []
+def _transport(login: Login) -> list[str]:
+    return ["--tls-verify=false"] * login.unchecked

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from imgbuild.engines.apptainer import Apptainer
 from imgbuild.engines.buildah import Buildah
-from imgbuild.engines.protocol import Engine, Unusable
+from imgbuild.engines.protocol import Engine, Store, Unusable
 from imgbuild.errors import Error, bad_input, suggest
 
 STORES = ("docker", "podman", "buildah")
@@ -35,6 +35,11 @@ def working(names: Sequence[str], network: str | None = None, *, building: bool 
     if len(reasons) == len(names):
         details = "\n".join(f"  {reason}" for reason in reasons)
         raise Error("no engine works on this machine", details=details, advice="buildah needs no daemon and no root.")
+
+
+def stores(names: Sequence[str]) -> Iterator[Store]:
+    """As `working`, for engines that are to keep or give images and to build nothing."""
+    return (engine for engine in working(names, building=False) if isinstance(engine, Store))
 
 
 def _start(name: str, network: str | None, building: bool) -> Engine:

@@ -15,13 +15,15 @@ import docker
 import docker.errors
 
 from imgbuild import process, web
+from imgbuild.engines.described import described_config, docker_history
 from imgbuild.engines.handover import Handover
-from imgbuild.engines.protocol import Job, Unusable, inspected_config, platform_option
+from imgbuild.engines.login import Login
+from imgbuild.engines.protocol import Job, Unusable, platform_option
 from imgbuild.errors import Error
 from imgbuild.oci.archive import open_archive
 from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform
-from imgbuild.oci.reference import Reference
+from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.progress import Task
 
 FIRST_CLIENT_THAT_NEEDS_BUILDX = 23
@@ -71,16 +73,17 @@ class Docker:
         return ["--network", self._network] if self._network else []
 
     def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
-        argv = [
-            self._cli,
-            "build",
-            "--progress",
-            "plain",
-            *self._network_option(),
-            *job.options(),
-            str(job.folder),
-        ]
-        return process.follow(argv, on_line, log=job.log, env=BUILD_VARIABLES)
+        options = [*self._network_option(), *job.options(), *(f"--cache-from={name}" for name in job.cache_from)]
+        if job.cache_to:
+            # The daemon's own builder can export no other cache than one inside the image's config.
+            options += ["--build-arg", "BUILDKIT_INLINE_CACHE=1", "--tag", str(job.cache_to)]
+        variables = {**BUILD_VARIABLES, **job.login.variables}
+        argv = [self._cli, "build", "--progress", "plain", *options, str(job.folder)]
+        built = process.follow(argv, on_line, log=job.log, env=variables)
+        if job.cache_to and not built.status:
+            pushed = process.run([self._cli, "push", "--quiet", str(job.cache_to)], env=variables)
+            pushed.checked(f"Docker cannot push the cache to {job.cache_to}")
+        return built
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         with self.container(image, ["--entrypoint", argv[0]]) as (_, start):
@@ -111,11 +114,20 @@ class Docker:
 
     def config(self, image: str) -> Config | None:
         with _reporting(f"inspect {image}"), contextlib.suppress(docker.errors.NotFound):
-            return inspected_config(self._api.inspect_image(image))  # type: ignore[no-untyped-call]
+            found = self._api.inspect_image(image)  # type: ignore[no-untyped-call]
+            steps = self._api.history(found["Id"])  # type: ignore[no-untyped-call]
+            return described_config(found, docker_history(steps, len(found["RootFS"].get("Layers") or ())))
         return None
 
-    def pull(self, reference: Reference, platform: Platform, task: Task) -> process.Result:
-        return process.follow([self._cli, "pull", *platform_option(platform), str(reference)], task.output)
+    def pull(self, reference: Reference, platform: Platform, login: Login, task: Task) -> process.Result:
+        argv = [self._cli, "pull", *platform_option(platform), str(reference)]
+        return process.follow(argv, task.output, env=login.variables)
+
+    def pulled_as(self, reference: Reference) -> str:
+        with _reporting(f"inspect {reference}"):
+            found = self._api.inspect_image(str(reference))  # type: ignore[no-untyped-call]
+        names = map(parse_reference, found.get("RepoDigests") or ())
+        return next((name.digest for name in names if name.repository == reference.repository), "")
 
     def load(self, archive: Path) -> None:
         process.run([self._cli, "load", "--input", str(archive)]).checked(f"Docker cannot load {archive}")
@@ -163,23 +175,6 @@ class Docker:
             yield str(name)
         finally:
             self.remove(str(name))
-
-    def push(self, reference: Reference, task: Task) -> str:
-        digest, sent = "", dict[str, int]()
-        with _reporting(f"push {reference}"):
-            for event in self._api.push(reference.repository, reference.tag, stream=True, decode=True):
-                # The request succeeds even when the push does not.
-                if failure := event.get("error") or event.get("errorDetail", {}).get("message"):
-                    raise Error(f"cannot push {reference}: {failure}")
-                if event.get("status") == "Pushing":
-                    done = event.get("progressDetail", {}).get("current", 0)
-                    task.advance(max(done - sent.get(event["id"], 0), 0))
-                    sent[event["id"]] = done
-                elif stated := re.search(r"digest: (sha256:[0-9a-f]{64})", event.get("status", "")):
-                    digest = stated[1]
-        if not digest:
-            raise Error(f"cannot push {reference}: the daemon stopped before it had sent the manifest")
-        return digest
 
 
 def _clients() -> list[str]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from imgbuild import process
-from imgbuild.oci.image import Config, Opener, config_from
+from imgbuild.engines.login import Login
+from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Task
@@ -33,6 +34,10 @@ class Job:
     """A folder with a file for each secret."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     no_cache: bool = False
+    cache_from: Sequence[Reference] = ()
+    cache_to: Reference | None = None
+    """Docker uses the tag, and buildah the whole repository."""
+    login: Login = field(default_factory=Login)
 
     def options(self) -> list[str]:
         """The options that `docker build` and `buildah build` spell alike."""
@@ -71,7 +76,10 @@ class Store(Engine, Protocol):
 
     def config(self, image: str) -> Config | None: ...
 
-    def pull(self, reference: Reference, platform: Platform, task: Task) -> process.Result: ...
+    def pull(self, reference: Reference, platform: Platform, login: Login, task: Task) -> process.Result: ...
+
+    def pulled_as(self, reference: Reference) -> str:
+        """The digest under which the image came from its registry, if that is known."""
 
     def load(self, archive: Path) -> None: ...
 
@@ -83,21 +91,6 @@ class Store(Engine, Protocol):
     def as_base(self, image: str) -> AbstractContextManager[str]:
         """A name for an image ID that FROM takes."""
 
-    def push(self, reference: Reference, task: Task) -> str:
-        """Push, and return the digest of the manifest that was sent."""
-
 
 def platform_option(platform: Platform) -> list[str]:
     return [] if platform == native() else ["--platform", str(platform)]
-
-
-def inspected_config(found: Mapping[str, Any]) -> Config:
-    """Read what `docker inspect` or `podman inspect` says of an image."""
-    document = {
-        "architecture": found.get("Architecture"),
-        "variant": found.get("Variant"),
-        "created": found.get("Created"),
-        "config": found.get("Config"),
-        "rootfs": {"diff_ids": found["RootFS"].get("Layers")},
-    }
-    return config_from(document, "sha256:" + found["Id"].removeprefix("sha256:"))

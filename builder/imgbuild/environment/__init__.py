@@ -12,5 +12,7 @@ HOME = "/.imgbuild"
 ALIAS_FOLDER = "/opt/imgbuild/bin"
 APPTAINER_KEEPS = ("HOME", "UID", "GID")
 """HOME is its to choose, and the other two cannot be assigned in its shell."""
+PER_USER = "IMGBUILD_PER_USER"
+"""Names the variables whose folders the image moves to a place of each user's own."""
 MARKER = "IMGBUILD_ENV"
 """Unset: the image's ENV did not arrive. "declared": it did. "baked": it holds the baked values too."""

@@ -64,7 +64,7 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
         try:
             if not path.is_dir() and (kind := converted_kind(path)):
                 summary = f"{path} is {'a SIF' if kind == 'sif' else 'a squashfs'}, not an image with layers"
-                raise bad_input(summary, advice="Convert the image that it came from.")
+                raise bad_input(summary, advice="Name the image that it came from.")
             files = _Files(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
         except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
             raise bad_input(f"cannot read {path}: {error.strerror}") from error

@@ -7,12 +7,12 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from imgbuild.errors import Error
 from imgbuild.oci.platform import Platform
-from imgbuild.oci.reference import DIGEST
+from imgbuild.oci.reference import DIGEST, Reference
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_DOCUMENT = 16 << 20
@@ -37,6 +37,11 @@ class Runtime:
     user: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def gpu(self) -> bool:
+        """Whether it asks runtimes for NVIDIA's driver."""
+        return self.env.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("", "void")
+
     def document(self) -> dict[str, object]:
         """As the `config` section of an image's config."""
         fields = {
@@ -59,6 +64,13 @@ class Config:
     runtime: Runtime
     diff_ids: tuple[str, ...]
     """The digests of the layers' uncompressed tar streams, lowest first."""
+    data: bytes = field(default=b"", repr=False, compare=False)
+    """The whole document. Docker and podman only describe theirs, so there its digest is not the image's ID."""
+
+    @property
+    def contents(self) -> str:
+        """A digest of the layers and of how it starts, which is the same in every store and format."""
+        return digest_of(json.dumps([self.diff_ids, self.runtime.document()], sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,10 @@ class Layer:
     digest: str | None = None
     """Of the stored bytes, where the source states it."""
     size: int | None = None
+    media_type: str = ""
+    """Goes with `digest`."""
+    home: Reference | None = None
+    """A repository that has the stored bytes."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +116,7 @@ def parse_json(data: bytes, what: str) -> Any:
 
 
 def parse_config(data: bytes) -> Config:
-    return config_from(parse_json(data, "the image's config"), digest_of(data))
-
-
-def config_from(document: Any, digest: str) -> Config:
+    document = parse_json(data, "the image's config")
     try:
         section = document.get("config") or {}
         variables = (text.partition("=") for text in _texts(section.get("Env")))
@@ -125,7 +138,19 @@ def config_from(document: Any, digest: str) -> Config:
         created = int(datetime.fromisoformat(document["created"]).timestamp()) if document.get("created") else 0
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise Error(f"the image's config is malformed: {type(error).__name__}: {error}") from error
-    return Config(digest, platform, max(created, 0), runtime, diff_ids)
+    return Config(digest_of(data), platform, max(created, 0), runtime, diff_ids, data)
+
+
+def written_config(document: Mapping[str, Any]) -> Config:
+    """Fills in a history where there is none that fits the layers, since Docker and enroot insist on one."""
+    history, layers = document.get("history") or [], document["rootfs"]["diff_ids"] or []
+    if sum(not step.get("empty_layer") for step in history) != len(layers):
+        history = [*({**step, "empty_layer": True} for step in history), *[{"created_by": ""}] * len(layers)]
+    return parse_config(json.dumps({**document, "history": history}, separators=(",", ":")).encode())
+
+
+def timestamp(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _text(value: object) -> str:

@@ -1,26 +1,83 @@
-"""From an index or manifest to an `Image`, for any store that serves blobs by digest."""
+"""Manifests and indexes: read into an `Image`, from any store that serves blobs by digest, and written."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from imgbuild.errors import Error
 from imgbuild.oci.image import Image, Layer, Readable, parse_config, parse_json, read_document
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST
 
-MEDIA_TYPES = (
-    "application/vnd.docker.distribution.manifest.v2+json",
-    "application/vnd.docker.distribution.manifest.list.v2+json",
-    "application/vnd.oci.image.manifest.v1+json",
-    "application/vnd.oci.image.index.v1+json",
-)
+DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
+DOCKER_CONFIG = "application/vnd.docker.container.image.v1+json"
+DOCKER_LAYER = "application/vnd.docker.image.rootfs.diff.tar.gzip"
+OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+OCI_INDEX = "application/vnd.oci.image.index.v1+json"
+OCI_CONFIG = "application/vnd.oci.image.config.v1+json"
+OCI_LAYER = "application/vnd.oci.image.layer.v1.tar"
+MEDIA_TYPES = (DOCKER_MANIFEST, DOCKER_INDEX, OCI_MANIFEST, OCI_INDEX)
+ARTIFACTS = {
+    "sif": ("application/vnd.sylabs.sif.config.v1+json", "application/vnd.sylabs.sif.layer.v1.sif"),
+    "sqsh": ("application/vnd.imgbuild.sqsh.config.v1+json", "application/vnd.imgbuild.sqsh.layer.v1.squashfs"),
+}
+"""The media types of a published file's config, and of the file itself."""
 MAX_INDEX_DEPTH = 4
 
 Fetch = Callable[[str], AbstractContextManager[Readable]]
+
+
+class NoSuchPlatform(Error):
+    """An index has only other platforms."""
+
+
+class Descriptor(NamedTuple):
+    media_type: str
+    digest: str
+    size: int
+
+    def document(self) -> dict[str, Any]:
+        return {"mediaType": self.media_type, "size": self.size, "digest": self.digest}
+
+
+class Artifact(NamedTuple):
+    kind: str
+    blob: Descriptor
+
+
+def image_manifest(config: Descriptor, layers: Sequence[Descriptor]) -> dict[str, Any]:
+    """In Docker's format where the layers allow it: enroot cannot import the other from every registry."""
+    suffixes = [next((f"+{c}" for c in ("gzip", "zstd") if blob.media_type.endswith(c)), "") for blob in layers]
+    docker = set(suffixes) <= {"+gzip"}
+    return {
+        "schemaVersion": 2,
+        "mediaType": DOCKER_MANIFEST if docker else OCI_MANIFEST,
+        "config": config._replace(media_type=DOCKER_CONFIG if docker else OCI_CONFIG).document(),
+        "layers": [
+            blob._replace(media_type=DOCKER_LAYER if docker else OCI_LAYER + suffix).document()
+            for blob, suffix in zip(layers, suffixes, strict=True)
+        ],
+    }
+
+
+def index(manifests: Sequence[tuple[Descriptor, Platform]]) -> dict[str, Any]:
+    docker = all(found.media_type == DOCKER_MANIFEST for found, _ in manifests)
+    entries = [found.document() | {"platform": platform.document()} for found, platform in manifests]
+    return {"schemaVersion": 2, "mediaType": DOCKER_INDEX if docker else OCI_INDEX, "manifests": entries}
+
+
+def artifact_in(document: Any) -> Artifact | None:
+    """The SIF or .sqsh that a manifest holds, if it holds one."""
+    try:
+        [layer] = document["layers"]
+        blob = Descriptor(layer["mediaType"], _digest(layer), int(layer["size"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    return next((Artifact(kind, blob) for kind, types in ARTIFACTS.items() if blob.media_type == types[1]), None)
 
 
 def load_image(document: Any, platform: Platform, manifest: Fetch, blob: Fetch) -> Image:
@@ -35,9 +92,13 @@ def load_image(document: Any, platform: Platform, manifest: Fetch, blob: Fetch) 
             raise Error("the image has a version 1 manifest", advice="Push it again with a current tool.")
         kind = document["config"].get("mediaType", "image")
         if "image" not in kind:
-            raise Error(f"this is {'a SIF' if '.sif.' in kind else 'an artifact'} ({kind}), not an image")
+            artifact = artifact_in(document)
+            raise Error(f"this is {f'a .{artifact.kind} file' if artifact else 'an artifact'} ({kind}), not an image")
         digest = _digest(document["config"])
-        stored = [(_digest(layer), int(layer["size"])) for layer in document["layers"]]
+        stored = [
+            Descriptor(str(layer.get("mediaType", DOCKER_LAYER)), _digest(layer), int(layer["size"]))
+            for layer in document["layers"]
+        ]
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise Error(f"the image's manifest is malformed: {type(error).__name__}: {error}") from error
     with blob(digest) as stream:
@@ -45,10 +106,18 @@ def load_image(document: Any, platform: Platform, manifest: Fetch, blob: Fetch) 
     if len(stored) != len(config.diff_ids):
         raise Error(f"the manifest lists {len(stored)} layers, and the config {len(config.diff_ids)}")
     layers = (
-        Layer(diff_id, functools.partial(blob, digest), digest, size)
-        for diff_id, (digest, size) in zip(config.diff_ids, stored, strict=True)
+        Layer(diff_id, functools.partial(blob, digest), digest, size, kind)
+        for diff_id, (kind, digest, size) in zip(config.diff_ids, stored, strict=True)
     )
     return Image(config, tuple(layers))
+
+
+def platform_digest(document: Any, platform: Platform) -> str | None:
+    """Of an index's manifest for a platform. None if this is no index."""
+    try:
+        return _digest(_for_platform(document["manifests"], platform)) if "manifests" in document else None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Error(f"the image's index is malformed: {type(error).__name__}: {error}") from error
 
 
 def _digest(descriptor: Any) -> str:
@@ -70,7 +139,7 @@ def _for_platform(descriptors: list[Any], wanted: Platform) -> Any:
         if names[0] == "linux" and wanted.accepts(Platform(*names[1:])):
             return descriptor
         offered.append("/".join(filter(None, names)))
-    raise Error(
+    raise NoSuchPlatform(
         f"the image has no {wanted} version; it has {', '.join(offered) or 'none at all'}",
         advice="Choose one with --platform." if offered else "",
     )

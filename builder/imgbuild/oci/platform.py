@@ -28,6 +28,10 @@ class Platform:
     def __str__(self) -> str:
         return f"linux/{self.architecture}/{self.variant}".rstrip("/")
 
+    def document(self) -> dict[str, str]:
+        """As an index and a config state it."""
+        return {"architecture": self.architecture, "os": "linux"} | ({"variant": self.variant} if self.variant else {})
+
     def accepts(self, other: Platform) -> bool:
         variants = {self.variant, other.variant} - {""}
         return self.architecture == other.architecture and len(variants) < 2

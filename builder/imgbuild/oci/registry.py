@@ -1,125 +1,110 @@
-"""Reading from a registry: manifests, blobs, and the logins that they ask for."""
+"""Reading from a registry: manifests and blobs."""
 
 from __future__ import annotations
 
 import contextlib
-import re
+import time
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import requests
-from requests.auth import AuthBase, HTTPBasicAuth
 
 from imgbuild import web
 from imgbuild.errors import Error
+from imgbuild.oci.connection import Connection
+from imgbuild.oci.credentials import Access
 from imgbuild.oci.image import Image, Readable, digest_of, parse_json, read_document
 from imgbuild.oci.manifest import MEDIA_TYPES, load_image
 from imgbuild.oci.platform import Platform
-from imgbuild.oci.reference import DOCKER_HUB, Reference, is_loopback
+from imgbuild.oci.reference import Reference
+from imgbuild.progress import SILENT, Progress
+
+SKIP_CHUNK = 1 << 20
 
 
-class _Bearer(AuthBase):
-    """A token, or with none, a guard against requests looking in ~/.netrc."""
-
-    def __init__(self, token: str = "") -> None:
-        self.token = token
-
-    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if self.token:
-            request.headers["Authorization"] = f"Bearer {self.token}"
-        return request
+class NotFound(Error):
+    """The registry answers, and has no such thing."""
 
 
 class Repository:
-    def __init__(self, reference: Reference) -> None:
+    def __init__(
+        self, reference: Reference, access: Access | None = None, progress: Progress = SILENT, *, push: bool = False
+    ) -> None:
         self.reference = reference
-        self._session = web.Session()
-        self._scheme = "https"
-        self._auth: AuthBase = _Bearer()
+        self.connection = Connection(reference, access or Access(reference.host), progress, push=push)
 
     def image(self, platform: Platform) -> Image:
-        document = parse_json(self._own_manifest(), f"the manifest of {self.reference}")
-        return load_image(document, platform, self._manifest, self._blob)
+        image = load_image(self.document(), platform, self._manifest, self.blob)
+        return replace(image, layers=tuple(replace(layer, home=self.reference) for layer in image.layers))
 
-    def digest(self) -> str:
-        """Of the manifest that the registry serves for the reference, worked out from its bytes."""
-        return digest_of(self._own_manifest())
+    def document(self) -> Any:
+        """The manifest or index that the reference names."""
+        return parse_json(self._own_manifest(), f"the manifest of {self.reference}")
+
+    def digest(self, version: str = "") -> str:
+        """Of the manifest that the registry serves for the reference or another tag, worked out from its bytes."""
+        return digest_of(self._own_manifest(version))
 
     def ping(self) -> None:
         """Fail unless the registry answers at all."""
-        try:
-            self._request("tags/list?n=1").close()
-        except web.FAILURES as error:
-            raise Error(f"cannot reach the registry {self.reference.host}: {web.reason(error)}") from error
+        with self.connection.reporting(f"cannot reach the registry {self.reference.host}"):
+            self.connection.request("GET", "tags/list?n=1").close()
 
-    def _own_manifest(self) -> bytes:
-        with self._manifest(self.reference.version) as stream:
+    def blob(self, digest: str) -> contextlib.AbstractContextManager[Readable]:
+        return self._get(f"blobs/{digest}", f"the blob {digest}")
+
+    def _own_manifest(self, version: str = "") -> bytes:
+        with self._manifest(version or self.reference.version) as stream:
             return read_document(stream, f"the manifest of {self.reference}", self.reference.digest)
 
     def _manifest(self, version: str) -> contextlib.AbstractContextManager[Readable]:
         return self._get(f"manifests/{version}", f"{self.reference.repository}:{version}")
 
-    def _blob(self, digest: str) -> contextlib.AbstractContextManager[Readable]:
-        return self._get(f"blobs/{digest}", f"the blob {digest}")
-
     @contextlib.contextmanager
     def _get(self, path: str, what: str) -> Iterator[Readable]:
-        host = self.reference.host
-        try:
-            response = self._request(path)
-            if response.status_code == 401:
-                response.close()
-                self._log_in(response.headers.get("WWW-Authenticate", ""))
-                response = self._request(path)
-            with response:
-                if response.status_code in (401, 403):
-                    raise self._refused()
-                if response.status_code == 404:
-                    raise Error(f"the registry does not have {what}")
-                if not response.ok:
-                    raise Error(f"{host} answered {response.status_code} {response.reason} for {what}")
-                yield response.raw
-        except web.FAILURES as error:
-            raise Error(f"cannot get {what} from {host}: {web.reason(error)}") from error
+        with (
+            self.connection.reporting(f"cannot get {what} from {self.reference.host}"),
+            contextlib.closing(_Download(self.connection, path, what)) as download,
+        ):
+            yield download
 
-    def _request(self, path: str) -> requests.Response:
-        host = "registry-1.docker.io" if self.reference.host == DOCKER_HUB else self.reference.host
-        url = f"{self._scheme}://{host}/v2/{self.reference.path}/{path}"
-        try:
-            return self._session.fetch("GET", url, auth=self._auth, headers={"Accept": ", ".join(MEDIA_TYPES)})
-        except requests.exceptions.SSLError as error:
-            if self._scheme == "http" or not is_loopback(host) or "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise
-        self._scheme = "http"
-        return self._request(path)
 
-    def _log_in(self, challenge: str) -> None:
-        from imgbuild.oci.credentials import find_credentials
+class _Download:
+    """An answer's body. When the connection drops, it goes on from where it was."""
 
-        login = find_credentials(self.reference.host)
-        basic = HTTPBasicAuth(login.username.encode(), login.password.encode()) if login else _Bearer()
-        # A scope holds commas, so the challenge cannot be split at them.
-        fields = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
-        if not challenge.lower().startswith("bearer") or "realm" not in fields:
-            self._auth = basic
-            return
-        query = {"service": fields.get("service", ""), "scope": f"repository:{self.reference.path}:pull"}
-        if login and login.identity_token:
-            form = {
-                "grant_type": "refresh_token",
-                "refresh_token": login.identity_token,
-                "client_id": "imgbuild",
-            }
-            response = self._session.fetch("POST", fields["realm"], data=query | form, auth=_Bearer())
-        else:
-            response = self._session.fetch("GET", fields["realm"], params=query, auth=basic)
-        with response:
-            answer = response.json() if response.ok else None
-        if not isinstance(answer, dict):
-            raise self._refused()
-        self._auth = _Bearer(answer.get("token") or answer.get("access_token") or "")
+    def __init__(self, connection: Connection, path: str, what: str) -> None:
+        self._connection, self._path, self._what = connection, path, what
+        self._position = 0
+        self._response = self._start()
 
-    def _refused(self) -> Error:
-        return Error(
-            f"{self.reference.host} refused access to {self.reference.path}",
-            advice=f"Check the name, and log in with `docker login {self.reference.host}`.",
-        )
+    def _start(self) -> requests.Response:
+        headers = {"Accept": ", ".join(MEDIA_TYPES)} | ({"Range": f"bytes={self._position}-"} if self._position else {})
+        response = self._connection.request("GET", self._path, headers=headers)
+        if response.status_code == 404:
+            response.close()
+            raise NotFound(f"the registry does not have {self._what}")
+        self._connection.expect(response, self._what)
+        self._unwanted = 0 if response.status_code == 206 else self._position
+        return response
+
+    def read(self, size: int, /) -> bytes:
+        failures = 0
+        while True:
+            try:
+                while self._unwanted and (skipped := self._response.raw.read(min(self._unwanted, SKIP_CHUNK))):
+                    self._unwanted -= len(skipped)
+                data: bytes = self._response.raw.read(size)
+            except web.FAILURES as error:
+                if (failures := failures + 1) == web.ATTEMPTS:
+                    raise
+                self._connection.say(f"{web.reason(error)}; going on from byte {self._position:,}")
+            else:
+                self._position += len(data)
+                return data
+            self.close()
+            time.sleep(web.FIRST_PAUSE * 2 ** (failures - 1))
+            self._response = self._start()
+
+    def close(self) -> None:
+        self._response.close()

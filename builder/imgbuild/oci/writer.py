@@ -2,40 +2,35 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import tarfile
 import tempfile
-from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from imgbuild import atomic
-from imgbuild.oci.image import Image, digest_of
+from imgbuild.oci.image import Image, parse_config, written_config
 from imgbuild.oci.layer import CHUNK, decompressed
 
 
-def write_archive(image: Image, path: Path, advance: Callable[[int], None], names: Sequence[str] = ()) -> str:
-    """Returns the ID that the image gets. Its config is written anew, so that is not `image.config.digest`."""
-    config = image.config
-    created = datetime.fromtimestamp(config.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    document = {
-        "architecture": config.platform.architecture,
-        "os": "linux",
-        "created": created,
-        "config": config.runtime.document(),
-        "rootfs": {"type": "layers", "diff_ids": config.diff_ids},
-        "history": [{"created": created, "created_by": "imgbuild"} for _ in config.diff_ids],
-    }
-    data = json.dumps(document).encode()
-    config_name = f"{hashlib.sha256(data).hexdigest()}.json"
+def write_archive(
+    image: Image, path: Path, advance: Callable[[int], None], names: Sequence[str] = (), without: Container[str] = ()
+) -> str:
+    """Returns the ID that the image gets. `without` names layers that the engine has, and will not look at."""
+    config = written_config(json.loads(image.config.data))
+    if json.loads(config.data) == json.loads(image.config.data):
+        config = parse_config(image.config.data)
+    config_name = f"{config.digest.removeprefix('sha256:')}.json"
     order = [f"{diff_id.removeprefix('sha256:')}.tar" for diff_id in config.diff_ids]
     manifest = [{"Config": config_name, "RepoTags": list(names), "Layers": order}]
     with atomic.replace(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
         add_file(archive, "manifest.json", json.dumps(manifest).encode())
-        add_file(archive, config_name, data)
+        add_file(archive, config_name, config.data)
         for name, layer in dict(zip(order, image.layers, strict=True)).items():
+            if layer.diff_id in without:
+                add_file(archive, name, b"left out")
+                continue
             # A tar header comes first and states the size, which a compressed layer does not tell.
             with layer.open() as stored, tempfile.TemporaryFile(dir=path.parent) as plain:
                 stream = decompressed(stored)
@@ -45,7 +40,7 @@ def write_archive(image: Image, path: Path, advance: Callable[[int], None], name
                 member.size = plain.tell()
                 plain.seek(0)
                 archive.addfile(member, plain)
-    return digest_of(data)
+    return config.digest
 
 
 def add_file(archive: tarfile.TarFile, name: str, content: bytes, mode: int = 0o644) -> None:

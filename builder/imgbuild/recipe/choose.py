@@ -6,10 +6,9 @@ import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
-from imgbuild.errors import bad_input, suggest
-from imgbuild.plan import Plan
-from imgbuild.recipe.blocks import bundled_folder, yaml_files
-from imgbuild.recipe.document import shown
+from imgbuild.errors import Problems, bad_input, shown, suggest
+from imgbuild.plan import ACCEPT_LICENCE, Plan
+from imgbuild.recipe.blocks import Blocks, bundled_folder, yaml_files
 from imgbuild.recipe.resolve import Overrides, Recipe
 
 
@@ -43,10 +42,16 @@ def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overri
         if "." not in name:
             advice = suggest(name, declared, "Its vars") or 'Declare it under "vars".'
             raise bad_input(f'--set {name}: the recipe has no var "{name}"', advice=advice)
-    plans = [recipe.plan(variant, overrides) for variant, recipe in chosen.items()]
+    plans, problems = [], Problems()
+    for variant, recipe in chosen.items():
+        with problems.noting():
+            plans.append(recipe.plan(variant, overrides))
+    problems.report()
     used = {block for plan in plans for block in plan.blocks}
     for name in undeclared:
-        if (block := name.rpartition(".")[0]) not in used:
+        block, _, parameter = name.rpartition(".")
+        # A CI matrix accepts a licence for all of its jobs alike.
+        if block not in used and not (parameter == ACCEPT_LICENCE and block in Blocks(recipes[0].path.parent).paths):
             summary = f'--set {name}: that is no var, and no block "{block}" is in use'
             raise bad_input(summary, advice=suggest(block, used, "In use"))
     return plans

@@ -6,14 +6,13 @@ No scalar is ever interpreted here: `4.10`, `no` and `007` stay as they were typ
 from __future__ import annotations
 
 import codecs
-import os
 import re
 from pathlib import Path
 from typing import Self
 
 import yaml
 
-from imgbuild.errors import Error, Place, bad_input
+from imgbuild.errors import Error, Place, bad_input, shown
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
@@ -40,12 +39,11 @@ class Table(dict[Text, "Node"]):
 Node = Text | Items | Table
 
 
-def shown(path: Path) -> str:
-    """A path as messages print it: relative, when it lies under the current folder."""
-    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
-
-
 def read_document(path: Path) -> Node:
+    return _Reader(shown(path), read_text(path)).read()
+
+
+def read_text(path: Path) -> str:
     name = shown(path)
     try:
         with path.open("rb") as file:
@@ -53,8 +51,8 @@ def read_document(path: Path) -> Node:
     except OSError as error:
         raise bad_input(f"cannot read {name}: {error.strerror}") from error
     if len(data) > MAX_BYTES:
-        raise bad_input(f"{name} is over the limit of {MAX_BYTES >> 20} MiB for a recipe or block")
-    return _Reader(name, _decode(data, name)).read()
+        raise bad_input(f"{name} is over the limit of {MAX_BYTES >> 20} MiB")
+    return _decode(data, name)
 
 
 def _decode(data: bytes, name: str) -> str:

@@ -12,6 +12,7 @@ import jinja2
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from imgbuild import shell
 from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.recipe.document import Items, Node, Text
 
@@ -101,6 +102,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 def _compile(expression: str) -> Callable[..., Any]:
     sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
     sandbox.globals.clear()
+    sandbox.filters["quote"] = lambda value: shell.quote(as_text(_plain(value), None))
     return sandbox.compile_expression(expression, undefined_to_none=False)
 
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.errors import Place, bad_input, suggest
-from imgbuild.recipe.document import shown
+from imgbuild.errors import Place, bad_input, shown, suggest
 from imgbuild.recipe.values import one_line
 from imgbuild.render.context import is_generated
 
@@ -54,7 +53,7 @@ class Folder:
     def _is_not_source(self, path: Path) -> bool:
         # Otherwise `copy: {from: .}` would put each build's results into the next.
         output = path.name.startswith(f"{self.recipe_name}-") and path.suffix in (".sqsh", ".sif")
-        return output or path.name == ".git" or is_generated(path)
+        return output or path.name in (".git", "imgbuild.lock", "imgbuild.schema.json") or is_generated(path)
 
     def _not_ignored(self) -> set[Path] | None:
         rules = self.path / ".dockerignore"

@@ -5,7 +5,6 @@ Every leaf is still `Text`, because it may hold an expression. Values are checke
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -19,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from imgbuild.errors import Error, Place, bad_input, suggest, together
+from imgbuild.errors import Error, Place, Problems, bad_input, suggest
 from imgbuild.recipe.document import Items, Node, Table, Text
 
 T = TypeVar("T")
@@ -42,7 +41,7 @@ def _words(value: Node) -> Node:
     raise ValueError("takes text or a list of words")
 
 
-def _short_for(key: str) -> Callable[[Node], Node]:
+def _short_for(key: str, form: Any) -> BeforeValidator:
     """Let a plain value stand for a mapping with that one key."""
 
     def widen(value: Node) -> Node:
@@ -52,18 +51,20 @@ def _short_for(key: str) -> Callable[[Node], Node]:
         table.at = value.at
         return table
 
-    return widen
+    return BeforeValidator(widen, json_schema_input_type=form)
 
 
-Scalar = Annotated[Text, PlainValidator(_text)]
-Words = Annotated[Text | Items, PlainValidator(_words)]
+Plain = str | float | bool | None
+"""What an editor takes a scalar for."""
+Scalar = Annotated[Text, PlainValidator(_text, json_schema_input_type=Plain)]
+Words = Annotated[Text | Items, PlainValidator(_words, json_schema_input_type=Plain | list[Plain])]
 Anything = Annotated[Node, PlainValidator(lambda value: value)]
 Many = Annotated[list[T], BeforeValidator(lambda value: [] if _is_blank(value) else value)]
 Named = Annotated[dict[Scalar, T], BeforeValidator(lambda value: {} if _is_blank(value) else value)]
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
 
     at: Annotated[Place, PlainValidator(lambda value: value), Field(alias=" at")]
 
@@ -105,6 +106,8 @@ class Copy(Model):
     source: Scalar = Field(alias="from")
     to: Scalar
     mode: Scalar | None = None
+    owner: Scalar | None = None
+    stage: Scalar | None = None
 
 
 class File(Model):
@@ -120,18 +123,19 @@ class Variable(Model):
 
 
 class Step(Model):
-    packages: Annotated[PackagesByManager, BeforeValidator(_short_for("any"))] | None = None
+    packages: Annotated[PackagesByManager, _short_for("any", PackagesByManager | Plain | list[Plain])] | None = None
     fetch: Fetch | None = None
     workdir: Scalar | None = None
     copy_: Copy | None = Field(None, alias="copy")
     file: File | None = None
     run: Scalar | None = None
-    env: Named[Annotated[Variable, BeforeValidator(_short_for("value"))]] | None = None
+    env: Named[Annotated[Variable, _short_for("value", Variable | Plain)]] | None = None
     alias: Named[Scalar] | None = None
     user: Scalar | None = None
     labels: Named[Scalar] | None = None
     use: Scalar | None = None
     arguments: Named[Anything] = Field({}, alias="with")
+    shell: Words | None = None
     when: Scalar | None = None
 
     @model_validator(mode="after")
@@ -145,6 +149,8 @@ class Step(Model):
             info.context.append(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
         elif kinds and self.arguments and self.use is None:
             info.context.append(bad_input('"with" belongs to a "use" step', self.at))
+        elif kinds and self.shell is not None and self.run is None:
+            info.context.append(bad_input('"shell" belongs to a "run" step', self.at))
         return self
 
 
@@ -160,7 +166,12 @@ class Bake(Model):
     exclude: Words | None = None
 
 
-Checks = Many[Annotated[Check, BeforeValidator(_short_for("run"))]]
+Checks = Many[Annotated[Check, _short_for("run", Check | str)]]
+
+
+class Stage(Model):
+    base: Scalar | None = None
+    steps: Many[Step] = []
 
 
 class Section(Model):
@@ -169,13 +180,14 @@ class Section(Model):
     base: Scalar | None = None
     vars: Named[Anything] = {}
     params: Named[Named[Anything]] = {}
+    stages: Named[Stage] = {}
     steps: Many[Step] = []
     matrix: Named[Named[Section]] = {}
     exclude: Words | None = None
     variants: Named[Variant] = {}
     entrypoint: Words | None = None
     cmd: Words | None = None
-    bake: Annotated[Bake, BeforeValidator(_short_for("enabled"))] | None = None
+    bake: Annotated[Bake, _short_for("enabled", Bake | Plain)] | None = None
     checks: Checks = []
 
 
@@ -220,8 +232,10 @@ def validate(model: type[M], document: Node) -> M:
             misspelt = f'Did you mean "{found["loc"][-1]}"?' if found["type"] == "missing" else None
             if not any(other.advice == misspelt for other in problems):
                 problems.append(problem)
-    if problems:
-        raise together(sorted(problems, key=lambda problem: problem.at.line if problem.at else 0))
+    found_together = Problems()
+    for problem in problems:
+        found_together.add(problem)
+    found_together.report()
     return checked
 
 

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from imgbuild import plan
-from imgbuild.errors import bad_input
+from imgbuild.errors import bad_input, shown
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.oci.reference import COMPONENT, parse_reference
 from imgbuild.recipe import models, values
-from imgbuild.recipe.blocks import Block, Blocks, Setting, bind
-from imgbuild.recipe.document import Items, Node, Text, read_document, shown
+from imgbuild.recipe.blocks import Blocks, Setting
+from imgbuild.recipe.document import Items, Node, Text, read_document
 from imgbuild.recipe.expressions import TRUTH, Names, Scope, Word
 from imgbuild.recipe.files import Folder
-from imgbuild.recipe.steps import resolve_step, script
+from imgbuild.recipe.stages import Resolver, Settings, Stage
 from imgbuild.recipe.variants import Variant, expand
 
-MAX_STEPS = 2000
-
-Settings = defaultdict[str, dict[str, Setting]]
-"""By block, then by parameter."""
+MAX_VAR_DEPTH = 40
 
 
 @dataclass(frozen=True)
@@ -68,20 +64,30 @@ class Recipe:
         beside = self.path.parent.resolve()
         folder = Folder(beside, (overrides.context or beside).resolve(), self.name)
 
-        resolver = _Resolver(self._blocks, _settings(chosen, self._blocks, scope, overrides.vars))
-        image = _Stage()
+        stages = {str(name): stage for section in chosen.sections for name, stage in section.stages.items()}
+        resolver = Resolver(self._blocks, _settings(chosen, self._blocks, scope, overrides.vars), stages, scope, folder)
+        image = Stage()
         for section in chosen.sections:
             resolver.add(section.steps, image, scope, folder, ())
-            image.checks += _checks(section.checks, scope, None)
+            resolver.add_checks(section.checks, image, scope, None)
 
         def last(key: str) -> Any:
             given = (getattr(section, key) for section in reversed(chosen.sections))
             return next((value for value in given if value is not None), None)
 
-        if not overrides.base and last("base") is None:
-            raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
-        base = overrides.base or scope.text(last("base"))
-        parse_reference(base, None if overrides.base else last("base").at)
+        base, entrypoint, cmd, bake = "", _entrypoint(None, scope), None, plan.Bake()
+        with resolver.problems.noting():
+            if not overrides.base and last("base") is None:
+                raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
+            base = overrides.base or scope.text(last("base"))
+            parse_reference(base, None if overrides.base else last("base").at)
+        with resolver.problems.noting():
+            entrypoint = _entrypoint(last("entrypoint"), scope)
+        with resolver.problems.noting():
+            cmd = None if last("cmd") is None else values.command(scope, last("cmd"))
+        with resolver.problems.noting():
+            bake = _bake(last("bake"), scope)
+        resolver.problems.report()
         return plan.Plan(
             name=self.name,
             variant=variant,
@@ -90,9 +96,9 @@ class Recipe:
             platform=platform,
             stages=tuple(resolver.stages),
             steps=tuple(image.steps),
-            entrypoint=_entrypoint(last("entrypoint"), scope),
-            cmd=None if last("cmd") is None else values.command(scope, last("cmd")),
-            bake=_bake(last("bake"), scope),
+            entrypoint=entrypoint,
+            cmd=cmd,
+            bake=bake,
             checks=tuple(image.checks),
             blocks=tuple(sorted(resolver.used)),
             licences=tuple(resolver.licences.values()),
@@ -131,10 +137,13 @@ def _scope(name: str, variant: Variant, platform: Platform, settings: Mapping[st
         if key in trail:
             circle = " -> ".join([*trail[trail.index(key) :], key])
             raise bad_input(f"vars refer to each other in a circle: {circle}", node.at)
+        if len(trail) == MAX_VAR_DEPTH:
+            raise bad_input(f"vars refer to each other deeper than the limit of {MAX_VAR_DEPTH}", node.at)
         trail.append(key)
-        value = scope.value(node)
-        trail.pop()
-        return value
+        try:
+            return scope.value(node)
+        finally:
+            trail.pop()
 
     scope = Scope(
         {
@@ -146,105 +155,6 @@ def _scope(name: str, variant: Variant, platform: Platform, settings: Mapping[st
         }
     )
     return scope
-
-
-@dataclass
-class _Stage:
-    steps: list[plan.Step] = field(default_factory=list)
-    checks: list[plan.Check] = field(default_factory=list)
-    workdir: str = "/"
-    used: list[tuple[Block, dict[str, Any]]] = field(default_factory=list)
-    """Blocks, with their parameters."""
-
-
-class _Resolver:
-    """Replaces `use` steps by what their blocks hold, and collects the blocks' build stages."""
-
-    def __init__(self, blocks: Blocks, settings: Settings) -> None:
-        self.blocks = blocks
-        self.settings = settings
-        self.used: set[str] = set()
-        self.licences: dict[str, plan.Licence] = {}
-        self.stages: list[plan.Stage] = []
-        self.count = 0
-
-    def add(
-        self,
-        steps: Iterable[models.Step],
-        stage: _Stage,
-        scope: Scope,
-        folder: Folder,
-        trail: tuple[Block, ...],
-    ) -> None:
-        for step in steps:
-            self.count += 1
-            if self.count > MAX_STEPS:
-                raise bad_input(f"this variant has more steps than the limit of {MAX_STEPS:,}", step.at)
-            if not scope.holds(step.when):
-                continue
-            origin = plan.Origin(step.at, trail[-1].name if trail else None)
-            if step.use is not None:
-                block = self.blocks.get(scope.text(step.use), step.use.at, *trail[-1:])
-                if block in trail:
-                    circle = " -> ".join(other.name for other in (*trail[trail.index(block) :], block))
-                    raise bad_input(f"blocks use each other in a circle: {circle}", step.use.at)
-                settings = self.settings[block.name] if block.path == self.blocks.paths[block.name] else {}
-                self._use(block, stage, bind(block, step, scope, settings), folder, (*trail, block))
-            elif resolved := resolve_step(step, origin, scope, folder, stage.workdir):
-                stage.steps.append(resolved)
-                if isinstance(resolved, plan.Workdir):
-                    stage.workdir = resolved.path
-
-    def _use(self, block: Block, stage: _Stage, scope: Scope, folder: Folder, trail: tuple[Block, ...]) -> None:
-        once, licence, params = block.model.once, block.model.licence, dict(scope.names["params"])
-        if once is not None and values.boolean(scope.text(once), once.at) and (block, params) in stage.used:
-            return
-        stage.used.append((block, params))
-        self.used.add(block.name)
-        if licence is not None and not params[plan.ACCEPT_LICENCE]:
-            terms = values.one_line(scope.text(licence).strip(), licence.at, "a licence")
-            self.licences[block.name] = plan.Licence(plan.Origin(licence.at, block.name), terms)
-        beside = block.path.parent.resolve()
-        folder = replace(folder, path=beside, context=_context_for(beside, folder))
-        first = len(stage.steps)
-        self.add(block.model.steps, stage, scope, folder, trail)
-        if block.model.outputs:
-            # Packages go first, so that a change to the built program does not install them again.
-            while first < len(stage.steps) and isinstance(stage.steps[first], plan.Packages):
-                first += 1
-            stage.steps.insert(first, self._build(block, block.model.outputs, scope, folder, trail))
-        stage.checks += _checks(block.model.checks, scope, block.name)
-
-    def _build(
-        self, block: Block, outputs: Text | Items, scope: Scope, folder: Folder, trail: tuple[Block, ...]
-    ) -> plan.Outputs:
-        stage = _Stage()
-        self.add(block.model.build, stage, scope, folder, trail)
-        paths = [values.image_path(path, outputs.at, stage.workdir) for path in values.words(scope, outputs)]
-        for path in paths:
-            if not re.fullmatch(r"[\w/.+@,=:-]{2,}", path):
-                advice = "Name a file or folder, with no spaces, quotes or patterns."
-                raise bad_input(f'"{path}" cannot be an output', outputs.at, advice)
-        name = plan.unused_name(
-            "build-" + re.sub(r"[^a-z0-9]+", "-", block.name.lower()), [s.name for s in self.stages]
-        )
-        self.stages.append(plan.Stage(name, tuple(stage.steps)))
-        return plan.Outputs(plan.Origin(outputs.at, block.name), name, tuple(paths))
-
-
-def _context_for(blocks_folder: Path, folder: Folder) -> Path:
-    return folder.context if blocks_folder.is_relative_to(folder.context) else blocks_folder
-
-
-def _checks(checks: Iterable[models.Check], scope: Scope, block: str | None) -> list[plan.Check]:
-    resolved = []
-    for check in checks:
-        if scope.holds(check.when):
-            if not (text := script(scope, check.run)):
-                raise bad_input("this check runs nothing", check.at)
-            expect = None if check.expect is None else scope.text(check.expect).strip("\n")
-            resolved.append(plan.Check(plan.Origin(check.at, block), text, expect))
-    return resolved
 
 
 def _entrypoint(node: Text | Items | None, scope: Scope) -> plan.Entrypoint:

@@ -34,12 +34,11 @@ def resolve_step(
     if step.file is not None:
         return _file(step.file, origin, scope, workdir)
     if step.run is not None:
-        return plan.Run(origin, text) if (text := script(scope, step.run)) else None
+        if (text := script(scope, step.run)) and step.shell is not None:
+            text = f"exec {shell.join([*values.command(scope, step.shell), text])}"
+        return plan.Run(origin, text) if text else None
     if step.user is not None:
-        name = scope.text(step.user)
-        if not re.fullmatch(r"\w[\w.-]*(:\w[\w.-]*)?", name, re.ASCII):
-            raise bad_input(f'"{name}" is not a user', step.user.at, "Write NAME, UID or UID:GID.")
-        return plan.User(origin, name)
+        return plan.User(origin, _user(step.user, scope))
     if step.env:
         changes = (change for name, value in step.env.items() for change in _variable(name, value, scope))
         return plan.Env(origin, variables) if (variables := tuple(changes)) else None
@@ -101,10 +100,28 @@ def _copy(model: models.Copy, origin: plan.Origin, scope: Scope, folder: Folder,
     source, members = folder.select(written, model.source.at)
     if members is None and to and values.names_a_folder(to):
         to = posixpath.join(to, posixpath.basename(written))
-    if members is not None and model.mode is not None:
-        raise bad_input('"mode" is for a single file, not for a folder', model.mode.at)
     to = values.image_path(to, model.to.at, workdir)
-    return plan.Copy(origin, source, to, members, values.file_mode(scope, model.mode))
+    return plan.Copy(origin, source, to, members, values.file_mode(scope, model.mode), _owner(model, scope))
+
+
+def resolve_take(model: models.Copy, stage: str, origin: plan.Origin, scope: Scope, workdir: str) -> plan.Take:
+    """A `copy` from a stage, whose name in the plan is `stage`."""
+    source, written = values.image_path(scope.text(model.source), model.source.at, "/"), scope.text(model.to)
+    if not re.fullmatch(r"[\w/.+@,=:*?-]+", source):
+        raise bad_input(f'"{source}" cannot be taken from a stage', model.source.at, "It may have no spaces or quotes.")
+    to = values.image_path(written, model.to.at, workdir).rstrip("/") + "/" * values.names_a_folder(written)
+    return plan.Take(origin, stage, source, to or "/", values.file_mode(scope, model.mode), _owner(model, scope))
+
+
+def _owner(model: models.Copy, scope: Scope) -> str | None:
+    return None if model.owner is None else _user(model.owner, scope)
+
+
+def _user(node: Text, scope: Scope) -> str:
+    name = scope.text(node)
+    if not re.fullmatch(r"\w[\w.-]*(:\w[\w.-]*)?", name, re.ASCII):
+        raise bad_input(f'"{name}" is not a user', node.at, "Write NAME, UID or UID:GID.")
+    return name
 
 
 def _file(model: models.File, origin: plan.Origin, scope: Scope, workdir: str) -> plan.File:

@@ -48,27 +48,31 @@ def render_definition(plan: p.Plan, script: Script, supplied: Supplied) -> Defin
             # The base's runscript is the only record of its entrypoint.
             wrapper = ("--", "env", "SINGULARITY_NO_EVAL=1", BASE_RUNSCRIPT) if plan.entrypoint == "bake" else ()
             instructions.append(replace(script.bake, words=script.bake.words + wrapper))
-        text += ["", *_bootstrap(plan, supplied), f"Stage: {stage.name}"]
+            instructions += script.last
+        text += ["", *_bootstrap(plan.pinned(stage.base or plan.base), supplied), f"Stage: {stage.name}"]
         if stage is script.stages[0]:
             text += _section("%arguments", (f"{licence.argument}=false" for licence in plan.licences))
             instructions[:0] = map(licence_call, plan.licences)
-        text += _files(script, instructions, supplied)
-        text += _post(plan, script, instructions, origins)
+        if instructions:  # A stage that is only copied from needs no shell.
+            text += _files(script, instructions, supplied)
+            text += _post(plan, script, instructions, origins)
     return Definition("\n".join([*text, *_start(plan, script)]) + "\n", origins)
 
 
-def _bootstrap(plan: p.Plan, supplied: Supplied) -> list[str]:
-    if supplied.base_archive:
-        return ["Bootstrap: docker-archive", f"From: {supplied.base_archive}"]
-    base = parse_reference(plan.base)
+def _bootstrap(name: str, supplied: Supplied) -> list[str]:
+    if archive := supplied.archives.get(name):
+        return ["Bootstrap: docker-archive", f"From: {archive}"]
+    base = parse_reference(name)
     if base.local:
         return ["Bootstrap: docker-daemon", f"From: {base.repository}:{base.tag or 'latest'}"]
     # Apptainer refuses a name that has both a tag and a digest.
-    return ["Bootstrap: docker", f"From: {replace(base, tag='') if base.digest else plan.base}"]
+    return ["Bootstrap: docker", f"From: {replace(base, tag='') if base.digest else name}"]
 
 
 def _staged(number: int, put: Put) -> str:
-    return f"{STAGING}/{number}/{posixpath.basename(put.source.rstrip('/'))}"
+    """What a pattern matches goes into a folder."""
+    name = "" if put.stage and set(put.source) & set("*?") else posixpath.basename(put.source.rstrip("/"))
+    return f"{STAGING}/{number}/{name}"
 
 
 def _files(script: Script, instructions: Sequence[Instruction], supplied: Supplied) -> Iterator[str]:
@@ -78,7 +82,7 @@ def _files(script: Script, instructions: Sequence[Instruction], supplied: Suppli
         sections[None].append(f"{script.tools[0].source} /run/secrets/.imgbuild")
     for number, put in enumerate(instructions):
         if isinstance(put, Put):
-            sections.setdefault(put.stage, []).append(f"{put.source.rstrip('/')} {_staged(number, put)}")
+            sections.setdefault(put.stage, []).append(f"{put.source.rstrip('/') or '/'} {_staged(number, put)}")
     for stage, lines in sections.items():
         yield from _section(f"%files from {stage}" if stage else "%files", lines)
 
@@ -101,6 +105,8 @@ def _post(
                 # Apptainer's copy follows the host's umask.
                 default = [] if instruction.stage else ["u=rwX,go=rX"]
                 mode = default if instruction.mode is None else [f"{instruction.mode:o}"]
+                if instruction.owner:
+                    commands.append(shell.join([STEP, "own", instruction.owner, _staged(number, instruction)]))
                 commands.append(shell.join([STEP, "place", _staged(number, instruction), instruction.to, *mode]))
             case p.Env():
                 commands += map(_export, instruction.variables)

@@ -5,10 +5,11 @@ Everything that a step means is decided here or in `step.sh`, so the two rendere
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import assert_never
 
@@ -19,6 +20,7 @@ from imgbuild.oci.image import Runtime
 STEP = f"{environment.HOME}/step"
 DOWNLOAD = f"{environment.HOME}/download"
 FETCHED = f"{environment.HOME}/fetched"
+RECORD = f"{environment.HOME}/recipe.json"
 HOST_SECRET = "imgbuild-host"
 ROOT = "0"
 SHELL = ("/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh")
@@ -29,12 +31,14 @@ class Supplied:
     """What `imgbuild build` knows and a generated file cannot."""
 
     base: Runtime | None = None
-    base_archive: Path | None = None
-    """A docker archive that holds the base."""
+    archives: Mapping[str, Path] = field(default_factory=dict)
+    """Docker archives that hold bases, by name."""
     downloads: Mapping[str, Path] = field(default_factory=dict)
     """Checked copies of fetched files, by sha256."""
     secrets: tuple[str, ...] = ()
     """What `run` steps find in /run/secrets, HOST_SECRET included."""
+    record: bytes | None = None
+    """For RECORD."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Put:
     to: str
     stage: str | None = None
     mode: int | None = None
+    owner: str | None = None
 
 
 Instruction = Call | Put | p.Env | p.Workdir | p.Labels
@@ -66,6 +71,7 @@ Instruction = Call | Put | p.Env | p.Workdir | p.Labels
 class Stage:
     name: str
     instructions: tuple[Instruction, ...]
+    base: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,22 +88,30 @@ class Script:
     stages: tuple[Stage, ...]
     bake: Call
     """Ends the image's stage. The renderer adds the base's entrypoint, when that is to be baked."""
+    last: tuple[Put, ...]
+    """Follows `bake`, so that a change to it runs nothing again."""
     runtime: Runtime
     files: Mapping[str, ContextFile]
+
+
+@functools.cache
+def scripts() -> tuple[Path, ...]:
+    """What every image gets: step.sh, and then those that bake."""
+    baking = (path for path in sorted(environment.SCRIPTS.glob("*.sh")) if path.name != "survey.sh")
+    return Path(__file__).with_name("step.sh"), *baking
 
 
 def lower(plan: p.Plan, supplied: Supplied) -> Script:
     lowering = _Lowering(supplied)
     for stage in plan.stages:
-        lowering.stage(stage.name, stage.steps)
-    scripts = {path.name: path for path in sorted(environment.SCRIPTS.glob("*.sh")) if path.name != "survey.sh"}
-    tools = [lowering.tool("step", Path(__file__).with_name("step.sh"))]
-    if any(isinstance(step, p.Alias) for step in plan.every_step):
-        tools.append(lowering.tool("alias.sh", scripts["alias.sh"]))
-    lowering.files |= {f"imgbuild/bake/{name}": ContextFile(path) for name, path in scripts.items()}
-    lowering.stage("image", plan.steps, Put(None, "imgbuild/bake/", f"{environment.HOME}/", mode=0o755))
+        lowering.stage(stage.name, stage.steps, stage.base)
+    step, *baking = scripts()
+    tools = (lowering.tool("step", step),)
+    lowering.files |= {f"imgbuild/bake/{path.name}": ContextFile(path) for path in baking}
+    lowering.stage("image", plan.steps, None, Put(None, "imgbuild/bake/", f"{environment.HOME}/", mode=0o755))
     runtime = _runtime(plan, supplied.base or Runtime())
-    return Script(tuple(tools), tuple(lowering.stages), _bake(plan, runtime), runtime, lowering.files)
+    last = (lowering.tool(posixpath.basename(RECORD), supplied.record, 0o644),) if supplied.record else ()
+    return Script(tools, tuple(lowering.stages), _bake(plan, runtime), last, runtime, lowering.files)
 
 
 def _runtime(plan: p.Plan, base: Runtime) -> Runtime:
@@ -135,14 +149,20 @@ class _Lowering:
         self.files: dict[str, ContextFile] = {}
         self.folders: set[str] = set()
 
-    def tool(self, name: str, source: Path) -> Put:
+    def tool(self, name: str, source: Path | bytes, mode: int = 0o755) -> Put:
         self.files[f"imgbuild/{name}"] = ContextFile(source)
-        return Put(None, f"imgbuild/{name}", f"{environment.HOME}/{name}", mode=0o755)
+        return Put(None, f"imgbuild/{name}", f"{environment.HOME}/{name}", mode=mode)
 
-    def stage(self, name: str, steps: Iterable[p.Step], *last: Instruction) -> None:
+    def stage(self, name: str, steps: Iterable[p.Step], base: str | None, *last: Instruction) -> None:
         instructions: list[Instruction] = []
-        user, aliases_first = ROOT, False
+        user, aliases_first, has_aliases = ROOT, False, False
         for step in steps:
+            # Not among the tools, or variants with and without aliases could share no layer.
+            if isinstance(step, p.Alias) and not has_aliases:
+                has_aliases = True
+                instructions.append(
+                    replace(self.tool("alias.sh", environment.SCRIPTS / "alias.sh"), origin=step.origin)
+                )
             instructions += self._step(step, user)
             if isinstance(step, p.User):
                 user = ROOT if step.name == "root" else step.name
@@ -151,7 +171,7 @@ class _Lowering:
             elif isinstance(step, p.Alias) and not aliases_first:
                 aliases_first = True
                 instructions.append(p.Env(step.origin, (p.Variable("PATH", environment.ALIAS_FOLDER, "prepend"),)))
-        self.stages.append(Stage(name, (*instructions, *last)))
+        self.stages.append(Stage(name, (*instructions, *last), base))
 
     def _step(self, step: p.Step, user: str) -> Iterator[Instruction]:
         origin = step.origin
@@ -179,6 +199,8 @@ class _Lowering:
                 yield self._put_file(origin, ContextFile(step.content.encode()), step.path, step.mode)
             case p.Copy():
                 yield from self._copy(step)
+            case p.Take():
+                yield Put(origin, step.source, step.to, step.stage, step.mode, step.owner)
             case p.Fetch():
                 yield self._fetch(step)
             case p.Outputs():
@@ -201,7 +223,7 @@ class _Lowering:
         if step.members is None:
             file = _host_file(step.source)
             mode = (0o755 if file.executable else 0o644) if step.mode is None else step.mode
-            yield self._put_file(step.origin, file, step.to, mode, step.source.name)
+            yield replace(self._put_file(step.origin, file, step.to, mode, step.source.name), owner=step.owner)
             return
         # git keeps no empty folder and Apptainer follows links, so the context holds plain files only.
         folder, links, copied = self._folder(step.origin, step.to), [], False
@@ -212,9 +234,11 @@ class _Lowering:
             else:
                 self.files[f"{folder}/{member}"], copied = _host_file(path), True
         if copied:
-            yield Put(step.origin, f"{folder}/", step.to.rstrip("/") + "/")
+            yield Put(step.origin, f"{folder}/", step.to.rstrip("/") + "/", None, step.mode, step.owner)
         if links or not copied:
             yield Call(step.origin, (STEP, "links", *(links or [step.to, ""])))
+            if step.owner:
+                yield Call(step.origin, (STEP, "own", step.owner, *(links[::2] or [step.to])))
 
     def _fetch(self, step: p.Fetch) -> Put:
         """A stage of its own keeps the archive, curl and the unpacking tools out of the image."""

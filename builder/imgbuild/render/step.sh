@@ -220,6 +220,13 @@ links() {
     done
 }
 
+# own OWNER PATH...
+own() {
+    look_up_user "$1"
+    shift
+    chown -hR "$_uid:$_gid" "$@"
+}
+
 # workdir PATH [OWNER]
 workdir() {
     [ ! -d "$1" ] || return 0
@@ -287,6 +294,6 @@ case $_kind in
         ;;
     user) look_up_user "$1" ;;
     exec) PATH=$_path && exec "$@" ;;
-    place | links | workdir) "$_kind" "$@" ;;
+    place | links | own | workdir) "$_kind" "$@" ;;
     *) fail "unknown step: $_kind" ;;
 esac

@@ -1,0 +1,13 @@
+# What `imgbuild adapt` adds to an image. It sets the vars from what doctor has found.
+name: adapt
+base: localhost/source
+
+vars:
+  defaults: true
+  egl_vendor: false
+  gpu: false
+
+steps:
+  - {use: cluster-defaults, when: vars.defaults}
+  - {use: egl-vendor, when: vars.egl_vendor}
+  - {use: nvidia, when: vars.gpu}

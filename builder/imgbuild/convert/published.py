@@ -1,0 +1,34 @@
+"""A .sqsh or SIF that was published as it is, and so needs no conversion."""
+
+from __future__ import annotations
+
+from imgbuild.convert.metadata import APPTAINER_ENV
+from imgbuild.convert.outputs import Converted, Outputs
+from imgbuild.errors import bad_input
+from imgbuild.oci.credentials import Access
+from imgbuild.oci.manifest import artifact_in
+from imgbuild.oci.reference import Reference
+from imgbuild.progress import Progress
+
+
+def fetch_published(name: Reference, outputs: Outputs, access: Access, progress: Progress) -> Converted | None:
+    """None if the name is an image's."""
+    from imgbuild.oci.registry import Repository
+
+    repository = Repository(name, access, progress)
+    if (artifact := artifact_in(repository.document())) is None:
+        return None
+    if list(outputs.kinds) != [artifact.kind]:
+        advice = f"Pass --{artifact.kind} alone, or name the image's own tag."
+        raise bad_input(f"{name} is a .{artifact.kind} file, which is fetched as it is", advice=advice)
+
+    from imgbuild.convert.readback import Unreadable, open_converted
+    from imgbuild.oci.artifact import fetch_artifact
+
+    written = fetch_artifact(repository, artifact, outputs.paths[0], progress)
+    try:
+        with open_converted(outputs.paths[0]) as files:
+            gpu = b"NVIDIA_VISIBLE_DEVICES=" in files.read(APPTAINER_ENV)
+    except Unreadable:
+        gpu = False
+    return Converted(artifact.blob.digest, 0, 0, written, gpu)

@@ -1,0 +1,67 @@
+"""One word of a shell script or a Dockerfile, with its quotes removed and its variables filled in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+UNKNOWN = "\0"
+"""Stands for text that only running something would tell."""
+Lookup = Callable[[str], str | None]
+"""A variable's value; None if it is not set."""
+
+_SIMPLE = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])", re.ASCII)
+_BRACED = re.compile(r"([A-Za-z_]\w*|[0-9]+|[@*])(?:(:?[-+=?])(.*))?", re.ASCII | re.DOTALL)
+
+
+def expand(word: str, lookup: Lookup, escape: str = "\\", *, commands: bool = True) -> str:
+    """Without `commands`, as in a Dockerfile, `$(...)` and backticks are plain text."""
+    pieces, position, quoted = [], 0, False
+    while position < len(word):
+        character, start, position = word[position], position, position + 1
+        if character == '"':
+            quoted = not quoted
+        elif character == "'" and not quoted:
+            position = word.find("'", position) + 1 or len(word) + 1
+            pieces.append(word[start + 1 : position - 1])
+        elif character == escape and (
+            not quoted or word[position : position + 1] in ('"', "$", escape, "`" * commands)
+        ):
+            pieces.append(word[position : position + 1].strip("\n"))
+            position += 1
+        elif commands and character == "`":
+            position = word.find("`", position) + 1 or len(word)
+            pieces.append(UNKNOWN)
+        elif commands and word.startswith("$(", start):
+            position = _closing(word, position, "()")
+            pieces.append(UNKNOWN)
+        elif word.startswith("${", start):
+            position = _closing(word, position, "{}")
+            pieces.append(_braced(word[start + 2 : position - 1], lookup, escape, commands))
+        elif (simple := _SIMPLE.match(word, start)) and (commands or simple[1].isidentifier()):
+            position = simple.end()
+            pieces.append(lookup(simple[1]) or "")
+        else:
+            pieces.append(character)
+    return "".join(pieces)
+
+
+def _closing(word: str, start: int, pair: str) -> int:
+    depth = 0
+    for position in range(start, len(word)):
+        depth += (word[position] == pair[0]) - (word[position] == pair[1])
+        if not depth:
+            return position + 1
+    return len(word)
+
+
+def _braced(text: str, lookup: Lookup, escape: str, commands: bool) -> str:
+    if not (match := _BRACED.fullmatch(text)):
+        return UNKNOWN
+    value, operator = lookup(match[1]), match[2] or ""
+    present = bool(value) if operator.startswith(":") else value is not None
+    if operator.endswith("+"):
+        return expand(match[3], lookup, escape, commands=commands) if present else ""
+    if operator.endswith(("-", "=")) and not present:
+        return expand(match[3], lookup, escape, commands=commands)
+    return value or ""

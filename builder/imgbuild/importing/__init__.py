@@ -1,0 +1,1 @@
+"""`init --from`: a Dockerfile or a definition file, written as a recipe."""

@@ -1,0 +1,79 @@
+"""A Dockerfile's text as instructions."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from imgbuild.errors import Place, bad_input
+
+HEREDOC = re.compile(r"""(?:^|(?<=\s))\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2""")
+FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|'[^']*'|\S)*))?\s*""")
+
+
+@dataclass(frozen=True)
+class Heredoc:
+    name: str
+    text: str
+    literal: bool
+
+
+@dataclass(frozen=True)
+class Instruction:
+    at: Place
+    keyword: str
+    flags: tuple[tuple[str, str], ...]
+    text: str
+    escape: str
+    heredocs: tuple[Heredoc, ...] = ()
+
+    @property
+    def exec_form(self) -> list[str] | None:
+        with contextlib.suppress(ValueError, RecursionError):
+            words = json.loads(self.text)
+            if isinstance(words, list) and all(isinstance(word, str) for word in words):
+                return words
+        return None
+
+    @property
+    def words(self) -> list[str]:
+        """Still with their quotes."""
+        escaped = re.escape(self.escape) + "."
+        return re.findall(rf"""(?:{escaped}|"(?:{escaped}|[^"])*"|'[^']*'|\S)+""", self.text)
+
+
+def instructions(name: str, text: str) -> Iterator[Instruction]:
+    directives = re.match(r"(?i)(?:#\s*(?:syntax|check)\s*=.*\n)*#\s*escape\s*=\s*([`\\])", text)
+    escape = directives[1] if directives else "\\"
+    continued = re.compile(re.escape(escape) + r"[ \t]*$")
+    lines = enumerate(text.split("\n"), 1)
+    for number, line in lines:
+        if not _counts(line):
+            continue
+        at = Place(name, number, len(line) - len(line.lstrip()) + 1, len(line.split()[0]), line)
+        while continued.search(line):
+            line = continued.sub("", line) + next((more for _, more in lines if _counts(more)), "")
+        keyword, rest = [*line.split(None, 1), "", ""][:2]
+        keyword, flags = keyword.upper(), []
+        while keyword in ("FROM", "RUN", "COPY", "ADD") and (flag := FLAG.match(rest)):
+            flags.append((flag[1], flag[2] or ""))
+            rest = rest[flag.end() :]
+        heredocs = []
+        unquoted = re.sub(r"""(?<![<-])("[^"]*"|'[^']*'|\$\(\(.*?\)\))""", "", rest) if keyword != "COPY" else rest
+        for strips, quote, end in HEREDOC.findall(unquoted) if keyword in ("RUN", "COPY", "ADD") else ():
+            body = []
+            for _, more in lines:
+                if (more := more.lstrip("\t") if strips else more) == end:
+                    break
+                body.append(f"{more}\n")
+            else:
+                raise bad_input(f"the heredoc {end} is never closed", at)
+            heredocs.append(Heredoc(end, "".join(body), bool(quote)))
+        yield Instruction(at, keyword, tuple(flags), rest.strip(), escape, tuple(heredocs))
+
+
+def _counts(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith("#")

@@ -1,0 +1,1 @@
+"""`init`: the files that a new project starts with."""
