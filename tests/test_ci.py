@@ -23,7 +23,7 @@ OCI = "org.opencontainers.image."
 DOCKER = ("--engine", "docker")
 LOCK_VERSION_1 = """{"version": 1, "variants": {"app:latest": {"linux/amd64": {
   "bases": {"debian:trixie-slim": "sha256:1111111111111111111111111111111111111111111111111111111111111111"},
-  "inputs": "",
+  "inputs": "sha256:f8bb8c408b5d10bdd19067e67a062f9e3046f6479e9809c7548b115f94c48980",
   "environment": {"TOOL": "$ORIGIN/\\"x\\"", "LINES": "a\\nb"}}}}}"""
 EVERY_STEP = f"""
 name: app
@@ -169,8 +169,8 @@ def test_buildx_takes_the_bake_file(remote_busybox, registry):
     targets = json.loads(run("docker", "buildx", "bake", "--file", "wide.json", "--print").stdout)["target"]
     assert [target["tags"] for target in targets.values()] == [[f"{image}:a.1"], [f"{image}:b"]]
     assert targets["b"]["platforms"] == ["linux/amd64", "linux/arm64"] and Path("a ${b}/b/Dockerfile").exists()
-    write("docker-bake.json", imgbuild("matrix", "--format", "bake", *naming).stdout)
-    run("docker", "buildx", "bake", "--set", "*.network=host", "--allow", "network.host", "a_1")
+    write("docker-bake.json", imgbuild("matrix", "--format", "bake", "--network", "host", *naming).stdout)
+    run("docker", "buildx", "bake", "--allow", "network.host", "a_1")
     run("docker", "push", f"{image}:a.1")
     assert docker_run(f"{image}:a.1", "cat", "/a").stdout == "1\n" and matrix("--changed", *naming) == ["b"]
 

@@ -84,6 +84,7 @@ def bashrc(text, **more):
         (bashrc("PATH=/opt/app/bin:$PATH"), "warning bashrc-env"),
         (bashrc("for f in /opt/*.sh; do . $f; done"), "warning bashrc-env"),
         (bashrc("load() { declare -x A=1; }\nload"), "warning bashrc-env"),
+        (bashrc("A=/opt B=env.sh\n. $A/./$B"), "warning bashrc-env"),
         (bashrc("module load gcc"), "warning bashrc-env"),
         (bashrc(CONDA_INIT), "warning bashrc-env"),
         (bashrc(". ~/.bashrc\nf() { f; }\nf\n" + "{ " * 2000 + ": ;" + "}; " * 2000), ""),

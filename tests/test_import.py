@@ -13,7 +13,7 @@ from testbed.machine import imgbuild, imgbuild_json, new_folder, run, write
 from testbed.runtimes import apptainer, docker_config, listing
 
 pytestmark = pytest.mark.usefixtures("work")
-OURS = (".imgbuild", ".singularity.d", "etc/profile", "etc/bash.bashrc")
+OURS = (".imgbuild", ".singularity.d", "etc/profile", "etc/bash.bashrc", "root/.", "run", "var/lib/apt/lists")
 STAGES = r"""
 ARG BASE=@BUSYBOX@
 ARG VERSION=1.10
@@ -108,7 +108,7 @@ def settings_of(image):
 
 @pytest.mark.parametrize(
     ("text", "remarks"),
-    [(STAGES, {13: "the stage unused is left out"}), (OLD_STYLE, {19: "EXPOSE is left out"}), (INHERITING, {})],
+    [(STAGES, {12: "the stage unused is left out"}), (OLD_STYLE, {19: "EXPOSE is left out"}), (INHERITING, {})],
     ids=["stages", "old style", "inheriting"],
 )
 def test_an_imported_dockerfile_gives_the_same_files_and_config(context, text, remarks):

@@ -268,8 +268,15 @@ def test_adapt_mounts_the_layers_of_its_source(token_registry, authority, busybo
             "skopeo", "copy", "--preserve-digests", "--dest-creds", f"ada:{PASSWORD}", "oci:image", f"docker://{direct}"
         )
         said = imgbuild("adapt", f"docker://{source}", "--tag", target, "--push", env=ADA).stderr
-        raw = run("skopeo", "inspect", "--raw", "--creds", f"ada:{PASSWORD}", f"docker://{target}").stdout
+        raw = run(
+            "skopeo",
+            "inspect",
+            "--raw",
+            "--creds",
+            f"ada:{PASSWORD}",
+            f"docker://{target.replace(proxy.address, token_registry)}",
+        ).stdout
         assert pulled_text(target) == "hello\n"
     *kept, _ = (layer["digest"] for layer in json.loads(raw)["layers"])
     assert kept == [layer["digest"] for layer in manifest_of("image")["layers"]] and "Uploaded 1 of 3" in said
-    assert sum("mount=" in request for request in proxy.requests) == 2
+    assert all(any(f"mount={digest}" in request for request in proxy.requests) for digest in kept)

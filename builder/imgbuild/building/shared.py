@@ -32,7 +32,7 @@ def shared_parts(plans: Sequence[p.Plan]) -> list[list[tuple[str, p.Plan]]]:
 
 
 def _chains(plan: p.Plan) -> Iterator[list[tuple[str, tuple[p.Step, ...]]]]:
-    """Each step that copies from a stage, alone; then the image's steps, one more at a time."""
+    """No step at all; each step that copies from a stage, alone; then the image's steps, one more at a time."""
     stages: dict[str, str] = {}
 
     def keys(base: str, steps: Sequence[p.Step]) -> list[str]:
@@ -42,6 +42,7 @@ def _chains(plan: p.Plan) -> Iterator[list[tuple[str, tuple[p.Step, ...]]]]:
             found.append(fingerprint([found[-1], described, source]))
         return found
 
+    yield [(keys(plan.base, ())[0], ())]
     for stage in plan.stages:
         stages[stage.name] = keys(stage.base or plan.base, stage.steps)[-1]
     for step in plan.every_step:

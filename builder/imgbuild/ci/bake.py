@@ -43,6 +43,7 @@ def bake_file(plans: Sequence[Plan], options: BuildOptions, folder: Path) -> dic
             # enroot cannot import an OCI manifest from every registry, and attestations would need one.
             "output": ["type=image,oci-mediatypes=false"],
             "attest": ["type=provenance,disabled=true"],
+            **({"network": options.network} if options.network else {}),
             **{key: values for key, values in caches.items() if values},
         }
     return {"group": {"default": {"targets": list(targets)}}, "target": targets}

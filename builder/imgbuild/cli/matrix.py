@@ -32,6 +32,7 @@ def matrix(
     ),
     bootstrap: Annotated[bool, option("bootstrap", "The images are built with --bootstrap.")] = False,
     locked: options.Locked = False,
+    network: options.Network = None,
     cache_from: options.CacheFrom = None,
     cache_to: options.CacheTo = None,
     insecure: options.Insecure = False,
@@ -52,7 +53,13 @@ def matrix(
         from imgbuild.cli.display import Lines
 
         asked = BuildOptions(
-            image, tag_suffix, bootstrap=bootstrap, insecure=insecure, cache_from=cache_from or (), cache_to=cache_to
+            image,
+            tag_suffix,
+            bootstrap=bootstrap,
+            network=network,
+            insecure=insecure,
+            cache_from=cache_from or (),
+            cache_to=cache_to,
         )
         plans = changes.changed(plans, asked, Lines()) if changed else plans
         if form == "bake":

@@ -28,6 +28,7 @@ ACTIVATES = re.compile(
 NOT_FOLLOWED = re.compile(r"complet|/\.imgbuild/|/00-imgbuild\.sh|/[Mm]odules/init/|/lmod/")
 """Scripts that are long, and set nothing that a job needs."""
 STARTS_A_SERVICE = re.compile(r"(\S*/)?(service \S+ (re)?start|init\.d/\S+ start|sshd|supervisord|start-stop-daemon)\b")
+_BARE_VARIABLE = re.compile(rb"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*|\\.|\$\$|\$([A-Za-z_]\w*)""")
 _BASH = Language(tree_sitter_bash.language())
 
 
@@ -73,6 +74,8 @@ class Shell:
             self.run(self.files.read(path), path, self._arguments)
 
     def run(self, script: bytes, name: str, arguments: Sequence[str]) -> None:
+        # The grammar splits a word such as $A/.b/$C after its second "$", but reads ${A}/.b/${C} right.
+        script = _BARE_VARIABLE.sub(lambda found: b"${%s}" % found[1] if found[1] else found[0], script)
         self._call(Parser(_BASH).parse(script).root_node, name, arguments)
 
     def _call(self, body: Node, file: str, arguments: Sequence[str]) -> None:

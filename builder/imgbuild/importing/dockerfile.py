@@ -98,13 +98,15 @@ class _Importer:
         for made in list(handlers[keyword](instruction)):
             if isinstance(made, str):
                 self.draft.remark(self._stage.steps, at, made)
-            elif "\\x00" in repr(made):
-                why = "it needs an expansion that recipes do not have"
-                if self._unknown:
-                    why = f"${self._unknown[0]} comes from the base; pull that into an engine, and import again"
-                self.draft.remark(self._stage.steps, at, f"{keyword} is left out: {why}")
+            elif _has_unknown(made):
+                self.draft.remark(self._stage.steps, at, f"{keyword} is left out: {self._why_unknown()}")
             else:
                 self._stage.steps.append(made)
+
+    def _why_unknown(self) -> str:
+        if self._unknown:
+            return f"${self._unknown[0]} comes from the base; pull that into an engine, and import again"
+        return "it needs an expansion that recipes do not have"
 
     def finish(self) -> Draft:
         *_, (last, image) = self.stages.items()
@@ -193,6 +195,7 @@ class _Importer:
         changes, values = {}, {}
         for name, word in self._pairs(instruction):
             name = self._expand(name, instruction)
+            self._unknown.clear()
             values[name], relative = self._expand(word, instruction), self._expand(word, instruction, own=name)
             before, inherited, after = relative.partition(INHERITED)
             adds = re.fullmatch(r"([^:\0]+:)*", before) and re.fullmatch(r"(:[^:\0]+)*", after)
@@ -202,7 +205,7 @@ class _Importer:
                 parts = {"prepend": before[:-1], "append": after[1:]}
                 changes[name] = {how: text for how, text in parts.items() if text}
             elif UNKNOWN in values[name]:
-                yield {"env": {name: values[name]}}
+                yield f"{name} is left out: {self._why_unknown()}"
             else:
                 changes[name] = values[name]  # type: ignore[assignment]
         self._stage.env |= values
@@ -320,6 +323,12 @@ class _Importer:
         if name not in self._stage.needs and self.stages[name] is not self._stage:
             self._stage.needs.append(name)
         return name
+
+
+def _has_unknown(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_unknown, [*value, *value.values()]))
+    return isinstance(value, str) and UNKNOWN in value
 
 
 def _extends(stage: _Stage, other: _Stage) -> bool:
