@@ -16,6 +16,7 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	find builder recipes scripts -name '*.sh' -exec shellcheck --external-sources .ci/run {} +
 	$(BIN)/imgbuild generate --check
 

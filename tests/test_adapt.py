@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from testbed.bases import derive, publish
+from testbed.catalog import complaints
 from testbed.machine import ROOT, imgbuild, imgbuild_json, run, write
 from testbed.runtimes import apptainer, docker_config, docker_run, needs_enroot
 
@@ -54,11 +55,6 @@ STAND_INS = {
 
 def vendor(name, base, dockerfile="COPY tree/ /", files=None):
     return derive(name, f"FROM {base}\n{dockerfile}", {f"tree/{path}": text for path, text in files.items()})
-
-
-def complaints(source):
-    findings = json.loads(imgbuild("doctor", source, "--json", status=None).stdout)["findings"]
-    return {finding["id"] for finding in findings if finding["severity"] != "note"}
 
 
 def layers(image):

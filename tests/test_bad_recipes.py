@@ -10,6 +10,10 @@ HEAD = "name: demo\nbase: localhost/base\n"
 SUM = "0" * 64
 BOMB = "vars:\n  a0: &a0 [x]\n" + "".join(f"  a{n}: &a{n} [{f'*a{n - 1}, ' * 10}]\n" for n in range(1, 10))
 MILLION = "matrix:\n" + "".join(f"  {axis}: {{{', '.join(f'{axis}{n}' for n in range(10))}}}\n" for axis in "abcdef")
+USES_V0 = "steps: [run: '${{ vars.v0 }}']\nvars:\n"
+DOUBLING = USES_V0 + "".join(f"  v{n}: [{f'{chr(34)}${{{{ vars.v{n + 1} }}}}{chr(34)}, ' * 9}]\n" for n in range(30))
+DOUBLING += "  v30: x"
+CHAIN = USES_V0 + "".join(f"  v{n}: ${{{{ vars.v{n + 1} }}}}\n" for n in range(900))
 
 
 def failure(text):
@@ -40,6 +44,9 @@ def test_all_faults_of_shape_are_reported_together():
     ("text", "line", "words"),
     [
         ("cmd: [a]\ncmd: [b]", 4, "twice, on lines 3 and 4"),
+        ("```\ncmd: [a]", 3, "``` lines"),
+        ("cmd:\u00a0[a]\nsteps: []", 4, "Line 3 has a NO-BREAK SPACE"),
+        ("vars:\n\u00a0\u00a0a: 1", 4, "NO-BREAK SPACE"),
         ("steps:\n\t- run: x", 4, "tab"),
         ("steps:\n  - run: \u201cecho\u201d", 4, "curly quotes"),
         ("steps:\n  - use: x\n    with: {v: ${{ vars.v }}}", 5, "quote a value"),
@@ -81,14 +88,63 @@ def test_all_faults_of_shape_are_reported_together():
         ("entrypoint: stirp", 3, "strip, keep, bake"),
         ("cmd: a && b", 3, "shell operators"),
         (BOMB, None, "limit of 100,000"),
+        (DOUBLING, None, "limit of 1,048,576"),
+        (CHAIN, None, "limit of 40"),
+        ("#" * 1_100_000, None, "limit of 1 MiB"),
+        (
+            "stages: {a: {steps: [copy: {stage: a, from: /x, to: /x}]}}\nsteps: [copy: {stage: a, from: /, to: /}]",
+            3,
+            "a -> a",
+        ),
+        ("steps: [copy: {stage: nowhere, from: /x, to: /x}]", 3, 'no stage "nowhere"'),
+        ("steps: [{workdir: /a, shell: sh}]", 3, 'belongs to a "run"'),
         (MILLION, None, "limit of 1,000"),
         ("vars: " + "[" * 5000, None, "limit of 50"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_the_error_names_cause_and_place(text, line, words):
     message = failure(text)
     assert words in message
     assert message.startswith(f"imgbuild.yaml:{line}:" if line else "imgbuild.yaml")
+
+
+def test_faults_of_shape_and_of_value_are_reported_together():
+    steps = [
+        "pakages: [git]",
+        "use: mpihc",
+        "run: ${{ vars.nothing }}",
+        "run: \u201cx\u201d",
+        "env: {A-B: 1}",
+        "run: fine",
+    ]
+    text = "steps:\n" + "".join(f"  - {step}\n" for step in steps) + "entrypoint: stirp\ncmd: [a]\ncmd: [b]\nbsae: x"
+    lines = [int(line.split(":")[1]) for line in failure(text).splitlines() if line.startswith("imgbuild.yaml")]
+    assert lines == [4, 5, 6, 7, 8, 10, 12, 13]
+    assert "not defined" not in failure("varz: {a: 1}\nsteps: [run: '${{ vars.a }}']")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "''.__class__.__mro__",
+        "vars | attr('_compute')",
+        "'{0.__class__}'.format(name)",
+        "name.format",
+        "lipsum.__globals__",
+        "self",
+        "env.HOME",
+        "open('/etc/passwd')",
+        "'x' | center(9999999999)",
+        "name.ljust(9999999999)",
+        "'%9999999999s' % 1",
+        "'{:9999999999}'.format(1)",
+        "[1] | batch(9999999999, 0) | list",
+        "(name | center(9999)).replace(' ', name | center(9999)).replace(' ', name | center(9999))",
+    ],
+)
+def test_an_expression_reaches_nothing_and_makes_nothing_vast(expression):
+    assert failure(f'steps:\n  - run: "${{{{ {expression} }}}}"').startswith("imgbuild.yaml:4:")
 
 
 def test_a_switch_takes_only_true_or_false():

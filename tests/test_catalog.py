@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from testbed.catalog import TWO_RANKS, leftovers, ranks
+from testbed.catalog import TWO_RANKS, complaints, leftovers, ranks
 from testbed.machine import imgbuild, imgbuild_json, write
 from testbed.runtimes import apptainer, docker_config, docker_run
 from testbed.services import web_server
@@ -27,6 +27,7 @@ def test_an_mpi_variant_forms_one_world_and_renders(cluster, bundled, mpi, gl):
     script = imgbuild("job", built["sif"], "--ntasks=2", "--", "mpi-selftest").stdout
     assert ranks(submit(cluster, script).output) == TWO_RANKS
     assert not gl or "llvmpipe" in apptainer("exec", built["sif"], "gl-selftest").stdout
+    assert complaints(built["sif"]) == complaints(f"docker-daemon:{built['image']}") == set()
     assert built["gpu"] == (gl == "-glvnd") and leftovers(built["sqsh"]) == []
 
 
@@ -65,12 +66,14 @@ def test_kitwares_paraview_takes_the_images_mpich(cluster, bundled, variant, win
     built = bundled(variant)
     output = srun(cluster, built["sif"], "pvbatch", "script.py").stdout
     assert ranks(output) == TWO_RANKS and f"{window}RenderWindow" in output and leftovers(built["sqsh"]) == []
+    assert complaints(built["sif"]) == set()
 
 
 def test_debians_paraview_renders_with_two_ranks(cluster, bundled, work):
     built = bundled("pv-xvfb")
     done = srun(cluster, built["sif"], "pvbatch", "--system-mpi", "/usr/local/share/pv-selftest.py", work / "a.png")
     assert "rendered by 2 ranks" in done.stdout and leftovers(built["sqsh"]) == []
+    assert complaints(built["sif"]) == set()
     count = "from matplotlib.image import imread; r, _, b = imread('a.png').T[:3]\n"
     count += "print((r > b + 0.4).sum(), (b > r + 0.4).sum())"
     red, blue = map(int, apptainer("exec", built["sif"], "python3", "-c", count).stdout.split())
@@ -86,6 +89,7 @@ def test_isaac_lab_on_a_base_with_isaac_sims_traps(debian):
         [built] = imgbuild_json("build", *options, env={"PIP_INDEX_URL": f"http://{index.address}/"})
     config = docker_config(built["image"])
     assert not config["Entrypoint"] and config["Healthcheck"]["Test"] == ["NONE"] and built["gpu"]
+    assert complaints(built["sif"]) == set()
     expected = "stand-in isaaclab /isaac-sim/kit/python ['a b']\n"
     assert docker_run(built["image"], "isaaclab", "a b", options=["--user", "1457"]).stdout == expected
     assert apptainer("exec", built["sif"], "python3", "-m", "isaaclab", "a b", user=True).stdout == expected
@@ -98,6 +102,7 @@ def test_isaac_lab_without_isaac_sim_drops_a_cube(bundled, work):
     (work / "home").mkdir()
     output = apptainer("exec", built["sif"], "isaaclab-selftest", options=["--home", work / "home"]).stdout
     assert "fell from 10 m to 5.0" in output and not list((work / "home").iterdir())
+    assert complaints(built["sif"]) == set()
     assert leftovers(built["sqsh"]) == []
 
 

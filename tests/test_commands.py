@@ -39,6 +39,42 @@ def test_show_prints_the_same_plan_as_yaml_and_json():
     assert [stage["name"] for stage in plan["stages"]] == ["build-imb-binary", "build-mpich", "build-glvnd"]
 
 
+@pytest.mark.parametrize("command", ["--help", "list"])
+def test_the_quick_commands_load_no_heavy_library(command):
+    loaded = {
+        line.split("|")[-1].strip()
+        for line in imgbuild(command, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr.splitlines()
+    }
+    heavy = {"docker", "requests", "spython", "rich", "jinja2", "zstandard", "isal", "deflate", "lz4", "tree_sitter"}
+    assert "typer" in loaded and not loaded & (heavy | ({"pydantic", "yaml"} if command == "--help" else set()))
+
+
+def test_bash_completes_commands_options_and_variants():
+    for typed, expected in (("doc", "doctor"), ("build --boot", "--bootstrap"), ("build --variant pv-x", "pv-xvfb")):
+        words = {"COMP_WORDS": f"imgbuild {typed}", "COMP_CWORD": len(typed.split())}
+        assert imgbuild(env={"_IMGBUILD_COMPLETE": "complete_bash", **words}).stdout.split() == [expected]
+
+
+def test_a_recipe_gives_the_same_files_however_and_wherever_it_was_saved(work):
+    clean = "name: demo\nbase: b\nsteps:\n  - copy: {from: caf\u00e9 1.txt, to: /x}\n"
+    clean += "  - run: |\n      echo \u00e9\n      echo b\n"
+    other = (
+        '---\n"name": \'demo\'\nx-b: &b "b"\nbase: *b\nsteps:\n- copy:\n    from: "caf\u00e9 1.txt"\n    to: \'/x\'\n'
+    )
+    other += '- run: "echo \u00e9\\necho b"  \n'
+    saved = {"clean": clean.encode(), "Mes Donn\u00e9es (2)": other.replace("\n", "\r\n").encode("utf-8-sig")}
+    for folder, data in (saved | {"wide": clean.replace("\n", "\r\n").encode("utf-16")}).items():
+        write(f"{folder}/caf\u00e9 1.txt", "x")
+        imgbuild("generate", cwd=write(f"{folder}/imgbuild.yaml", data).parent)
+        assert listing(f"{folder}/images") == listing("clean/images") != {}
+
+
+def test_init_points_editors_to_the_schema():
+    imgbuild("init")
+    named = Path("imgbuild.yaml").read_text().splitlines()[0].partition("yaml-language-server: $schema=")[2]
+    assert Path(named).read_text() == imgbuild("schema").stdout
+
+
 def test_init_overwrites_nothing():
     imgbuild("init")
     assert imgbuild("list").stdout == "latest\n"

@@ -69,6 +69,12 @@ def test_no_compiler_or_package_list_is_left(job):
     assert leftovers(job[1]["sqsh"]) == []
 
 
+def test_doctor_says_only_how_to_start_its_mpi(job):
+    for source in (f"docker://{job[1]['image']}", job[1]["sqsh"], job[1]["sif"]):
+        [finding] = imgbuild_json("doctor", source)["findings"]
+        assert finding["severity"] == "note" and "--mpi=pmi2" in finding["message"] and "has UCX" in finding["message"]
+
+
 def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
     command, built = job
     again = imgbuild(*command, "--json")

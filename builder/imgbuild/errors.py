@@ -13,6 +13,7 @@ from pathlib import Path
 FAILED = 1
 USAGE = 2
 MAX_PROBLEMS = 50
+MAX_EXCERPT = 200
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ class Place:
     def excerpt(self) -> list[str]:
         if not self.source.strip():
             return []
-        number = str(self.line)
-        pointer = " " * (self.column - 1) + "^" * max(self.width, 1)
-        return [f"  {number} | {self.source.expandtabs(1)}", f"  {' ' * len(number)} | {pointer}"]
+        number, start = str(self.line), max(self.column - 1 - MAX_EXCERPT // 2, 0) * (len(self.source) > MAX_EXCERPT)
+        source = self.source[start : start + MAX_EXCERPT]
+        pointer = (" " * (self.column - 1 - start) + "^" * max(self.width, 1))[:MAX_EXCERPT]
+        return [f"  {number} | {source.expandtabs(1)}", f"  {' ' * len(number)} | {pointer}"]
 
 
 class Error(Exception):

@@ -178,6 +178,8 @@ Entrypoint = Literal["strip", "keep", "bake"] | tuple[str, ...]
 
 @dataclass(frozen=True)
 class Plan:
+    """One variant of a recipe, for one platform."""
+
     name: str
     variant: str
     recipe: Path

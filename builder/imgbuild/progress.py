@@ -18,6 +18,8 @@ class Task:
 
 
 class Progress:
+    """Hears how work is going."""
+
     def note(self, text: str) -> None:
         """Say something that the user should know."""
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from imgbuild.oci.reference import is_loopback
+from imgbuild.hosts import is_loopback
 
 TIMEOUT = (15, 120)
 """Seconds to connect, and between two reads."""

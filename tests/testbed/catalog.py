@@ -17,6 +17,13 @@ def ranks(output):
     return sorted(line for line in output.splitlines() if line.startswith("rank "))
 
 
+def complaints(source):
+    """The ids of doctor's errors and warnings."""
+    return {
+        found["id"] for found in imgbuild_json("doctor", source, status=None)["findings"] if found["severity"] != "note"
+    }
+
+
 def leftovers(sqsh):
     with mounted(sqsh) as root:
         return [str(path.relative_to(root)) for pattern in COMPILERS + LEFTOVERS for path in root.glob(pattern)]

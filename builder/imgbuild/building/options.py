@@ -21,6 +21,8 @@ SBOMS = {"cyclonedx": "cdx.json", "spdx": "spdx.json"}
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The options of `imgbuild build`."""
+
     image: str | None = None
     """The repository; `localhost/<name>` if there is none."""
     tag_suffix: str = ""

@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Built:
+    """One variant, for one platform."""
+
     variant: str
     image: str | None = None
     """None with Apptainer, which makes only a SIF."""

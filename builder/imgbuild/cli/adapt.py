@@ -32,6 +32,7 @@ def adapt(
 ) -> None:
     """Repair somebody else's image for clusters, with one small layer. It needs no daemon and no root.
 
+    \b
     Example: imgbuild adapt docker://registry.example.org/vendor/app:1 --sif app.sif
     """
     from imgbuild.adapting import deliver

@@ -13,6 +13,7 @@ def attach(
 ) -> None:
     """Enter a running container, under any runtime, with that process's environment and folder.
 
+    \b
     Example: imgbuild attach 4242 -- nvidia-smi
     """
     from imgbuild.cluster import attach

@@ -39,6 +39,7 @@ def build(
 ) -> None:
     """Build, bake, check and tag; then convert and push, if asked.
 
+    \b
     Example: imgbuild build --variant mpich-glvnd --bootstrap --format sqsh,sif
     """
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)

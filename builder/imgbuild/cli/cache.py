@@ -17,6 +17,7 @@ def cache(
 ) -> None:
     """Show what the cache holds, or prune it.
 
+    \b
     Example: imgbuild cache prune --keep 5GB
     """
     from imgbuild import cache

@@ -22,6 +22,7 @@ def convert(
 ) -> None:
     """Convert any image to a .sqsh, a SIF or both, with no root and nothing unpacked.
 
+    \b
     Example: imgbuild convert docker-daemon:app:1.0 --sqsh app.sqsh --sif app.sif
     """
     started = time.monotonic()

@@ -15,6 +15,7 @@ def doctor(
 ) -> None:
     """Say what will go wrong with an image on a cluster. Nothing in it is run.
 
+    \b
     Example: imgbuild doctor docker-daemon:vendor/app:1
     """
     from imgbuild.cli.display import display

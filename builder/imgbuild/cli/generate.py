@@ -20,6 +20,7 @@ def generate(
 ) -> None:
     """Write each variant's Dockerfile and Singularity.def, with all that they copy.
 
+    \b
     Example: imgbuild generate --check
     """
     from imgbuild.render.folders import check_folders, generate_folders

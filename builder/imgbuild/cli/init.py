@@ -14,6 +14,7 @@ def init(
 ) -> None:
     """Write a commented starter recipe, or one that does what a Dockerfile does.
 
+    \b
     Example: imgbuild init --from Dockerfile
     """
     from imgbuild.cli.display import Lines

@@ -47,6 +47,7 @@ def job(
 ) -> None:
     """Print a job script for an image. Options that are not listed here go to the scheduler.
 
+    \b
     Example: imgbuild job out/hpc-mpich.sqsh --ntasks 2 --time 10 -- mpi-selftest | sbatch
     """
     from imgbuild.cli.display import Lines

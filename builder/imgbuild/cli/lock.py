@@ -22,6 +22,7 @@ def lock(
 ) -> None:
     """Write imgbuild.lock: the digest of each base, and the environment that baking finds.
 
+    \b
     Example: imgbuild lock --variant 'mpich*'
     """
     plans = options.chosen_plans(recipe, variant, everything or not variant, settings, base, platform, context)

@@ -40,6 +40,7 @@ def matrix(
 ) -> None:
     """Print the variants as a matrix for GitHub Actions, or as a file for buildx.
 
+    \b
     Example: imgbuild matrix --changed --image registry.example.org/team/hpc
     """
     if form not in FORMATS:

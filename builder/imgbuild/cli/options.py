@@ -4,27 +4,41 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imgbuild.errors import bad_input
+from imgbuild.errors import Error, bad_input
 
 if TYPE_CHECKING:
     from imgbuild.plan import Plan
 
 
-def option(name: str, help: str, metavar: str | None = None) -> Any:
+def option(name: str, help: str, metavar: str | None = None, complete: Callable[..., list[str]] | None = None) -> Any:
     variable = "IMGBUILD_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", help=help, metavar=metavar, envvar=variable, show_envvar=False)
+    return typer.Option(
+        f"--{name}", help=help, metavar=metavar, envvar=variable, show_envvar=False, autocompletion=complete
+    )
+
+
+def _variant_names(incomplete: str) -> list[str]:
+    from imgbuild.recipe.choose import find_recipes
+
+    try:
+        return [name for recipe in find_recipes(None) for name in recipe.variants if name.startswith(incomplete)]
+    except Error:
+        return []
 
 
 RecipeFile = Annotated[
     Path | None,
     option("recipe", "The recipe; else ./imgbuild.yaml, ./recipes/*.yaml or the bundled ones.", "FILE"),
 ]
-Variants = Annotated[list[str] | None, option("variant", "A variant or a glob; may be repeated.", "NAME")]
+Variants = Annotated[
+    list[str] | None, option("variant", "A variant or a glob; may be repeated.", "NAME", _variant_names)
+]
 All = Annotated[bool, option("all", "Every variant.")]
 Settings = Annotated[list[str] | None, option("set", "Override a var of the recipe, or BLOCK.PARAMETER.", "NAME=VALUE")]
 Base = Annotated[str | None, option("base", "Another base image, also for build stages.", "REF")]

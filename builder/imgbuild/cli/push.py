@@ -26,6 +26,7 @@ def push(
 ) -> None:
     """Push variants that are built already, and confirm their digests.
 
+    \b
     Example: imgbuild push --variant mpich-glvnd --image registry.example.org/team/hpc
     """
     plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)

@@ -9,6 +9,7 @@ def schema(
 ) -> None:
     """Print the JSON Schema of recipes, with which editors complete and check them.
 
+    \b
     Example: imgbuild schema >imgbuild.schema.json
     """
     from imgbuild.recipe.schema import schema_text

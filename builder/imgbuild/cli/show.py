@@ -15,6 +15,7 @@ def show(
 ) -> None:
     """Print a variant with every block, variable and condition resolved.
 
+    \b
     Example: imgbuild show --variant mpich-glvnd
     """
     import yaml

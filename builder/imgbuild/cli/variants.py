@@ -10,6 +10,7 @@ def list_variants(
 ) -> None:
     """List the variants, one a line.
 
+    \b
     Example: imgbuild list --blocks
     """
     from imgbuild.recipe import describe

@@ -32,6 +32,7 @@ def verify(
 ) -> None:
     """Run an image by every route that this machine has, and compare what each gives.
 
+    \b
     Example: imgbuild verify --variant mpich-glvnd --bench gl-selftest
     """
     from imgbuild.building.find import source_of

@@ -12,10 +12,11 @@ from imgbuild.convert.readback import Unreadable, open_converted
 from imgbuild.doctor.mpi import MPI_LABEL, mpi_of
 from imgbuild.doctor.recorded import labels_of
 from imgbuild.errors import Error, bad_input
+from imgbuild.hosts import is_loopback
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.files import Files
 from imgbuild.oci.platform import native
-from imgbuild.oci.reference import Reference, is_loopback, parse_reference, standard_name
+from imgbuild.oci.reference import Reference, parse_reference, standard_name
 from imgbuild.progress import Progress
 from imgbuild.sources import ENGINE_PREFIXES
 

@@ -58,6 +58,8 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Converted:
+    """What a conversion has done."""
+
     digest: str
     """The ID of the image, which both files record."""
     layers: int
@@ -70,6 +72,7 @@ class Converted:
 
 
 def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -> Converted:
+    """Write the image as a .sqsh, a SIF or both. Files that are up to date are left alone."""
     outputs.check()
     epoch = _source_date()
     time = image.config.created if epoch is None else epoch

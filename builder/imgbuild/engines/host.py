@@ -15,7 +15,7 @@ import yaml
 
 from imgbuild import process, shell, web
 from imgbuild.errors import bad_input
-from imgbuild.oci.reference import is_loopback
+from imgbuild.hosts import is_loopback
 
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 INDEXES = (

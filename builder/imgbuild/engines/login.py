@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 from imgbuild import cache, process
 from imgbuild.errors import Error
+from imgbuild.hosts import is_loopback
 from imgbuild.oci.credentials import Access, config_key, docker_folder, find_credentials
-from imgbuild.oci.reference import Reference, is_loopback
+from imgbuild.oci.reference import Reference
 from imgbuild.oci.registry import Repository
 
 AUTH_FILE_VARIABLES = ("REGISTRY_AUTH_FILE", "APPTAINER_AUTH_FILE", "SINGULARITY_AUTH_FILE")

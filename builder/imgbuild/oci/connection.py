@@ -18,8 +18,9 @@ from requests.auth import AuthBase
 
 from imgbuild import web
 from imgbuild.errors import Error
+from imgbuild.hosts import is_loopback
 from imgbuild.oci.credentials import Access, Credentials, docker_folder, find_credentials
-from imgbuild.oci.reference import DOCKER_HUB, Reference, is_loopback
+from imgbuild.oci.reference import DOCKER_HUB, Reference
 from imgbuild.progress import SILENT, Progress
 
 MAX_COMPLAINT = 4096

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 from dataclasses import dataclass
 
@@ -40,15 +39,6 @@ class Reference:
 
     def __str__(self) -> str:
         return self.repository + (self.tag and f":{self.tag}") + (self.digest and f"@{self.digest}")
-
-
-def is_loopback(host: str) -> bool:
-    """Whether `HOST[:PORT]` is this machine."""
-    name = re.sub(r":[0-9]+$", "", host).strip("[]")
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"
 
 
 def standard_name(name: str) -> str:

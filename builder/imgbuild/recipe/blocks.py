@@ -12,7 +12,8 @@ from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.plan import ACCEPT_LICENCE
 from imgbuild.recipe import models, values
 from imgbuild.recipe.document import Text, read_document
-from imgbuild.recipe.expressions import Names, Scope, Word, as_text
+from imgbuild.recipe.expressions import Scope
+from imgbuild.recipe.words import Names, Word, as_text
 
 TYPES = ("string", "int", "bool", "list")
 SPELLINGS = {"str": "string", "text": "string", "integer": "int", "boolean": "bool"}
@@ -51,7 +52,7 @@ class Blocks:
             raise bad_input(f'the block name "{name}" may only have letters, digits and "_.+-"', at)
         path = self._bundled[name] if user and user.path == self._bundled.get(user.name) else self.paths[name]
         if path not in self._read:
-            model = models.validate(models.Block, read_document(path))
+            model = models.validate(models.Block, *read_document(path))
             if bool(model.build) != bool(model.outputs):
                 raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
             if model.licence and ACCEPT_LICENCE not in model.params:

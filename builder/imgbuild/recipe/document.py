@@ -5,18 +5,24 @@ No scalar is ever interpreted here: `4.10`, `no` and `007` stay as they were typ
 
 from __future__ import annotations
 
+import bisect
 import codecs
+import contextlib
+import itertools
 import re
+import unicodedata
+from collections.abc import Container
 from pathlib import Path
 from typing import Self
 
 import yaml
 
-from imgbuild.errors import Error, Place, bad_input, shown
+from imgbuild.errors import Error, Place, Problems, bad_input, shown
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
 MAX_NODES = 100_000
+INVISIBLE = re.compile("[\u00a0\u2007\u202f\u200b\u3000\ufeff]")
 
 
 class Text(str):
@@ -39,8 +45,28 @@ class Table(dict[Text, "Node"]):
 Node = Text | Items | Table
 
 
-def read_document(path: Path) -> Node:
-    return _Reader(shown(path), read_text(path)).read()
+def read_document(path: Path) -> tuple[Node, Problems]:
+    """With the faults that did not stop the reading, so that they can be reported beside others."""
+    reader = _Reader(shown(path), read_text(path))
+    return reader.read(), reader.problems
+
+
+def drop_faulty(node: Node, faults: Container[Place | None]) -> bool:
+    """Take out the keys at these places, and the steps and checks that hold one. Says whether a fault remains."""
+    if isinstance(node, Items):
+        return node.at in faults or any([drop_faulty(item, faults) for item in node])  # noqa: C419  All are visited.
+    if isinstance(node, Text):
+        return node.at in faults
+    faulty = node.at in faults
+    for key, value in list(node.items()):
+        if key.at in faults:
+            faulty = True
+            del node[key]
+        elif key in ("steps", "checks") and isinstance(value, Items):
+            value[:] = [item for item in value if not drop_faulty(item, faults)]
+        else:
+            faulty |= drop_faulty(value, faults)
+    return faulty
 
 
 def read_text(path: Path) -> str:
@@ -65,15 +91,22 @@ def _decode(data: bytes, name: str) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
+def _invisible_advice(character: str, line: int) -> str:
+    return f"Line {line} has a {unicodedata.name(character)}, as text from web pages does. Type a plain space there."
+
+
 class _Reader:
     def __init__(self, name: str, text: str) -> None:
         self.name = name
         self.text = text
         self.nodes = 0
+        self.lines = text.split("\n")
+        self.starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines[:-1])]
+        self.problems = Problems()
 
     def read(self) -> Node:
         try:
-            root = yaml.compose(self.text, yaml.SafeLoader)
+            root = self._compose()
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from error
         except yaml.reader.ReaderError as error:
@@ -85,19 +118,33 @@ class _Reader:
             raise bad_input(f"{self.name} is empty", advice="`imgbuild init` writes a recipe to start from.")
         return self._convert(root, 0)
 
+    def _compose(self) -> yaml.Node | None:
+        # libyaml is ten times as quick. It counts bytes where we count characters, and says less about faults.
+        if yaml.__with_libyaml__ and self.text.isascii() and "\t" not in self.text:
+            with contextlib.suppress(yaml.YAMLError):
+                depth = 0
+                for event in yaml.parse(self.text, yaml.CSafeLoader):
+                    depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+                    if depth > 2 * MAX_DEPTH:
+                        raise RecursionError  # Its own recursion would end the process.
+                return yaml.compose(self.text, yaml.CSafeLoader)
+        return yaml.compose(self.text, yaml.SafeLoader)
+
     def _place(self, start: int, end: int = 0) -> Place:
-        first = self.text.rfind("\n", 0, start) + 1
-        last = self.text.find("\n", start)
-        last = len(self.text) if last < 0 else last
-        line = self.text.count("\n", 0, start) + 1
-        return Place(self.name, line, start - first + 1, min(end, last) - start, self.text[first:last])
+        line = bisect.bisect(self.starts, start)
+        first, source = self.starts[line - 1], self.lines[line - 1]
+        return Place(self.name, line, start - first + 1, min(end, first + len(source)) - start, source)
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> Error:
         at = self._place(error.problem_mark.index if error.problem_mark else 0)
         problem = " ".join(filter(None, [error.context, error.problem]))
         if r"'\t'" in problem:
             return bad_input("YAML does not allow a tab here", at, "Indent with spaces.")
-        if re.search(r"[\[{].*\$\{\{", at.source):
+        if at.source.lstrip().startswith("```"):
+            advice = "Remove the ``` lines: they belong to the page that this was copied from."
+        elif odd := INVISIBLE.search(self.text):
+            advice = _invisible_advice(odd[0], self._place(odd.start()).line)
+        elif re.search(r"[\[{].*\$\{\{", at.source):
             advice = 'Inside [ ] and { }, quote a value that holds an expression: "${{ vars.name }}".'
         elif re.search("[\u2018\u2019\u201c\u201d]", at.source):
             advice = "This line has curly quotes, which YAML does not take for quotes. Use \" or '."
@@ -130,7 +177,7 @@ class _Reader:
             raise bad_input("a value cannot hold a NUL or half of a surrogate pair", at)
         if not node.style and re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", node.value):
             advice = "Use straight quotes. To keep the curly ones, put straight ones around them."
-            raise bad_input("this value is in curly quotes, which would become part of it", at, advice)
+            self.problems.add(bad_input("this value is in curly quotes, which would become part of it", at, advice))
         return Text(node.value, at)
 
     def _table(self, node: yaml.Node, at: Place, depth: int) -> Table:
@@ -139,7 +186,7 @@ class _Reader:
         merged: list[Node] = []
         after_text = False
         for key_node, value_node in node.value:
-            if after_text and not re.match(r"\s*:", self.text[key_node.end_mark.index :][:80]):
+            if after_text and not re.match(r"\s*:", self.text[key_node.end_mark.index : key_node.end_mark.index + 80]):
                 at = self._place(key_node.start_mark.index, key_node.end_mark.index)
                 raise bad_input(
                     "YAML takes this for a key of its own", at, "Inside { }, quote a value that holds a comma."
@@ -148,13 +195,17 @@ class _Reader:
                 getattr(node, "flow_style", False) and value_node.value and isinstance(value_node, yaml.ScalarNode)
             )
             key, value = self._convert(key_node, depth + 1), self._convert(value_node, depth + 1)
+            if isinstance(key, Text) and (odd := INVISIBLE.search(key)) and not getattr(key_node, "style", None):
+                raise bad_input("this key holds an invisible character", key.at, _invisible_advice(odd[0], key.at.line))
             if not isinstance(key, Text):
                 raise bad_input("a key must be text", key.at, 'Quote a value that starts with "{".')
             if key_node.tag == "tag:yaml.org,2002:merge":
                 merged += value if isinstance(value, Items) else [value]
             elif key in table:
                 first = next(other for other in table if other == key)
-                raise bad_input(f'"{key}" is set twice, on lines {first.at.line} and {key.at.line}', key.at)
+                self.problems.add(
+                    bad_input(f'"{key}" is set twice, on lines {first.at.line} and {key.at.line}', key.at)
+                )
             else:
                 table[key] = value
         for defaults in merged:

@@ -220,8 +220,8 @@ class Block(Model):
 M = TypeVar("M", bound=Model)
 
 
-def validate(model: type[M], document: Node) -> M:
-    """Check a whole file, and report all that is wrong with its shape at once."""
+def validate(model: type[M], document: Node, earlier: Problems) -> M:
+    """Check a whole file, and report all that is wrong with its shape at once, with the `earlier` faults."""
     problems: list[Error] = []
     try:
         checked = model.model_validate(document, context=problems)
@@ -232,10 +232,9 @@ def validate(model: type[M], document: Node) -> M:
             misspelt = f'Did you mean "{found["loc"][-1]}"?' if found["type"] == "missing" else None
             if not any(other.advice == misspelt for other in problems):
                 problems.append(problem)
-    found_together = Problems()
     for problem in problems:
-        found_together.add(problem)
-    found_together.report()
+        earlier.add(problem)
+    earlier.report()
     return checked
 
 

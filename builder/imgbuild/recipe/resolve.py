@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,18 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild import plan
-from imgbuild.errors import bad_input, shown
+from imgbuild.errors import Problems, bad_input, shown
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.oci.reference import COMPONENT, parse_reference
 from imgbuild.recipe import models, values
 from imgbuild.recipe.blocks import Blocks, Setting
-from imgbuild.recipe.document import Items, Node, Text, read_document
-from imgbuild.recipe.expressions import TRUTH, Names, Scope, Word
+from imgbuild.recipe.document import Items, Node, Text, drop_faulty, read_document
+from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.files import Folder
 from imgbuild.recipe.stages import Resolver, Settings, Stage
 from imgbuild.recipe.variants import Variant, expand
+from imgbuild.recipe.words import TRUTH, Names, Word
 
 MAX_VAR_DEPTH = 40
+MAX_LOOKED_AT = 30
+NEEDED_BY_OTHERS = re.compile(r'Did you mean "(vars|params|matrix|stages|variants|extends)"')
+"""Without such a key, sound lines would seem faulty."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,35 @@ class Overrides:
 class Recipe:
     """A recipe file whose shape has been checked. `plan` resolves one of its `variants`."""
 
-    def __init__(self, path: Path) -> None:
-        model = models.validate(models.Recipe, read_document(path))
+    def __init__(self, path: Path | str) -> None:
+        self.path = (path := Path(path)).absolute()
+        self._blocks = Blocks(self.path.parent)
+        document, problems = read_document(path)
+        with problems.noting():
+            self._load(document, problems)
+        if problems.errors:
+            self._look_further(document, problems)
+            problems.report()
+
+    def _load(self, document: Node, problems: Problems) -> None:
+        model = models.validate(models.Recipe, document, problems)
         if not COMPONENT.fullmatch(model.name):
             advice = 'It names the image: use lower-case letters and digits, with ".", "_" or "-" between.'
-            raise bad_input(f'"{model.name}" cannot be the name of a recipe', model.name.at, advice)
-        self.path = path.absolute()
+            problems.add(bad_input(f'"{model.name}" cannot be the name of a recipe', model.name.at, advice))
         self.name = str(model.name)
         self._variants = expand(model)
-        self._blocks = Blocks(self.path.parent)
+
+    def _look_further(self, document: Node, problems: Problems) -> None:
+        """Resolve what is left without the faulty parts, so that its faults are reported in the same run."""
+        if any(NEEDED_BY_OTHERS.search(error.advice) for error in problems.errors):
+            return
+        drop_faulty(document, {error.at for error in problems.errors})
+        with problems.noting():
+            self._load(document, Problems())
+            for name, variant in list(self._variants.items())[:MAX_LOOKED_AT]:
+                with problems.noting():
+                    base = None if any(section.base for section in variant.sections) else "given-later"
+                    self.plan(name, Overrides(base=base, context=Path("/")))
 
     @property
     def variants(self) -> list[str]:
@@ -56,6 +81,7 @@ class Recipe:
         return list(_declared_vars(self._variants[variant]))
 
     def plan(self, variant: str, overrides: Overrides | None = None) -> plan.Plan:
+        """One variant, with every block, variable and condition resolved."""
         if variant not in self._variants:
             raise bad_input(f'{shown(self.path)} has no variant "{variant}"')
         chosen, overrides = self._variants[variant], overrides or Overrides()

@@ -10,7 +10,8 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input
 from imgbuild.recipe.document import Items, Text
-from imgbuild.recipe.expressions import TRUTH, Scope, Word, as_text
+from imgbuild.recipe.expressions import Scope
+from imgbuild.recipe.words import TRUTH, Word, as_text
 
 
 def flatten(value: Any, at: Place) -> Iterator[str]:

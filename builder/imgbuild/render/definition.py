@@ -16,7 +16,7 @@ from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.reference import parse_reference
 from imgbuild.render.dockerfile import GENERATED
-from imgbuild.render.lower import ROOT, STEP, Call, Instruction, Put, Script, Supplied, licence_call, source_of
+from imgbuild.render.lower import ROOT, STEP, Call, Instruction, Put, Script, Supplied, credit, licence_call
 
 STAGING = f"{environment.HOME}/incoming"
 BASE_RUNSCRIPT = "/.singularity.d/runscript"
@@ -93,7 +93,7 @@ def _post(
     commands = [shell.join(["chmod", "755", environment.HOME, *(put.to for put in script.tools)])]
     workdir, source = "/", ""
     for number, instruction in enumerate(instructions):
-        if source != (source := source_of(instruction.origin, plan)):
+        if source != (source := credit(instruction.origin, plan)):
             commands += ["", f"# {source}"]
         if isinstance(instruction, Call | Put) and (not origins or origins[-1] != instruction.origin):
             origins.append(instruction.origin)

@@ -270,7 +270,7 @@ def _plain(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.+]+", "-", text)[-100:].strip("-") or "root"
 
 
-def source_of(origin: p.Origin | None, plan: p.Plan) -> str:
+def credit(origin: p.Origin | None, plan: p.Plan) -> str:
     """What a generated file says a part came from."""
     if origin is None:
         return "the same environment on every way into the container"

@@ -1,0 +1,74 @@
+"""The values that expressions work with."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from imgbuild.errors import Place, bad_input
+
+TRUTH = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+MAX_TEXT = 1 << 20
+
+
+class Word(str):
+    """Text in an expression. `false`, `no`, `off` and `0` count as false, as their writer expects."""
+
+    def __bool__(self) -> bool:
+        return TRUTH.get(self.lower(), len(self) > 0)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, bool):
+            return TRUTH.get(self.lower()) is other
+        if isinstance(other, float):
+            raise TypeError(f'"{self}" is text, so quote the number that it is compared with')
+        return str.__eq__(self, str(other) if isinstance(other, int) else other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def _unordered(self, other: object) -> bool:
+        raise TypeError(f'"{self}" is text, in which "10" comes before "9"; compare it after `| int` or `| float`')
+
+    __lt__ = __le__ = __gt__ = __ge__ = _unordered
+    __hash__ = str.__hash__
+
+
+class Names(Mapping[str, Any]):
+    """`vars`, `matrix` or `params`. Values are worked out on first use, so they may refer to each other."""
+
+    def __init__(self, label: str, keys: Mapping[Any, Any], compute: Callable[[str], Any]) -> None:
+        self.label = label
+        self._keys = keys
+        self._compute = functools.cache(compute)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._compute(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def as_text(value: Any, at: Place | None) -> str:
+    if isinstance(value, list):
+        return " ".join(as_text(item, at) for item in value)
+    if isinstance(value, dict):
+        raise bad_input("this is a mapping, where text is needed", at)
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return "" if value is None else str(value)
