@@ -63,7 +63,7 @@ def test_baking_a_baked_image_changes_nothing(baked_debian):
         before, after = listing(first), listing(second)
     # These two record the digest of the image.
     changed = [path for path in {*before, *after} if before.get(path) != after.get(path)]
-    assert sorted(changed) == [".singularity.d/labels.json", "etc/rc"]
+    assert sorted(changed) == [".imgbuild/recipe.json", ".singularity.d/labels.json", "etc/rc"]
 
 
 def test_what_is_added_to_a_start_up_file_later_still_works(baked_debian):

@@ -220,6 +220,10 @@ class Shell:
                 self._note("export", name, self.variables[name], child)
 
     def _command(self, node: Node) -> bool | None:
+        # The grammar takes a line of several assignments for the start of the next line's command.
+        for child in node.named_children:
+            if child.type == "variable_assignment" and child.end_point[0] < node.named_children[-1].start_point[0]:
+                self._assign(child)
         words = list(map(self._word, [node.child_by_field_name("name"), *node.children_by_field_name("argument")]))
         words = words[words[0] in ("builtin", "command") and len(words) > 1 :]
         name, line = words[0], " ".join(words)
