@@ -135,9 +135,13 @@ def test_the_mpi_says_how_to_start_it(files, words):
 
 
 def test_a_finding_has_its_evidence_and_only_an_error_fails(work):
-    source = image(**bashrc(f"touch {work}/ran\n. /opt/env.sh"))
+    source = image(bashrc(f"touch {work}/ran\n. /opt/env.sh")["files"] | {"root/.profile": ". ~/.bashrc"})
     [finding] = imgbuild_json("doctor", source)["findings"]
-    assert finding["evidence"] == ["/opt/env.sh:2"] and "DEEP" in finding["message"] and "adapt" in finding["fix"]
+    assert (
+        finding["evidence"] == ["/opt/env.sh:2"]
+        and "reads /root/.bashrc, so a job runs without DEEP" in finding["message"]
+        and "adapt" in finding["fix"]
+    )
     assert "pyxis" in finding["runtimes"] and not Path("ran").exists()
     text = imgbuild("doctor", image(entrypoint=["sh", "-c", "\x1b[2Jsimulator"]), status=1).stdout
     assert "error: entrypoint" in text and "\x1b" not in text

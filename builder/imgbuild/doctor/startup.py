@@ -42,13 +42,14 @@ class Startup:
 
 
 def read_startup(patient: Patient) -> Startup:
-    shell = Shell.of(patient.files, patient.env, PS1="$ ")
-    for path in [*SYSTEM_FILES, *patient.files.glob("/etc/profile.d/*.sh")]:
-        shell.variables["HOME"] = patient.home
+    shell = Shell.of(patient.files, patient.env, HOME=patient.home)
+    # A profile often reads a bashrc, whose settings should be told under the bashrc's name.
+    for path in ["/etc/profile", *patient.files.glob("/etc/profile.d/*.sh"), *SYSTEM_FILES[1:]]:
         shell.source(path)
+        shell.variables["PS1"] = "$ "
     for home in reversed(patient.homes):
         shell.variables["HOME"] = home
-        for path in patient.startup_files(home):
+        for path in reversed(patient.startup_files(home)):
             shell.source(path)
     return Startup(list(_unbaked(patient, shell.events)), f"{shell.variables['PATH']}:{patient.env['PATH']}")
 
