@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import copy
-import posixpath
 import re
-import tarfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
 
 from imgbuild import shell
 from imgbuild.errors import Place, bad_input, suggest
 from imgbuild.expansion import UNKNOWN, expand
+from imgbuild.importing.adds import Adder
 from imgbuild.importing.copies import Context
-from imgbuild.importing.draft import CLOSE, EXPRESSION, OPEN, Draft, Steps, var
-from imgbuild.importing.instructions import HEREDOC, Instruction, instructions
+from imgbuild.importing.draft import CLOSE, OPEN, Draft, var
+from imgbuild.importing.instructions import Instruction, instructions
+from imgbuild.importing.runs import run_steps
+from imgbuild.importing.stage import Made, Stage
 from imgbuild.oci.image import Runtime
 
-SH = ("/bin/sh", "-c")
 ARCH = f"{OPEN}arch{CLOSE}"
 PREDEFINED = {
     f"{side}{part}": value
@@ -27,33 +25,9 @@ PREDEFINED = {
 }
 NO_SUCH_THING = ("EXPOSE", "VOLUME", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
 """Neither enroot nor Apptainer has a use for them, so recipes have no key for them."""
-SAME_IN_BASH = re.compile(r"""(?:[\w ./=:,+@*"'$<>-]|&&)+""", re.ASCII)
-"""One chain of commands, which means the same to `sh -c` and to a step's `bash -e`."""
 INHERITED = "\0inherited\0"
-MOUNTS = {
-    "cache": "a cache mount is left out, so what the step puts there stays in the image",
-    "secret": "pass the secret with `imgbuild build --secret`; it appears in /run/secrets",
-}
 
 BaseLookup = Callable[[str], Runtime | None]
-Made = Iterator[dict[str, Any] | str]
-"""Steps, and remarks as text."""
-
-
-@dataclass
-class _Stage:
-    base: str
-    known: bool
-    """Whether an engine has the base, so that `env` is complete."""
-    env: dict[str, str]
-    steps: Steps = field(default_factory=list)
-    args: dict[str, str | None] = field(default_factory=dict)
-    shell: tuple[str, ...] = SH
-    entrypoint: tuple[str, ...] | None = None
-    cmd: tuple[str, ...] | None = None
-    own_cmd: bool = False
-    needs: list[str] = field(default_factory=list)
-    """The stages that it copies from."""
 
 
 def from_dockerfile(name: str, text: str, context: Context, look_up: BaseLookup) -> Draft:
@@ -68,11 +42,11 @@ def from_dockerfile(name: str, text: str, context: Context, look_up: BaseLookup)
 class _Importer:
     def __init__(self, context: Context, look_up: BaseLookup) -> None:
         self.draft = Draft()
-        self.stages: dict[str, _Stage] = {}
-        self._context = context
+        self.stages: dict[str, Stage] = {}
+        self._adder = Adder(context, self.draft, self._expand, self._source_stage)
         self._look_up = look_up
         self._starts: dict[str, Place] = {}
-        self._outside = self._stage = _Stage("", True, {}, args=dict(PREDEFINED))
+        self._outside = self._stage = Stage("", True, {}, args=dict(PREDEFINED))
         self._unknown: list[str] = []
 
     def add(self, instruction: Instruction) -> None:
@@ -84,8 +58,8 @@ class _Importer:
             "MAINTAINER": lambda found: iter([{"labels": {"org.opencontainers.image.authors": found.text}}]),
             "WORKDIR": lambda found: iter([{"workdir": self._expand(found.text, found)}]),
             "USER": lambda found: iter([{"user": self._expand(found.text, found)}]),
-            "RUN": self._run,
-            **dict.fromkeys(("COPY", "ADD"), self._copy),
+            "RUN": lambda found: run_steps(found, self._stage),
+            **dict.fromkeys(("COPY", "ADD"), lambda found: self._adder.steps(found, self._stage)),
             **dict.fromkeys(("SHELL", "ENTRYPOINT", "CMD"), self._start),
             **dict.fromkeys(NO_SUCH_THING, lambda found: iter([f"{found.keyword} is left out: recipes have none"])),
         }
@@ -156,11 +130,11 @@ class _Importer:
             stage = copy.deepcopy(parent)
             stage.own_cmd = False
         elif runtime := Runtime() if base == "scratch" else self._look_up(self.draft.value_of(base)):
-            stage = _Stage(base, True, dict(runtime.env))
+            stage = Stage(base, True, dict(runtime.env))
             stage.steps += [{"workdir": runtime.workdir}] * (runtime.workdir not in ("", "/"))
             stage.steps += [{"user": runtime.user}] * (runtime.user not in ("", "0", "root"))
         else:
-            stage = _Stage(base, False, {})
+            stage = Stage(base, False, {})
             yield f"no engine here has {self.draft.value_of(base)}; if it sets USER or WORKDIR, add them as first steps"
         name = words[2].lower() if len(words) == 3 else f"stage{len(self.stages)}"
         self._stage = self.stages[name] = stage
@@ -230,96 +204,13 @@ class _Importer:
             if not words:
                 yield "an empty CMD is left out: an image needs a command"
 
-    def _run(self, instruction: Instruction) -> Made:
-        for name, value in instruction.flags:
-            kind = re.search(r"type=(\w+)", value) if name == "mount" else None
-            yield MOUNTS.get(kind[1] if kind else "", f"--{name}={value} is left out: steps have no such option")
-        stage, script, words = self._stage, instruction.text, instruction.exec_form
-        interpreter = stage.shell if words is None else SH
-        if words is not None:
-            script = shell.join(words)
-        elif instruction.heredocs and HEREDOC.fullmatch(script):
-            script, end = instruction.heredocs[0].text, instruction.heredocs[0].name
-            if shebang := re.match(r"#!\s*(.*)\n", script):
-                script = f"exec {shebang[1]} /dev/fd/3 3<<'{end}'\n{script}{end}"
-        else:
-            script += "".join(
-                f"\n{heredoc.text.removesuffix(chr(10))}\n{heredoc.name}" for heredoc in instruction.heredocs
-            )
-        plain = words is not None or (interpreter == SH and SAME_IN_BASH.fullmatch(script) and "echo -" not in script)
-        arguments = {name: value for name, value in stage.args.items() if value is not None and name not in stage.env}
-        if arguments:
-            quoted = (EXPRESSION.sub(rf"{OPEN}\1 | quote{CLOSE}", value) or "''" for value in arguments.values())
-            exports = " ".join(f"{name}={value}" for name, value in zip(arguments, quoted, strict=True))
-            if re.fullmatch(r"(ba|da|a|z)?sh", posixpath.basename(interpreter[0])):
-                script = f"export {exports}\n{script}"
-            else:
-                script, plain = f"export {exports}\nexec {shell.join([*interpreter, script])}", True
-        yield {"run": script} | ({} if plain else {"shell": interpreter})
-
-    def _copy(self, instruction: Instruction) -> Made:
-        flags = {name: self._expand(value, instruction) for name, value in instruction.flags}
-        written = instruction.exec_form or instruction.text.split()
-        *sources, to = (word if word.startswith("<<") else self._expand(word, instruction) for word in written)
-        if not sources:
-            raise bad_input(f"{instruction.keyword} needs a source and a target", instruction.at)
-        target = {"to": to} | {
-            key: flags[flag] for flag, key in (("chmod", "mode"), ("chown", "owner")) if flag in flags
-        }
-        for name in flags.keys() - {"from", "chmod", "chown", "link", "checksum"}:
-            yield f"--{name} is left out: `copy` has no such option"
-        if not re.fullmatch(r"[0-7]{3,5}", self.draft.value_of(target.get("mode", "644"))):
-            yield f"--chmod={target.pop('mode')} is left out: a mode is octal"
-        heredocs = iter(instruction.heredocs)
-        for source in sources:
-            actual = self.draft.value_of(source)
-            if source.startswith("<<") and (heredoc := next(heredocs, None)):
-                text = heredoc.text
-                if not heredoc.literal:
-                    text = re.sub(r"\\\$|\$\w+|\$\{[^}]*\}", lambda found: self._expand(found[0], instruction), text)
-                path = posixpath.join(to, heredoc.name) if to.endswith("/") else to
-                yield {"file": {"path": path, "content": text} | ({"mode": target["mode"]} if "mode" in target else {})}
-                yield from ["--chown is left out: `file` has no owner"] * ("owner" in target)
-            elif "from" in flags:
-                yield {"copy": {"stage": self._source_stage(flags["from"]), "from": source, **target}}
-            elif instruction.keyword == "ADD" and re.match(r"\w+://|git@", actual):
-                if "checksum" not in flags or not actual.startswith("http"):
-                    yield f"ADD {actual} is left out: add a `fetch` step, which needs its sha256"
-                    continue
-                sha256, mode = flags["checksum"].removeprefix("sha256:"), target.get("mode", "0600")
-                yield {"fetch": {"url": source, "sha256": sha256, "to": to, "mode": mode}}
-            else:
-                yield from self._from_context(instruction, source, target)
-
-    def _from_context(self, instruction: Instruction, source: str, target: dict[str, str]) -> Made:
-        written, context = self._context.written(source), self._context
-        actual = self.draft.value_of(written)
-        archives = [path for path in context.matches(actual) if _is_archive(context, path.as_posix())]
-        if UNKNOWN in written or instruction.keyword == "COPY" or not archives:
-            yield from [{"copy": {"from": written}}] if UNKNOWN in written else context.steps(written, actual, target)
-            return
-        user = next(
-            (step["user"] for step in reversed(self._stage.steps) if isinstance(step, dict) and "user" in step), None
-        )
-        folder = _quoted(target["to"])
-        for path in context.matches(actual):
-            if path not in archives:
-                yield from context.steps(path.as_posix(), path.as_posix(), target)
-                continue
-            yield {
-                "copy": {"from": written if path.as_posix() == actual else path.as_posix(), "to": "/.imgbuild/archive"}
-            }
-            yield from [{"user": "root"}] * bool(user)
-            yield {"run": f"mkdir -p {folder} && tar -xpf /.imgbuild/archive -C {folder} && rm /.imgbuild/archive"}
-            yield from [{"user": user}] * bool(user)
-
     def _source_stage(self, written: str) -> str:
         name = self.draft.value_of(written).lower()
         if name.isdigit() and int(name) < len(self.stages):
             name = [other for other in self.stages if other in self._starts][int(name)]
         elif name not in self.stages:
             name = "image-" + re.sub(r"[^a-z0-9]+", "-", name)[-40:].strip("-")
-            self.stages = {name: _Stage(written, False, {}), **self.stages}
+            self.stages = {name: Stage(written, False, {}), **self.stages}
         if name not in self._stage.needs and self.stages[name] is not self._stage:
             self._stage.needs.append(name)
         return name
@@ -331,17 +222,5 @@ def _has_unknown(value: object) -> bool:
     return isinstance(value, str) and UNKNOWN in value
 
 
-def _extends(stage: _Stage, other: _Stage) -> bool:
+def _extends(stage: Stage, other: Stage) -> bool:
     return stage.base == other.base and stage.steps[: len(other.steps)] == other.steps
-
-
-def _is_archive(context: Context, name: str) -> bool:
-    path = context.recipe_folder / name
-    return path.is_file() and path.stat().st_size > 0 and tarfile.is_tarfile(path)
-
-
-def _quoted(text: str) -> str:
-    parts = EXPRESSION.split(text)
-    return "".join(
-        f"{OPEN}{part} | quote{CLOSE}" if n % 2 else part and shell.quote(part) for n, part in enumerate(parts)
-    )
