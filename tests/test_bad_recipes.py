@@ -84,6 +84,7 @@ def test_all_faults_of_shape_are_reported_together():
         ("variants:\n  a: {extends: b}\n  b: {extends: a}", 5, "a -> b -> a"),
         ("variants:\n  a b: {}", 4, "cannot be a tag"),
         ("matrix:\n  a: {x: {base: p}}\n  b: {y: {base: q}}", 5, 'two matrix axes set "base"'),
+        ("matrix: {mpi: [mpich, openmpi]}", 3, "such as {one: {}, other: {}}"),
         ("matrix: {a: {one: {}}}\nexclude: [on]", 4, 'Did you mean "one"'),
         ("entrypoint: stirp", 3, "strip, keep, bake"),
         ("cmd: a && b", 3, "shell operators"),

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from testbed.bases import BUSYBOX, derive, docker_build, publish
-from testbed.machine import imgbuild, new_folder, run, write
+from testbed.machine import imgbuild, imgbuild_json, new_folder, run, write
 from testbed.runtimes import apptainer, docker_config, docker_run, enroot_container, listing, mounted, parse_env
 from testbed.traps import bake
 
@@ -64,6 +64,28 @@ def test_baking_a_baked_image_changes_nothing(baked_debian):
     # These two record the digest of the image.
     changed = [path for path in {*before, *after} if before.get(path) != after.get(path)]
     assert sorted(changed) == [".imgbuild/recipe.json", ".singularity.d/labels.json", "etc/rc"]
+
+
+def test_an_image_on_top_of_a_baked_one_keeps_what_that_decided(debian):
+    files = {
+        "setup.sh": '#!/bin/sh\nexport PATH=/srv:$PATH:/mnt\nexec "$@"\n',
+        "bashrc": "export PATH=/opt:$PATH RULED=bashrc MOVED=bashrc SKIPPED=1\n",
+    }
+    dockerfile = f'FROM {debian}\nCOPY setup.sh /\nCOPY bashrc /root/.bashrc\nENTRYPOINT ["/setup.sh"]'
+    steps = "[use: cluster-defaults, env: {RULED: recipe, MOVED: recipe, OTEL_SDK_DISABLED: 'true'}]"
+    recipe = f"name: parent\nbase: {derive('wrapper', dockerfile, files)}\nsteps: {steps}\n"
+    write("imgbuild.yaml", recipe + "entrypoint: bake\nbake: {exclude: [SKIP*]}")
+    parent = variables(imgbuild_json("build", "--engine", "docker")[0]["image"])
+    assert parent["PATH"].startswith("/opt:/srv:") and parent["RULED"] == "recipe" and "SKIPPED" not in parent
+
+    later = "echo 'export PATH=/var:$PATH:/media MOVED=child' >>/root/.bashrc"
+    write("imgbuild.yaml", json.dumps({"name": "app", "base": "localhost/parent:latest", "steps": [{"run": later}]}))
+    imgbuild("build", "--engine", "docker")
+    assert variables() == parent | {"PATH": f"/var:{parent['PATH']}:/media", "MOVED": "child"}
+    # As after nsenter.
+    found = parse_env(docker_run(IMAGE, "env", "-i", "bash", "-lc", "env -0").stdout)
+    assert found["IMGBUILD_PER_USER"] == parent["IMGBUILD_PER_USER"]
+    assert (found["OTEL_SDK_DISABLED"], found["RULED"]) == ("true", "recipe")
 
 
 def test_what_is_added_to_a_start_up_file_later_still_works(baked_debian):

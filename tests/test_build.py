@@ -82,6 +82,12 @@ def test_a_failed_step_names_its_line_and_shows_its_output(remote_busybox, engin
     assert "\nblocks/b.yaml:3:5: " in imgbuild("build", "--engine", engine, "--set", "block=no", **options).stderr
 
 
+def test_a_step_that_lacks_its_compiler_gets_advice(busybox):
+    write("imgbuild.yaml", f"name: app\nbase: {busybox}\nsteps: [run: mpicc a.c]")
+    said = imgbuild("build", "--engine", "docker", status=1).stderr
+    assert "No earlier step has put mpicc on PATH" in said and "compilers: true" in said
+
+
 @pytest.mark.parametrize("engine", ["docker", "buildah"])
 @pytest.mark.parametrize(
     ("check", "words"), [("echo why; exit 3", "exit status 3"), ("{run: echo why, expect: '4.10'}", 'print "4.10"')]

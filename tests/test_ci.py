@@ -149,6 +149,7 @@ def test_changed_lists_exactly_the_variants_whose_inputs_differ(busybox, registr
     assert matrix(*changed) == ["a", "c"]
     Path("imgbuild.lock").unlink()
     assert matrix(*changed) == ["a", "b", "c"]
+    assert "needs --image" in imgbuild("matrix", "--changed", status=2).stderr
     assert "Connection refused" in imgbuild("matrix", "--changed", "--image", "127.0.0.1:1/app", status=1).stderr
 
 

@@ -156,6 +156,7 @@ def test_a_dry_run_names_the_results_and_makes_nothing(work):
         (["--set", "nothing=1"], 'no var "nothing"'),
         (["--secret", "id=a,src=nowhere"], "nowhere"),
         (["--push"], "--image"),
+        (["openmpi"], "--variant openmpi"),
         (["--bootstrap", "--base", "localhost/alpine:3"], "cannot make the base"),
         (["--format", "sif", "--output", "/etc/passwd/x"], "not a folder"),
     ],

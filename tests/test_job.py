@@ -48,6 +48,14 @@ def test_a_submitted_script_forms_one_world(cluster, bundled, variant, kind):
     assert (done.status, ranks(done.output)) == (0, TWO_RANKS), done.output
 
 
+@needs_pyxis
+def test_pyxis_forms_one_world_on_two_nodes(cluster, bundled):
+    # The nodes share their homes, where enroot unpacks by default, and each has its own /tmp.
+    script = job(bundled("mpich")["sqsh"], "--nodes=2", "--ntasks=2", "--", "mpi-selftest")
+    done = submit(cluster, script, user=True, env=["XDG_DATA_HOME=/tmp/data"])
+    assert (done.status, ranks(done.output)) == (0, TWO_RANKS), done.output
+
+
 @pytest.mark.parametrize("kind", RUNTIMES)
 def test_a_failing_job_keeps_its_status_results_and_awkward_text(cluster, small, kind, work):
     odd = work / """it's "odd", a:b $(x)"""
@@ -151,6 +159,23 @@ def test_it_finds_the_mpi_in_somebody_elses_file(compression, library, mpi):
     assert made["mpi"] == mpi and "CAPABILITIES" not in made["script"]
 
 
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        (["--mpi=pmix", "--", "solver"], "starts with --mpi pmi2"),
+        (["--", "mpiexec", "-n", "2", "solver"], "its own mpiexec"),
+        (["--mpi=pmix", "--", "/opt/launchers/mpich.sh", "solver"], None),
+        (["--mpi=none", "--", "solver"], None),
+        (["--", "solver"], None),
+    ],
+)
+def test_it_warns_of_tasks_that_would_not_form_one_world(argv, words):
+    write("root/usr/lib/x86_64-linux-gnu/libmpich.so.12", "")
+    run("mksquashfs", "root", "a.sqsh")
+    said = imgbuild("job", "a.sqsh", "--ntasks=2", *argv).stderr
+    assert words in said if words else not said
+
+
 def test_an_image_that_cannot_be_read_needs_mpi_only_for_several_tasks():
     absent = f"127.0.0.1:{free_port()}/app"
     assert "Say which MPI" in imgbuild("job", absent, "--ntasks=2", "--", "true", status=1).stderr
@@ -170,6 +195,7 @@ def test_a_reference_is_spelled_for_each_runtime_and_read_from_its_registry(regi
     ("argv", "words"),
     [
         (["--", "true"], "IMAGE"),
+        (["--variant", "mpich", "--", "true"], "job takes no --variant"),
         (["a.sif"], "say what to run"),
         (["a.sif", "mpi-selftest"], "The command goes after --"),
         (["absent.sif", "--", "true"], 'no file "absent.sif"'),

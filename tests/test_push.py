@@ -2,6 +2,7 @@
 
 import base64
 import json
+from pathlib import Path
 
 import pytest
 import requests
@@ -34,6 +35,14 @@ def test_push_sends_what_was_built_last(registry, engine):
         assert pushed["digest"] == remote_digest(f"{registry}/pushed:latest-{engine}")
         digests.add(pushed["digest"])
     assert len(digests) == 2
+
+
+def test_an_image_that_is_older_than_its_recipe_is_pushed_with_a_warning(registry):
+    options = ["--engine", "docker", "--tag-suffix", "-stale"]
+    imgbuild("build", *options)
+    assert "warning" not in imgbuild("push", *options, "--image", f"{registry}/pushed").stderr
+    write("imgbuild.yaml", Path("imgbuild.yaml").read_text().replace("v: 1", "v: 2"))
+    assert "not what a build would make now" in imgbuild("push", *options, "--image", f"{registry}/pushed").stderr
 
 
 @each_engine

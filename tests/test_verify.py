@@ -83,6 +83,15 @@ def test_a_variant_that_is_not_built_is_named(dockerd):
     assert "latest is not built yet" in imgbuild("verify", status=1).stderr
 
 
+def test_verify_points_to_doctor_which_takes_the_variant_too(busybox):
+    entrypoint = """[sh, -c, 'export FROM_ENTRY=1; exec "$@"', sh]"""
+    write("imgbuild.yaml", f"name: habits\nbase: {busybox}\nentrypoint: {entrypoint}")
+    imgbuild("build", "--engine", "docker")
+    assert "imgbuild doctor docker-daemon:localhost/habits:latest\n" in imgbuild("verify", status=1).stdout
+    assert "FROM_ENTRY" in imgbuild("doctor", "--variant", "latest").stdout
+    assert "with --variant" in imgbuild("doctor", status=2).stderr
+
+
 def test_attach_takes_the_user_folder_and_variables_of_the_process(baked_debian):
     with docker_container(baked_debian["image"], "--user", "1457:99", "--workdir", "/var", "--env", "JOB=7") as (
         name,

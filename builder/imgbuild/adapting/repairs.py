@@ -41,7 +41,7 @@ def repair_plan(patient: Patient, startup: Startup, entrypoint: p.Entrypoint, ex
     if packages := lost_packages(patient):
         own["PYTHONUSERBASE"] = packages[0].rpartition("/lib/")[0]
     variables = p.Env(p.Origin(Place(str(RECIPE))), tuple(p.Variable(*pair) for pair in own.items()))
-    bake = p.Bake(True, _startup_files(patient, startup) or earlier["_files"], (*earlier["_excluded"], *exclude))
+    bake = p.Bake(True, _startup_files(patient, startup) or earlier["_files"], tuple(exclude))
     return replace(plan, steps=(*plan.steps, variables), entrypoint=entrypoint, bake=bake)
 
 

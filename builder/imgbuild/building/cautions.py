@@ -1,4 +1,4 @@
-"""Steps that are valid, but seldom what their writer meant."""
+"""Steps that are valid, but seldom what their writer meant, and advice for those that fail."""
 
 from __future__ import annotations
 
@@ -22,6 +22,16 @@ def cautions(plan: Plan) -> Iterator[str]:
             for path in [step.source] if step.members is None else map(step.source.joinpath, step.members):
                 if _is_windows_script(path):
                     yield f"{step.origin.at}: {path.name} has Windows line ends, so its #! line will not work"
+
+
+def advice_for(output: str) -> str:
+    """Lines about what a failed step printed, if there is anything to say."""
+    if not (missing := re.search(r"(?m)([\w.+-]+): (?:command )?not found$", output)):
+        return ""
+    advice = f"No earlier step has put {missing[1]} on PATH. A variant's own steps come after those under `steps`.\n"
+    if re.match(r"mpi(cc|cxx|c\+\+)", missing[1]):
+        advice += "An MPI block keeps its compilers only with `with: {compilers: true}`.\n"
+    return advice
 
 
 def _is_windows_script(path: Path) -> bool:

@@ -99,7 +99,7 @@ def push(plans: Sequence[Plan], options: BuildOptions, progress: Progress = SILE
     options = replace(options.for_plans(plans), push=True)
     planned(plans, options)
     engines = engines_for(options)
-    built = {plan: find_built(plan, options, engines) for plan in plans}
+    built = {plan: find_built(plan, options, engines, progress) for plan in plans}
     for plan, found in built.items():
         if meant := found.config.runtime.labels.get(labels.SUBSTITUTE):
             raise Error(

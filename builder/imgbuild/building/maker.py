@@ -12,7 +12,7 @@ from pathlib import Path
 from imgbuild import cache
 from imgbuild.building import labels
 from imgbuild.building.base import Base, Bases
-from imgbuild.building.cautions import cautions
+from imgbuild.building.cautions import advice_for, cautions
 from imgbuild.building.downloads import download
 from imgbuild.building.once import Once
 from imgbuild.building.options import BuildOptions
@@ -140,7 +140,7 @@ class Maker:
                     f"this step of {plan.variant} failed" if origin else f"the build of {plan.variant} failed",
                     at=origin.at if origin else None,
                     details=trace.tail or built.tail,
-                    advice=f"The whole log is in {log}",
+                    advice=f"{advice_for(trace.tail)}The whole log is in {log}",
                 )
             return str(sif) if sif else job.image_id()
 

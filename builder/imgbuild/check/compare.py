@@ -61,4 +61,8 @@ def _difference(name: str, wanted: str, found: str) -> str:
     lost = [entry for entry in wanted.split(":") if entry not in (*found.split(":"), ALIAS_FOLDER)]
     if name.endswith("PATH") and ":" in wanted and lost:
         return f"{name} lacks {', '.join(lost)}"
-    return f"{name} is {found!r:.200}, not {wanted!r:.200}"
+    return f"{name} is {_shortened(found)!r}, not {_shortened(wanted)!r}"
+
+
+def _shortened(value: str) -> str:
+    return value if len(value) <= 200 else f"{value[:197]}..."

@@ -62,7 +62,8 @@ class Subject:
             if self._image is None:
                 raise Absent(f"the source is not a .{kind}")
             path = self._scratch / f"image.{kind}"
-            convert_image(self._image, Outputs(sif=path) if kind == "sif" else Outputs(sqsh=path), self._progress)
+            with self._progress.task(f"Converting the image to a .{kind}"):
+                convert_image(self._image, Outputs(sif=path) if kind == "sif" else Outputs(sqsh=path))
             self._files[kind] = path
         return self._files[kind].absolute()
 

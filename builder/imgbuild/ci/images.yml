@@ -1,8 +1,8 @@
 # Builds, verifies and publishes the variants that have changed. Set these for the repository:
 #
-#   variable IMGBUILD_IMAGE         docker.io/TEAM/NAME or REGISTRY.azurecr.io/NAME; without it, nothing is published
+#   variable IMGBUILD_IMAGE         such as docker.io/TEAM/NAME or REGISTRY.azurecr.io/NAME; without it, nothing is published
 #   variable IMGBUILD_REQUIREMENT   what pip installs imgbuild from, such as git+https://HOST/PATH@COMMIT
-#   for Docker Hub                  the secrets IMGBUILD_USERNAME and IMGBUILD_PASSWORD (an access token)
+#   for Docker Hub or your own      the secrets IMGBUILD_USERNAME and IMGBUILD_PASSWORD (an access token)
 #   for ACR, by OIDC                the variables AZURE_CLIENT_ID, AZURE_TENANT_ID and AZURE_SUBSCRIPTION_ID
 #   variable IMGBUILD_SET           optional; hpcx.accept_licence=true opts in to variants with a licence
 #   variable IMGBUILD_VARIANT       optional; globs, with spaces between

@@ -27,25 +27,26 @@ from imgbuild.cli import (
     variants,
     verify,
 )
+from imgbuild.cli.command import Command
 from imgbuild.errors import FAILED, Error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("init")(init.init)
-app.command("list")(variants.list_variants)
-app.command("show")(show.show)
-app.command("generate")(generate.generate)
-app.command("build")(build.build)
-app.command("push")(push.push)
-app.command("convert")(convert.convert)
-app.command("doctor")(doctor.doctor)
-app.command("adapt")(adapt.adapt)
-app.command("verify")(verify.verify)
+app.command("init", cls=Command)(init.init)
+app.command("list", cls=Command)(variants.list_variants)
+app.command("show", cls=Command)(show.show)
+app.command("generate", cls=Command)(generate.generate)
+app.command("build", cls=Command)(build.build)
+app.command("push", cls=Command)(push.push)
+app.command("convert", cls=Command)(convert.convert)
+app.command("doctor", cls=Command)(doctor.doctor)
+app.command("adapt", cls=Command)(adapt.adapt)
+app.command("verify", cls=Command)(verify.verify)
 app.command("job", cls=job.JobCommand)(job.job)
-app.command("attach")(attach.attach)
-app.command("matrix")(matrix.matrix)
-app.command("lock")(lock.lock)
-app.command("cache")(cache.cache)
-app.command("schema")(schema.schema)
+app.command("attach", cls=Command)(attach.attach)
+app.command("matrix", cls=Command)(matrix.matrix)
+app.command("lock", cls=Command)(lock.lock)
+app.command("cache", cls=Command)(cache.cache)
+app.command("schema", cls=Command)(schema.schema)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,7 +8,7 @@ from imgbuild.errors import bad_input
 
 def attach(
     pid: Annotated[str, typer.Argument(help="A process in the container, or the runtime's own.", metavar="PID")],
-    command: Annotated[list[str] | None, typer.Argument(help="Else a shell.", metavar="[-- COMMAND]")] = None,
+    command: Annotated[list[str] | None, typer.Argument(help="Else a shell.", metavar="-- COMMAND")] = None,
     tty: Annotated[bool, typer.Option("--tty", help="Make a terminal even if imgbuild has none.")] = False,
 ) -> None:
     """Enter a running container, under any runtime, with that process's environment and folder.

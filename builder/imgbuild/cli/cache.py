@@ -9,7 +9,7 @@ ACTIONS = ("show", "prune")
 
 
 def cache(
-    action: Annotated[str, typer.Argument(metavar="[show|prune]", show_default=False)] = "show",
+    action: Annotated[str, typer.Argument(metavar="show|prune", show_default=False)] = "show",
     keep: Annotated[
         str | None, options.option("keep", "With prune: keep this much of what was used last.", "SIZE")
     ] = None,

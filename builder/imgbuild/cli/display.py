@@ -80,7 +80,7 @@ class Lines(Progress):
         self.say(f"warning: {text}")
 
     def detail(self, text: str) -> None:
-        self.say(f"  {text[:110]}")
+        self.say(f"  {text if len(text) <= 110 else f'{text[:107]}...'}")
 
     @contextlib.contextmanager
     def task(self, title: str, total: int | None = None) -> Iterator[Task]:
@@ -96,7 +96,7 @@ class Lines(Progress):
 
         def heartbeat() -> None:
             while not ended.wait(HEARTBEAT_SECONDS):
-                self.say(f"  {status}")
+                self.say(f"  running for {status}")
 
         threading.Thread(target=heartbeat, daemon=True).start()
         try:

@@ -18,6 +18,7 @@ def init(
     Example: imgbuild init --from Dockerfile
     """
     from imgbuild.cli.display import Lines
+    from imgbuild.recipe.schema import NAME
     from imgbuild.starting.init import start
 
     started = start(recipe, source, context, github, Lines())
@@ -27,5 +28,8 @@ def init(
         return
     if started.recipe:
         print(f"Wrote {recipe}. Edit it, then run: imgbuild build --format sqsh,sif")
+        print(f"It points editors to {recipe.with_name(NAME)}, for completion.")
+    if source:
+        print(f"It keeps the habits of {source}. Once it is built, find the bad ones: imgbuild doctor --variant latest")
     if started.workflow:
         print(f"Wrote {started.workflow}. Its first lines say what to set for the repository.")

@@ -4,14 +4,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from imgbuild.cli import options
+from imgbuild.cli.command import Command
 from imgbuild.cli.options import option
 from imgbuild.errors import bad_input
 
+BUILD_OPTIONS = ("--variant", "--all", "--recipe", "--image", "--tag-suffix", "--sqsh", "--sif")
+"""Other commands name an image with these, so they are not meant for the scheduler."""
 
-class JobCommand(TyperCommand):
+
+class JobCommand(Command):
     """Sets aside what follows `--`, which the parser would mix with the scheduler's options."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -19,12 +22,15 @@ class JobCommand(TyperCommand):
         ctx.meta["command"], ctx.ignore_unknown_options = args[end + 1 :], True
         return super().parse_args(ctx, args[:end])
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["IMAGE [OPTIONS] -- COMMAND..."]
+
 
 def job(
     context: typer.Context,
     words: Annotated[
         list[str],
-        typer.Argument(help="A .sqsh, a SIF or a registry's image.", metavar="IMAGE -- COMMAND...", show_default=False),
+        typer.Argument(help="A .sqsh, a SIF or a registry's image.", metavar="IMAGE", show_default=False),
     ],
     scheduler: Annotated[str, option("scheduler", "Which scheduler.", "slurm|htcondor")] = "slurm",
     runtime: Annotated[str | None, option("runtime", "Else the one that fits the image.", "pyxis|apptainer")] = None,
@@ -54,6 +60,9 @@ def job(
     from imgbuild.cluster import job, needs
     from imgbuild.cluster.request import Request, Resources, absolute, parse_bind, parse_options, parse_variable
 
+    if own := next((word for word in words if word.partition("=")[0] in BUILD_OPTIONS), None):
+        advice = "Such as out/<name>-<variant>.sqsh, which `imgbuild build --format sqsh` writes."
+        raise bad_input(f"job takes no {own.partition('=')[0]}: name the image's file, or its registry", advice=advice)
     name, others = (words[-1], words[:-1]) if words[0].startswith(("-", "+")) else (words[0], words[1:])
     if name.startswith(("-", "+")):
         raise bad_input("name the image first, before any option for the scheduler")

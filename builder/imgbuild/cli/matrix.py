@@ -45,6 +45,8 @@ def matrix(
     """
     if form not in FORMATS:
         raise bad_input(f'unknown format "{form}"', advice=suggest(form, FORMATS, "Formats"))
+    if changed and image is None:
+        raise bad_input("--changed needs --image, the repository to compare with")
     plans = options.chosen_plans(recipe, variant, everything or not variant, settings, base, platform, context)
     plans = options.within_licences(plans, variant, may_be_none=True)
     plans = plans if bootstrap else options.with_lock(plans, locked)

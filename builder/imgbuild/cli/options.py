@@ -32,6 +32,9 @@ def _variant_names(incomplete: str) -> list[str]:
         return []
 
 
+SourceOrVariant = Annotated[
+    str | None, typer.Argument(help="As for convert, or a .sqsh or SIF; else a built variant.", metavar="SOURCE")
+]
 RecipeFile = Annotated[
     Path | None,
     option("recipe", "The recipe; else ./imgbuild.yaml, ./recipes/*.yaml or the bundled ones.", "FILE"),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from imgbuild.check.verify import Outcome, Verdict
 from imgbuild.cli.display import printable, table
+from imgbuild.shell import quote
 
 COLUMNS = ("environment", "commands", "processes", "checks")
 CELL = 26
@@ -30,6 +31,8 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield printable(message)
         names = "every route" if len(routes) == len(ran) > 1 else "; ".join(routes)
         yield textwrap.fill(names, 110, initial_indent="    on: ", subsequent_indent="        ")
+    if any(finding.kind != "checks" for outcome in ran for finding in outcome.findings):
+        yield f"For the causes and their cures, run: imgbuild doctor {quote(verdict.source)}"
     counts = Counter(outcome.status for outcome in verdict.routes)
     yield f"Routes: {counts['passed']} agree, {counts['failed']} differ, {counts['not run']} not run."
 

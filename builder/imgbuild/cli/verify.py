@@ -11,9 +11,7 @@ from imgbuild.errors import FAILED, bad_input
 
 
 def verify(
-    source: Annotated[
-        str | None, typer.Argument(help="As for convert, or a .sqsh or SIF; else a built variant.", metavar="[SOURCE]")
-    ] = None,
+    source: options.SourceOrVariant = None,
     recipe: options.RecipeFile = None,
     variant: options.Variants = None,
     everything: options.All = False,
@@ -53,7 +51,7 @@ def verify(
         plans = options.within_licences(plans, variant)
     naming = BuildOptions(image, tag_suffix, output=output)
     if source is None:
-        subjects = [(source_of(plan, naming), plan.checks) for plan in plans]
+        subjects = [(source_of(plan, naming, display()), plan.checks) for plan in plans]
     else:
         subjects = [(source, tuple(check for plan in plans for check in plan.checks))]
 

@@ -13,6 +13,7 @@ from imgbuild.progress import Progress
 
 SCHEDULERS = ("slurm", "htcondor")
 RUNTIMES = ("pyxis", "apptainer")
+LAUNCHERS = "/opt/launchers/"
 
 
 def runtime_for(image: JobImage, scheduler: str, runtime: str | None) -> str:
@@ -33,11 +34,23 @@ def completed(request: Request, scheduler: str, mpi: str | None, progress: Progr
             progress.warn(f"there is no {path} on this machine")
     counts = [request.resources.nodes, request.resources.ntasks]
     counts += (value for name, value in request.options if name in ("-n", "-N") or name.startswith("--ntasks-per-"))
-    several = scheduler == "slurm" and mpi is None and bool(set(counts) - {None, "1"})
-    image = inspect(request.image, several, progress)
-    if several and not image.mpi:
-        progress.warn("no MPI was found in the image, so srun gets no --mpi; if it has one, pass --mpi pmix or pmi2")
+    several = scheduler == "slurm" and bool(set(counts) - {None, "1"})
+    image = inspect(request.image, several and mpi is None, progress)
+    if several and (doubt := _doubt(request.command[0], image.mpi, mpi)):
+        progress.warn(doubt)
     return replace(request, image=replace(image, mpi=mpi or image.mpi))
+
+
+def _doubt(program: str, needed: str | None, given: str | None) -> str | None:
+    """Why several tasks may not form one world. Such a job still exits with 0."""
+    if re.fullmatch(r"(.*/)?mpi(exec|run)(\.\w+)?", program):
+        return f"srun starts the ranks, so every task would run its own {program}; name the program alone"
+    if not needed and not given:
+        return "no MPI was found in the image, so srun gets no --mpi; if it has one, pass --mpi pmix or pmi2"
+    # A launcher adapts to the other kind, or fails.
+    if needed and given and given.partition("_")[0] not in (needed, "none") and not program.startswith(LAUNCHERS):
+        return f"the image's MPI starts with --mpi {needed}; with {given}, every task may be rank 0 of 1"
+    return None
 
 
 def script(request: Request, scheduler: str, interactive: bool) -> str:

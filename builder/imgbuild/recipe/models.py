@@ -248,5 +248,7 @@ def _explain(document: Node, path: tuple[int | str, ...], kind: str, message: st
     if kind == "missing":
         return bad_input(f'{name} needs "{path[-1]}"', node.at)
     wanted = {"list_type": "takes a list", "dict_type": "takes a mapping, such as {name: value}"}.get(kind)
+    if kind == "dict_type" and isinstance(node, Items) and path[0] in ("matrix", "variants") and len(path) < 3:
+        wanted = "takes a mapping, such as {one: {}, other: {}}"
     advice = 'Quote a value that holds ": " or starts with "[" or "{".' if "takes text" in message else ""
     return bad_input(f"{name} {wanted or message.removeprefix('Value error, ')}", node.at, advice)

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154,SC2034
 # Part of bake.sh and survey.sh: decides what becomes of each variable, alias and function that was observed.
 
-_files='' _read_files=yes _excluded='' _declared=' ' _newline='
+_files='' _read_files=yes _excluded='' _declared=' ' _inherited=' ' _newline='
 '
 _system_files="/etc/profile$_newline/etc/bash.bashrc$_newline/etc/bashrc$_newline"
 
@@ -73,13 +73,38 @@ tidy_search_path() {
     case $1::$2: in MANPATH:*::* | INFOPATH:*::*) _value=$_value: ;; esac
 }
 
+# keep_inherited BAKED ORIGINAL: an earlier baking made the search path BAKED of ORIGINAL, perhaps with an
+# entrypoint or a file that is not read now. If _value lacks something of that, its own entries go around BAKED.
+keep_inherited() {
+    _rest=$1: _lost=
+    while [ -n "$_rest" ]; do
+        case ::$_value:$2: in *:"${_rest%%:*}":*) ;; *) _lost=yes ;; esac
+        _rest=${_rest#*:}
+    done
+    [ -n "$_lost" ] || return 0
+    _rest=$_value: _head='' _tail=''
+    while [ -n "$_rest" ]; do
+        _entry=${_rest%%:*} _rest=${_rest#*:}
+        case ::$1: in
+            *:"$_entry":*) _tail=${_tail:-$1} ;;
+            *) if [ -n "$_tail" ]; then _tail=$_tail:$_entry; else _head=$_head$_entry:; fi ;;
+        esac
+    done
+    _value=$_head${_tail:-$1}
+}
+
 # An image that is baked again starts from the values that it had before its first baking.
 undo_earlier_baking() {
     [ -f /.imgbuild/values.sh ] || return 0
     # shellcheck disable=SC2317
     imgbuild_value() {
-        case $1 in baked | home) ;; *) return 0 ;; esac
         read_value "$_work/image/$2" || return 0
+        case $1 in
+            baked | home) ;;
+            image) [ "$_value" != "$3" ] || _inherited="$_inherited$2 " && return 0 ;;
+            overruled) printf %s "$3" >"$_work/overruled/$2" && return 0 ;;
+            *) return 0 ;;
+        esac
         [ "$1" = baked ] || set -- "$1" "$2" "$_home$3"
         [ "$_value" = "$3" ] && ! is_declared "$2" || return 0
         if [ "$#" -eq 3 ]; then
@@ -131,10 +156,13 @@ judge_variable() {
         return 0
     fi
     if is_search_path "$_name" "$_new"; then
+        read_value "$_work/image/$_name" || _value=
+        _earlier=$_value
         tidy_search_path "$_name" "$(without_apptainer_libs "$_new")" "$_other"
+        keep_inherited "$_earlier" "${1-}"
         _new=$_value _other=$_value
         [ "$_new" != "${1-}" ] || return 0
-    elif is_declared "$_name"; then
+    elif is_declared "$_name" || { read_value "$_work/overruled/$_name" && [ "$_value" = "$_new" ]; }; then
         is_secret "$_name" "$_new" || record overruled "$_name" "$_new"
         skip "$_name" "the recipe's env sets it"
         return 0
@@ -165,7 +193,7 @@ is_search_path() {
 
 # What the builder, and not the image, put into this step's environment.
 came_with_the_build() {
-    ! is_declared "$1" || return 1
+    case $_declared$_inherited in *" $1 "*) return 1 ;; esac
     case $1=$2 in
         APPTAINER_* | SINGULARITY_* | BUILDAH_* | FAKEROOT* | FAKED_* | LD_PRELOAD=*fakeroot* | OTEL_*) ;;
         TRACEPARENT=* | container=* | LANG=C | LD_LIBRARY_PATH= | SOURCE_DATE_EPOCH=*) ;;
@@ -178,6 +206,7 @@ start_judging() {
     : >"$_work/values-home"
     : >"$_work/report"
     _marker=declared _aliases=
+    mkdir "$_work/overruled"
     snapshot "$_work/image"
     undo_earlier_baking
 }
@@ -213,6 +242,8 @@ judge() {
         done
         while read -r _ _ _name; do
             case $_name in _* | imgbuild_* | command_not_found_handle) continue ;; esac
+            # The MPI blocks give this one to every bash.
+            [ "$_name ${BASH_ENV-}" != "module /etc/profile.d/modules.sh" ] || continue
             is_excluded "$_name" || skip "function $_name" "only a shell can hold a function"
         done <"$_work/first/functions"
         for _name in ulimit umask; do

@@ -24,12 +24,16 @@ as_user() { PATH=$_path "$_here/step" --as "$_user" exec "$@"; }
 
 make_command() { "$_here/step" bash-alias "$1" "$2"; }
 
+# What a base from imgbuild left out stays out.
+# shellcheck source=/dev/null
+[ ! -r "$_here/options.sh" ] || _excluded=$(. "$_here/options.sh" && printf %s "$_excluded")
+
 while [ "$#" -gt 0 ]; do
     case $1 in
         --user) _user=$2 && shift ;;
         --no-files) _read_files= ;;
         --file) _files=$_files$2$_newline && shift ;;
-        --exclude) _excluded="$_excluded $2" && shift ;;
+        --exclude) case "$_excluded " in *" $2 "*) ;; *) _excluded="$_excluded $2" ;; esac && shift ;;
         --declared) _declared="$_declared$2 " && shift ;;
         --) shift && break ;;
         *) fail "bake.sh: unknown option $1" ;;
