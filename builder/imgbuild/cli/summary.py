@@ -47,7 +47,8 @@ def _rows(done: Sequence[Built]) -> list[list[str]]:
         result = "FAILED" if built.error else "pushed" if built.pushed else "built"
         name = f"{built.image}@{built.digest}" if built.pushed else str(built.image or built.sif)
         last = built.error.splitlines()[0] if built.error else name
-        rows.append([built.variant, built.platform or "", result, duration(built.seconds), last])
+        time = duration(built.seconds) if built.seconds else "-"
+        rows.append([built.variant, built.platform or "", result, time, last])
     return rows
 
 
