@@ -63,6 +63,23 @@ builder() {
     need /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
 }
 
+# A daemon that has the containerd image store. Its programs are pointed at their own release's libraries.
+newer_docker() {
+    local root=$testbed/trixie program libraries
+    echo "Unpacking Debian trixie's Docker daemon into $root, as root"
+    as_root rm -rf "$root"
+    as_root mmdebstrap --quiet --variant=extract --include=docker.io,containerd,runc trixie "$root"
+    libraries=$root/usr/lib/$(uname -m)-linux-gnu
+    as_root mkdir "$root/programs"
+    for program in sbin/dockerd sbin/runc bin/containerd bin/containerd-shim-runc-v2; do
+        as_root mv "$root/usr/$program" "$root/programs/"
+        program=$root/programs/${program#*/}
+        as_root patchelf --set-interpreter "$(echo "$libraries"/ld-linux-*)" "$program"
+        as_root patchelf --force-rpath --set-rpath "$libraries" "$program"
+    done
+    as_root touch "$root/installed"
+}
+
 testbed() {
     builder
     need dockerd docker.io
@@ -83,6 +100,7 @@ testbed() {
     # Slurm's PMIx plugin loads the library by the name that only this package has.
     need /usr/share/doc/libpmix-dev libpmix-dev
     need /usr/bin/time time
+    need patchelf patchelf
     need /usr/share/doc/busybox-static busybox-static
     install_missing
 
@@ -110,6 +128,7 @@ testbed() {
         as_root install "$folder/usr/bin/docker-registry" "$testbed/bin/"
         rm -rf "$folder"
     fi
+    [[ -e $testbed/trixie/installed ]] || newer_docker
     if ! id "$test_user" >/dev/null 2>&1; then
         echo "Adding the user $test_user, whom the tests act as when they must not be root"
         as_root useradd --create-home --shell /bin/sh "$test_user"

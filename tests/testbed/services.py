@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import os
 import socket
 import subprocess
 import threading
@@ -51,16 +52,18 @@ def dockerd(machine):
 
 
 @contextlib.contextmanager
-def docker_daemon(home=ROOT):
+def docker_daemon(home=ROOT, config="{}", programs=None):
+    """`programs` is a folder with another release's daemon."""
     folders = ["--data-root", home / "dockerd", "--exec-root", home / "exec", "--pidfile", home / "dockerd.pid"]
     variables = {"DOCKER_HOST": f"unix://{home}/docker.sock"}
     no_network = ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
-    own = ["--host", variables["DOCKER_HOST"], "--config-file", write(ROOT / "daemon.json", "{}")]
+    own = ["--host", variables["DOCKER_HOST"], "--config-file", write(home / "daemon.json", config)]
 
     def ready():
         return run("docker", "version", env=variables, status=None).returncode == 0
 
-    with daemon("dockerd", *folders, *own, *no_network, ready=ready):
+    env = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}"} if programs else None
+    with daemon("dockerd", *folders, *own, *no_network, ready=ready, env=env):
         yield variables
 
 

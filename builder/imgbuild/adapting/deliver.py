@@ -63,7 +63,7 @@ def adapt(source: str, platform: str | None, options: AdaptOptions, target: Targ
         if uploader:
             digest = push_image(image, uploader, progress).digest
         elif engine and name:
-            store(engine, image, name, original.config, progress)
+            digest = store(engine, image, name, original.config, progress)
     engine_used = engine.name if engine else None
     return Adapted(str(name) if name else None, digest, engine_used, image.config.runtime.gpu, changes, findings)
 

@@ -14,9 +14,10 @@ from imgbuild import cache, process
 from imgbuild.convert.outputs import Outputs, convert_image
 from imgbuild.engines.docker import Docker
 from imgbuild.engines.protocol import Unusable
+from imgbuild.engines.stored import store
 from imgbuild.errors import Error
 from imgbuild.oci.image import Image, Runtime
-from imgbuild.oci.writer import write_archive
+from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
 
 T = TypeVar("T")
@@ -83,13 +84,9 @@ class Subject:
             raise Absent(f"Docker: {reason}") from reason
         if engine.config(self._image.config.digest):
             return engine, self._image.config.digest
-        with self._progress.task("Loading the image into Docker") as task:
-            archive = self._scratch / "image.tar"
-            image = write_archive(self._image, archive, task.advance)
-            engine.load(archive)
-            archive.unlink()
-        self._stack.callback(engine.remove, image)
-        return engine, image
+        name = Reference("localhost", "imgbuild-verify", os.urandom(4).hex())
+        self._stack.callback(engine.remove, str(name))
+        return engine, store(engine, self._image, name, None, self._progress)
 
     @_once
     def enroot(self) -> str:

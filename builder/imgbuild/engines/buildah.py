@@ -126,6 +126,10 @@ class Buildah:
         found = self._call("inspect", "--type", "image", "--format", field, str(reference)).text
         return found if DIGEST.fullmatch(found) and not reference.local else ""
 
+    @property
+    def loads_top_layers(self) -> bool:
+        return True
+
     def load(self, archive: Path) -> None:
         self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
 

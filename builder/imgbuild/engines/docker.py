@@ -52,6 +52,8 @@ class Docker:
             self._api = docker.from_env(timeout=PING_SECONDS, environment={**os.environ, "DOCKER_HOST": host}).api
             self._api.timeout = REQUEST_SECONDS
             self.description = f"Docker {self._api.version()['Version']}"
+            # In this store an ID is the digest of a manifest, and not of the config.
+            self._containerd = any("containerd" in str(line) for line in self._api.info().get("DriverStatus") or ())
             bridged = any(found["Name"] == "bridge" for found in self._api.networks())
         except (docker.errors.DockerException, *web.FAILURES) as error:
             raise Unusable(f"no daemon answers at {host}: {web.reason(error)}") from error
@@ -77,9 +79,15 @@ class Docker:
         if job.cache_to:
             # The daemon's own builder can export no other cache than one inside the image's config.
             options += ["--build-arg", "BUILDKIT_INLINE_CACHE=1", "--tag", str(job.cache_to)]
+        # With that store, many releases of buildx write an ID that the daemon does not know.
+        metadata = job.result.with_name("metadata.json")
+        if self._containerd and _client_version(self._cli) >= FIRST_CLIENT_THAT_NEEDS_BUILDX:
+            options += ["--metadata-file", str(metadata)]
         variables = {**BUILD_VARIABLES, **job.login.variables}
         argv = [self._cli, "build", "--progress", "plain", *options, str(job.folder)]
         built = process.follow(argv, on_line, log=job.log, env=variables)
+        if metadata.exists() and not built.status:
+            job.result.write_text(json.loads(metadata.read_bytes())["containerimage.digest"])
         if job.cache_to and not built.status:
             pushed = process.run([self._cli, "push", "--quiet", str(job.cache_to)], env=variables)
             pushed.checked(f"Docker cannot push the cache to {job.cache_to}")
@@ -115,7 +123,10 @@ class Docker:
     def config(self, image: str) -> Config | None:
         with _reporting(f"inspect {image}"), contextlib.suppress(docker.errors.NotFound):
             found = self._api.inspect_image(image)  # type: ignore[no-untyped-call]
-            steps = self._api.history(found["Id"])  # type: ignore[no-untyped-call]
+            steps = []
+            # containerd gives no history for an image that it has not unpacked, such as another platform's.
+            with contextlib.suppress(docker.errors.APIError):
+                steps = self._api.history(found["Id"])  # type: ignore[no-untyped-call]
             return described_config(found, docker_history(steps, len(found["RootFS"].get("Layers") or ())))
         return None
 
@@ -129,12 +140,18 @@ class Docker:
         names = map(parse_reference, found.get("RepoDigests") or ())
         return next((name.digest for name in names if name.repository == reference.repository), "")
 
+    @property
+    def loads_top_layers(self) -> bool:
+        return not self._containerd
+
     def load(self, archive: Path) -> None:
         process.run([self._cli, "load", "--input", str(archive)]).checked(f"Docker cannot load {archive}")
 
     @contextlib.contextmanager
     def export(self, config: Config, first: int, folder: Path, task: Task) -> Iterator[dict[str, Opener]]:
-        if first and self.is_local and (files := self._top_layers(config, first, folder, task)):
+        # containerd saves its blobs as they are, and its pushes do not say which layer is which.
+        by_push = first and self.is_local and not self._containerd
+        if by_push and (files := self._top_layers(config, first, folder, task)):
             yield {diff_id: functools.partial(io.FileIO, path) for diff_id, path in files.items()}
             return
         if first:
@@ -183,11 +200,17 @@ def _clients() -> list[str]:
     return list(dict.fromkeys(str(path) for path in found if path.is_file() and os.access(path, os.X_OK)))
 
 
-def _has_buildkit(client: str) -> bool:
+@functools.cache
+def _client_version(client: str) -> int:
+    """0 for podman, under another name."""
     version = re.match(r"Docker version (\d+)", process.run([client, "--version"]).text)
-    if not version:  # podman, under another name
+    return int(version[1]) if version else 0
+
+
+def _has_buildkit(client: str) -> bool:
+    if not (version := _client_version(client)):
         return False
-    return int(version[1]) < FIRST_CLIENT_THAT_NEEDS_BUILDX or process.run([client, "buildx", "version"]).status == 0
+    return version < FIRST_CLIENT_THAT_NEEDS_BUILDX or process.run([client, "buildx", "version"]).status == 0
 
 
 @contextlib.contextmanager

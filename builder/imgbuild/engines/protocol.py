@@ -81,6 +81,10 @@ class Store(Engine, Protocol):
     def pulled_as(self, reference: Reference) -> str:
         """The digest under which the image came from its registry, if that is known."""
 
+    @property
+    def loads_top_layers(self) -> bool:
+        """Whether an archive may leave out the layers that the engine has."""
+
     def load(self, archive: Path) -> None: ...
 
     def export(self, config: Config, first: int, folder: Path, task: Task) -> AbstractContextManager[dict[str, Opener]]:

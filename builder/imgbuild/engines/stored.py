@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from imgbuild import cache
 from imgbuild.engines.protocol import Store
@@ -31,14 +31,18 @@ def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[I
         yield Image(config, tuple(Layer(diff_id, functools.partial(opened, diff_id)) for diff_id in config.diff_ids))
 
 
-def store(engine: Store, image: Image, name: Reference, parent: Config, progress: Progress) -> None:
-    """Put an image into an engine. If that has `parent`, it is first offered only the layers above it."""
+def store(engine: Store, image: Image, name: Reference, parent: Config | None, progress: Progress) -> str:
+    """Put an image into an engine, and give its ID there. If that has `parent`, only the layers above it are sent."""
     with progress.task(f"Loading {name} into {engine.name}") as task, cache.scratch() as scratch:
-        archive = scratch / "image.tar"
-        if engine.config(parent.digest):
-            write_archive(image, archive, task.advance, [str(name)], parent.diff_ids)
-            # Docker's containerd store reads every layer.
+
+        def load(without: Sequence[str]) -> str:
+            write_archive(image, scratch / "image.tar", task.advance, [str(name)], without)
+            engine.load(scratch / "image.tar")
+            if (config := engine.config(str(name))) is None:
+                raise Error(f"{engine.name} does not have {name} after loading it")
+            return config.digest
+
+        if parent and engine.loads_top_layers and engine.config(parent.digest):
             with contextlib.suppress(Error):
-                return engine.load(archive)
-        write_archive(image, archive, task.advance, [str(name)])
-        return engine.load(archive)
+                return load(parent.diff_ids)
+        return load(())

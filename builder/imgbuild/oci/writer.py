@@ -16,8 +16,8 @@ from imgbuild.oci.layer import CHUNK, decompressed
 
 def write_archive(
     image: Image, path: Path, advance: Callable[[int], None], names: Sequence[str] = (), without: Container[str] = ()
-) -> str:
-    """Returns the ID that the image gets. `without` names layers that the engine has, and will not look at."""
+) -> None:
+    """`without` names layers that the engine has, and will not look at."""
     config = written_config(json.loads(image.config.data))
     if json.loads(config.data) == json.loads(image.config.data):
         config = parse_config(image.config.data)
@@ -40,7 +40,6 @@ def write_archive(
                 member.size = plain.tell()
                 plain.seek(0)
                 archive.addfile(member, plain)
-    return config.digest
 
 
 def add_file(archive: tarfile.TarFile, name: str, content: bytes, mode: int = 0o644) -> None:
