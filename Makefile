@@ -5,7 +5,7 @@ BENCH ?=
 # The tests start a Docker daemon, mount filesystems and act as a second user.
 AS_ROOT := $(shell [ "$$(id -u)" -eq 0 ] || echo sudo --preserve-env env "'PATH=$$PATH'")
 
-.PHONY: image test test-heavy lint bench
+.PHONY: image test test-heavy lint bench bench-commands
 
 image:
 	@scripts/setup.sh image
@@ -31,3 +31,7 @@ test-heavy:
 bench:
 	@scripts/setup.sh test
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/convert.py $(BENCH)
+
+bench-commands:
+	@scripts/setup.sh test
+	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/commands.py
