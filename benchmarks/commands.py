@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from pathlib import Path
 
 from convert import describe_machine, measure, publish, table
 
@@ -33,9 +34,16 @@ def starting():
 
 def diagnosing(registry):
     [source, _], _ = publish("science", registry)
-    files = ["--sqsh", "a.sqsh", "--sif", "a.sif"]
+    convert = [*imgbuild_command(), "convert", source, "--sqsh", "a.sqsh", "--sif", "a.sif"]
+
+    def convert_anew():
+        for name in ("a.sqsh", "a.sif"):
+            Path(name).unlink(missing_ok=True)
+        return convert
+
     commands = {
-        "`imgbuild convert`, both files": lambda: [*imgbuild_command(), "convert", source, *files],
+        "`imgbuild convert`, writing both files": convert_anew,
+        "`imgbuild convert`, finding both up to date": lambda: convert,
         "`imgbuild doctor`": lambda: [*imgbuild_command(), "doctor", source],
     }
     in_turns("science, with every layer in the cache", commands)
