@@ -41,7 +41,14 @@ def _identity(user, env):
 
 
 def spawn(*argv, user=False, env=None, **options):
-    return subprocess.Popen(list(map(str, argv)), **_identity(user, env), **options)
+    return _Spawned(list(map(str, argv)), **_identity(user, env), **options)
+
+
+class _Spawned(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        if kind:  # Or a test that has failed would wait for it for ever.
+            self.kill()
+        return super().__exit__(kind, *rest)
 
 
 def run(*argv, user=False, env=None, status=0, cwd=None, timeout=600, text=True, typed=""):
@@ -109,6 +116,8 @@ def machine():
 def prepared():
     """Points every program at storage of its own under ROOT."""
     os.umask(0o022)
+    # A run in the background ignores SIGINT, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     ROOT.chmod(0o755)
     # The checkout and its Python may lie where the second user cannot look.
     for name in ("builder", "recipes"):
