@@ -11,6 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from imgbuild import Recipe
+from imgbuild.engines.trace import Trace
+from imgbuild.progress import Task
+from imgbuild.render.context import render
 from testbed.bases import derive
 from testbed.layouts import tar
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
@@ -80,6 +84,18 @@ def test_a_failed_step_names_its_line_and_shows_its_output(remote_busybox, engin
     assert "the reason is 42" in message and "not reached" not in message
     assert [path.read_text() for path in Path("out").iterdir()] == ["previous"]
     assert "\nblocks/b.yaml:3:5: " in imgbuild("build", "--engine", engine, "--set", "block=no", **options).stderr
+
+
+def test_a_stage_that_buildah_begins_after_a_failure_is_not_blamed(busybox, work):
+    """That happens in about one build of twenty, so a real log gets the line that it then has."""
+    image = "steps: [copy: {stage: s, from: /a, to: /a}]"
+    write("imgbuild.yaml", f"name: late\nbase: {busybox}\nstages:\n  s:\n    steps: [run: 'echo why; false']\n{image}")
+    said = imgbuild("build", "--engine", "buildah", status=1).stderr
+    *log, error = Path(said.split()[-1]).read_text().splitlines()
+    trace = Trace(render(Recipe(work / "imgbuild.yaml").plan("latest")), Task())
+    for line in [*log, f"[3/3] STEP 1/9: FROM {busybox}", error]:
+        trace(line)
+    assert trace.failed.at.line == 5 and "why" in trace.tail
 
 
 def test_a_step_that_lacks_its_compiler_gets_advice(busybox):

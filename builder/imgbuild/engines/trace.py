@@ -14,6 +14,7 @@ from imgbuild.render.definition import MARK
 BUILDKIT_LINE = re.compile(r"#(\d+) (?:\d+\.\d+ )?(.*)")
 BUILDKIT_STEP = re.compile(r"\[(?:linux/\S+ )?(\S+) +(\d+)/(\d+)\] ")
 BUILDAH_STEP = re.compile(r"\[(\d+)/\d+\] STEP (\d+)/\d+: ")
+BUILDAH_FAILURE = re.compile(r'(?i)Error:? .*?building at STEP "(.*?)": ')
 APPTAINER_STEP = re.compile(rf"\+ {MARK}(\d+)$")
 BUILDKIT_COUNTS = ("RUN", "COPY", "WORKDIR")
 """BuildKit numbers only the instructions that change files."""
@@ -31,6 +32,7 @@ class Trace:
         self._announced: Origin | None = None
         self._current = ""
         self._failed = ""
+        self._words: dict[str, str] = {}
 
     @property
     def failed(self) -> Origin | None:
@@ -55,6 +57,7 @@ class Trace:
         elif (step := BUILDAH_STEP.match(line)) and int(step[1]) <= len(stages):
             lines, position = list(stages.values())[int(step[1]) - 1], int(step[2]) - 2
             self._current = step[0]
+            self._words[step[0]] = _letters(line[step.end() :])
             self._begin(step[0], lines[position].origin if 0 <= position < len(lines) else None)
             return
         elif (step := APPTAINER_STEP.match(line)) and int(step[1]) <= len(self._context.definition.origins):
@@ -63,6 +66,10 @@ class Trace:
             return
         else:
             key = self._current
+            # buildah runs other stages while a `COPY --from` waits, and may begin one more after a failure.
+            if (named := BUILDAH_FAILURE.match(line)) and not self._failed:
+                same = (other for other, words in reversed(self._words.items()) if words == _letters(named[1]))
+                self._failed = next(same, "")
         self._task.output(line)
         if key and not NOISE.match(line):
             self._lines[key].append(line)
@@ -72,3 +79,8 @@ class Trace:
             self._announced = origin
             self._task.detail(f"{origin.at.file.rpartition('/')[2]}:{origin.at.line}  {origin.at.source.strip()}")
         self._origins[key] = origin
+
+
+def _letters(instruction: str) -> str:
+    """buildah quotes an instruction in one way when it begins, and in another when it fails."""
+    return re.sub(r"\W", "", instruction)
