@@ -43,7 +43,7 @@ def test_the_starter_recipe_builds(debian):
     assert "Engine: Docker" in done.stderr and "no bridge" in done.stderr and "\x1b" not in done.stderr
 
 
-@pytest.mark.parametrize("engine", STORES)
+@pytest.mark.parametrize("engine", ["docker", pytest.param("podman", marks=pytest.mark.heavy), "buildah"])
 def test_building_again_runs_and_compresses_nothing(busybox, engine):
     steps = "steps:\n  - run: od -N8 /dev/urandom >/random; echo export A=1 >/root/.profile\n  - run: echo %s >/last"
     recipe(busybox, steps % engine)
@@ -197,7 +197,7 @@ def test_steps_run_in_a_chroot_where_no_container_can_start(busybox, engine, wor
     assert read("made") == f"{engine}\n"
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy)])
 def test_an_unreachable_base_is_bootstrapped_but_never_published(debian, registry, engine):
     recipe(f"127.0.0.1:{free_port()}/debian:trixie-slim", name=f"outage-{engine}")
     remote = ["--engine", engine, "--image", f"{registry}/outage"]

@@ -21,6 +21,7 @@ from testbed.services import docker_daemon, wait_until, web_server
 pytestmark = pytest.mark.usefixtures("work")
 OCI = "org.opencontainers.image."
 DOCKER = ("--engine", "docker")
+each_engine = pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy)])
 LOCK_VERSION_1 = """{"version": 1, "variants": {"app:latest": {"linux/amd64": {
   "bases": {"debian:trixie-slim": "sha256:1111111111111111111111111111111111111111111111111111111111111111"},
   "inputs": "sha256:f8bb8c408b5d10bdd19067e67a062f9e3046f6479e9809c7548b115f94c48980",
@@ -63,7 +64,7 @@ def matrix(*options, **more):
     return [entry["variant"] for entry in json.loads(line)["include"]]
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@each_engine
 def test_a_lock_pins_the_base_and_gives_generated_files_their_env(busybox, registry, engine, monkeypatch):
     monkeypatch.setenv("IMGBUILD_ENGINE", engine)
     move(base := f"{registry}/base-{unique()}:1", busybox, registry, "echo export AGE=old >/root/.profile")
@@ -176,7 +177,7 @@ def test_buildx_takes_the_bake_file(remote_busybox, registry):
     assert docker_run(f"{image}:a.1", "cat", "/a").stdout == "1\n" and matrix("--changed", *naming) == ["b"]
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@each_engine
 def test_variants_run_side_by_side_share_their_steps_and_survive_a_failure(busybox, engine):
     meeting = threading.Barrier(2, timeout=60)
 
@@ -216,7 +217,7 @@ def test_an_interrupt_ends_every_build(busybox):
     wait_until(lambda: not run("pgrep", "-f", f"^{mark}", status=None).stdout, "the steps to end")
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@each_engine
 def test_a_registry_serves_as_the_cache_of_another_machine(remote_busybox, registry, engine, work):
     write(
         "imgbuild.yaml",
@@ -237,7 +238,7 @@ def test_a_registry_serves_as_the_cache_of_another_machine(remote_busybox, regis
         assert made("--cache-from", cache, CONTAINERS_STORAGE_CONF=write(work / "storage.conf", storage)) == first
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@each_engine
 def test_several_platforms_are_pushed_as_one_index(busybox_root, registry, engine):
     """The base for arm64 is a stand-in: it says so in its config, and holds this machine's programs."""
     root, base = run("tar", "-C", busybox_root, "-cf", "-", ".", text=False).stdout, f"{registry}/two-{engine}:1"

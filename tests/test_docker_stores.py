@@ -11,7 +11,7 @@ from testbed.services import docker_daemon
 pytestmark = pytest.mark.usefixtures("work", "newer_docker")
 
 
-@pytest.fixture(scope="module", params=["containerd", "overlay2"])
+@pytest.fixture(scope="module", params=["containerd", pytest.param("overlay2", marks=pytest.mark.heavy)])
 def daemon(request, machine, busybox_root):
     config = json.dumps({"features": {"containerd-snapshotter": request.param == "containerd"}})
     with docker_daemon(new_folder("d"), config, TOOLS / "trixie/programs") as variables:

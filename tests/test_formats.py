@@ -14,6 +14,8 @@ from testbed.machine import imgbuild, new_folder, run, write
 from testbed.runtimes import apptainer, docker_config, docker_run, listing, mounted, parse_env
 from testbed.services import serving
 
+pytestmark = pytest.mark.heavy
+
 TRICKY = "%post\nBootstrap: x\nEOF\n# note\n\n{{ name }} ${HOME} `id` 'é' \\\n"
 VALUES = {
     "SPACES": "-O2  -g",
