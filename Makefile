@@ -2,6 +2,8 @@ BIN := .venv/bin
 VARIANT ?= mpich-glvnd
 PYTEST ?=
 BENCH ?=
+# Each worker starts its own daemons and bootstraps its own base, so more of them gain little.
+WORKERS := --numprocesses=auto --maxprocesses=2 --dist=loadgroup
 # The tests start a Docker daemon, mount filesystems and act as a second user.
 AS_ROOT := $(shell [ "$$(id -u)" -eq 0 ] || echo sudo --preserve-env env "'PATH=$$PATH'")
 
@@ -22,7 +24,7 @@ lint:
 
 test: lint
 	@scripts/setup.sh test
-	$(AS_ROOT) $(BIN)/python -B -m pytest $(PYTEST)
+	$(AS_ROOT) $(BIN)/python -B -m pytest $(WORKERS) $(PYTEST)
 
 test-heavy:
 	@scripts/setup.sh test

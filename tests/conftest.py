@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import settings
 
 pytest_plugins = [
@@ -6,3 +7,12 @@ pytest_plugins = [
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
+
+# Files that need the same slow images, which each worker would have to build.
+SHARE_A_WORKER = {"test_launchers": "test_job"}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(SHARE_A_WORKER.get(item.path.stem, item.path.stem)))

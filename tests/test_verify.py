@@ -12,7 +12,7 @@ from testbed.bases import derive, publish
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, spawn, write
 from testbed.runtimes import docker_container, enroot_container, holding, needs_enroot, parse_env
 from testbed.slurm import PLUGIN
-from testbed.traps import trapped
+from testbed.traps import SIMULATOR, trapped
 
 pytestmark = pytest.mark.usefixtures("work")
 
@@ -50,7 +50,7 @@ def test_the_same_image_unbaked_differs(debian, cluster):
     assert "entrypoint" in routes["docker run, root"]["findings"][0]["message"]
     assert {"LAB_PATH", "PATH", "DATA"} <= names(routes["apptainer exec"], "environment")
     assert names(routes["apptainer exec"], "commands") == {"jupyter", "pip", "python3", "trainer"}
-    assert not run("pgrep", "-xf", "sleep 1000", status=None).stdout
+    assert not run("pgrep", "-xf", SIMULATOR, status=None).stdout
 
 
 def test_a_route_that_is_absent_is_not_run_and_a_failing_check_is_found(baked_debian):

@@ -4,9 +4,9 @@ import collections
 import contextlib
 import os
 import re
+import secrets
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -73,8 +73,8 @@ def submit(cluster, script, *options, user=False, env=(), wait=True):
 def slurm():
     folder = new_folder("slurm")
     folder.chmod(0o755)
-    # A killed job leaves a container behind, which would fail a later cluster's job of the same number.
-    first_job = int(time.time()) % 60_000 * 1000 + 1
+    # A killed job leaves a container behind, which would fail another cluster's job of the same number.
+    first_job = secrets.randbelow(60_000) * 1000 + 1
     config = write(
         folder / "slurm.conf",
         CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder, first_job=first_job),

@@ -1,12 +1,15 @@
 """Start-up files and settings that break on a cluster, for images that imgbuild bakes and ones that it does not."""
 
 import json
+import os
 
 import pytest
 
 from testbed.bases import derive
 from testbed.machine import imgbuild_json, new_folder, write
 
+# A command line of its own, so that it is not mistaken for one of another worker's.
+SIMULATOR = f"sleep 1000.{os.getpid()}"
 BASHRC = r"""
 case $- in *i*) ;; *) return;; esac
 echo welcome
@@ -38,7 +41,7 @@ FILES = {
     "usr/bin/python3": "#!/bin/sh\nprintf '[%s]' python \"$@\"\n",
     "opt/app/bin/trainer": "#!/bin/sh\nprintf '[%s]' trainer \"$@\"\n",
     "opt/site/bin/site": "#!/bin/sh\n",
-    "sim/runheadless.sh": "#!/bin/sh\necho simulator\nexec sleep 1000\n",
+    "sim/runheadless.sh": f"#!/bin/sh\necho simulator\nexec {SIMULATOR}\n",
 }
 AWKWARD = {
     "SPACES": "-O2 -g",
