@@ -64,18 +64,19 @@ def test_a_route_that_is_absent_is_not_run_and_a_failing_check_is_found(baked_de
 
 def test_bench_exposes_an_entrypoint_that_burns_cpu(busybox, registry):
     burner = '#!/bin/sh\nwhile :; do :; done &\nexec "$@"\n'
-    dockerfile = f'FROM {busybox}\nCOPY start.sh /\nENTRYPOINT ["/start.sh"]'
-    remote = publish(derive("burner", dockerfile, {"start.sh": burner}), registry)
+    dockerfile = f'FROM {busybox}\nCOPY burner.sh /\nENTRYPOINT ["/burner.sh"]'
+    remote = publish(derive("burner", dockerfile, {"burner.sh": burner}), registry)
     [verdict] = imgbuild_json("verify", f"docker://{remote}", "--bench", "sleep 0.2", "--repeats", "2", status=1)
     routes = routes_of(verdict)
     for name in ("docker run, root", "docker exec", "apptainer run"):
-        assert routes[name]["timing"]["other_cores"] > 0 and routes[name]["timing"]["busiest"] == "/bin/sh /start.sh"
-        assert names(routes[name], "processes") == {"/bin/sh /start.sh"}
+        assert routes[name]["timing"]["other_cores"] > 0
+        assert routes[name]["timing"]["busiest"] == "/bin/sh /burner.sh"
+        assert names(routes[name], "processes") == {"/bin/sh /burner.sh"}
     assert (routes["apptainer exec"]["timing"]["other_cores"], len(routes["apptainer exec"]["timing"]["runs"])) == (
         0,
         2,
     )
-    assert not run("pgrep", "-f", "^/bin/sh /start.sh", status=None).stdout
+    assert not run("pgrep", "-f", "^/bin/sh /burner.sh", status=None).stdout
 
 
 def test_a_variant_that_is_not_built_is_named(dockerd):
