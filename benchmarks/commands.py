@@ -6,7 +6,7 @@ from pathlib import Path
 
 from convert import describe_machine, measure, publish, table
 
-from testbed.machine import clean_up, imgbuild_command, new_folder, prepared
+from testbed.machine import clean_up, imgbuild_command, new_directory, prepared
 from testbed.services import docker_daemon, docker_registry
 
 ROUNDS = 11
@@ -26,7 +26,12 @@ def starting():
     commands = {
         "`imgbuild --help`": lambda: [*imgbuild_command(), "--help"],
         "`imgbuild list`": lambda: [*imgbuild_command(), "list"],
-        "`imgbuild generate`, every variant": lambda: [*imgbuild_command(), "generate", "--output", new_folder("new")],
+        "`imgbuild generate`, every variant": lambda: [
+            *imgbuild_command(),
+            "generate",
+            "--output",
+            new_directory("new"),
+        ],
         "loading typer, pydantic, PyYAML and Jinja2, and nothing else": lambda: [sys.executable, "-c", LIBRARIES],
     }
     in_turns("Starting", commands)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testbed.layouts import entry, layout
-from testbed.machine import ROOT, clean_up, imgbuild, imgbuild_command, new_folder, prepared, run
+from testbed.machine import ROOT, clean_up, imgbuild, imgbuild_command, new_directory, prepared, run
 from testbed.runtimes import mounted
 from testbed.services import docker_daemon, docker_registry
 
@@ -39,25 +39,32 @@ def measure(*argv, env=None):
     return Measured(time.monotonic() - started, int(report.read_text()) * 1024)
 
 
-def ours(source, folder, zstd):
-    options = ["--sqsh", folder / "a.sqsh", "--sif", folder / "a.sif", "--compression", "zstd" if zstd else "gzip"]
-    return measure(*imgbuild_command(), "convert", source, *options, env={"IMGBUILD_CACHE": folder / "cache"})
+def ours(source, directory, zstd):
+    options = [
+        "--sqsh",
+        directory / "a.sqsh",
+        "--sif",
+        directory / "a.sif",
+        "--compression",
+        "zstd" if zstd else "gzip",
+    ]
+    return measure(*imgbuild_command(), "convert", source, *options, env={"IMGBUILD_CACHE": directory / "cache"})
 
 
-def apptainer(source, folder, zstd):
+def apptainer(source, directory, zstd):
     options = ["--force", "--no-https", *["--mksquashfs-args", ZSTD] * zstd]
-    env = {"APPTAINER_CACHEDIR": folder / "cache"}
-    return measure("apptainer", "build", *options, folder / "a.sif", source, env=env)
+    env = {"APPTAINER_CACHEDIR": directory / "cache"}
+    return measure("apptainer", "build", *options, directory / "a.sif", source, env=env)
 
 
-def enroot(source, folder, zstd):
+def enroot(source, directory, zstd):
     env = {
         "ENROOT_ALLOW_HTTP": "y",
-        "ENROOT_CACHE_PATH": folder / "cache",
+        "ENROOT_CACHE_PATH": directory / "cache",
         "ENROOT_SQUASH_OPTIONS": ZSTD * zstd or None,
     }
     replace = 'rm -f "$0" && exec enroot import --output "$0" "$1"'
-    return measure("sh", "-c", replace, folder / "a.sqsh", source.replace("/bench", "#bench"), env=env)
+    return measure("sh", "-c", replace, directory / "a.sqsh", source.replace("/bench", "#bench"), env=env)
 
 
 TOOLS = {"imgbuild": ours, "`apptainer build`": apptainer} | (
@@ -98,12 +105,12 @@ def compare(variant, registry):
         # A machine's speed drifts, so imgbuild runs before, between and after the peers.
         for name in ["imgbuild", *(name for peer in list(TOOLS)[1:] for name in (peer, "imgbuild"))]:
             print(f"{variant}: {name}, {setting}", file=sys.stderr)
-            folder = new_folder("output")
-            pairs[name].append([TOOLS[name](source, folder, zstd) for source in sources])
-            written[name] = max(path.stat().st_size for path in folder.glob("a.*"))
-            if not zstd and (folder / "a.sif").exists():
-                sifs[name] = (folder / "a.sif").rename(new_folder("kept") / "a.sif")
-            shutil.rmtree(folder)
+            directory = new_directory("output")
+            pairs[name].append([TOOLS[name](source, directory, zstd) for source in sources])
+            written[name] = max(path.stat().st_size for path in directory.glob("a.*"))
+            if not zstd and (directory / "a.sif").exists():
+                sifs[name] = (directory / "a.sif").rename(new_directory("kept") / "a.sif")
+            shutil.rmtree(directory)
         for name, measured in pairs.items():
             times[name] = [statistics.median(pair[n].seconds for pair in measured) for n in (0, 1)]
             sizes = max(result.memory for pair in measured for result in pair), written[name]
@@ -136,7 +143,7 @@ def inside_builds():
     """Conversion is the build's last part, so it lasts from the end of the one before to the end of `Writing`."""
     rows = []
     for engine in ("docker", "buildah"):
-        options = ["--engine", engine, "--format", "sqsh,sif", "--output", new_folder("built")]
+        options = ["--engine", engine, "--format", "sqsh,sif", "--output", new_directory("built")]
         build("science", 0, *options)
         times = []
         for change in range(2, 2 + REBUILDS):
@@ -155,11 +162,11 @@ def scaling():
     text = b"".join(path.read_bytes() for path in sorted(Path(os.__file__).parent.glob("*.py")))
     rows = []
     for size in (200_000_000, 2_000_000_000):
-        folder = new_folder("scale")
-        layout(folder / "image", [[entry("one", (text * (size // len(text) + 1))[:size])]], compression="+zstd")
-        result = ours(folder / "image", folder, zstd=False)
+        directory = new_directory("scale")
+        layout(directory / "image", [[entry("one", (text * (size // len(text) + 1))[:size])]], compression="+zstd")
+        result = ours(directory / "image", directory, zstd=False)
         rows.append([megabytes(size), f"{result.seconds:.1f} s", megabytes(result.memory)])
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)
     table("One file of text, from an OCI layout", ["size", "cold", "memory"], *rows)
 
 

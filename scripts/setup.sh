@@ -121,12 +121,12 @@ testbed() {
     if [[ ! -x $testbed/bin/docker-registry ]]; then
         # Installing the package would start a registry that listens on every address.
         echo "Unpacking Debian's docker-registry into $testbed, as root"
-        local folder
-        folder=$(mktemp -d)
+        local directory
+        directory=$(mktemp -d)
         apt_update
-        (cd "$folder" && apt-get download -qq docker-registry 2>/dev/null && dpkg-deb -x ./*.deb .)
-        as_root install "$folder/usr/bin/docker-registry" "$testbed/bin/"
-        rm -rf "$folder"
+        (cd "$directory" && apt-get download -qq docker-registry 2>/dev/null && dpkg-deb -x ./*.deb .)
+        as_root install "$directory/usr/bin/docker-registry" "$testbed/bin/"
+        rm -rf "$directory"
     fi
     [[ -e $testbed/trixie/installed ]] || newer_docker
     if ! id "$test_user" >/dev/null 2>&1; then

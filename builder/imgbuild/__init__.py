@@ -10,16 +10,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from imgbuild.building.build import build
-    from imgbuild.building.options import BuildOptions
-    from imgbuild.building.result import Built
     from imgbuild.convert.outputs import Converted, Outputs, convert_image
     from imgbuild.errors import Error
+    from imgbuild.pipeline.build import build
+    from imgbuild.pipeline.options import BuildOptions
+    from imgbuild.pipeline.result import Built
     from imgbuild.plan import Plan
     from imgbuild.progress import Progress
     from imgbuild.recipe.lock import apply_lock
     from imgbuild.recipe.resolve import Overrides, Recipe
-    from imgbuild.render.context import generate
+    from imgbuild.render.output import generate
     from imgbuild.sources import open_source
 
 __all__ = [
@@ -40,16 +40,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "building.build": ["build"],
-    "building.options": ["BuildOptions"],
-    "building.result": ["Built"],
+    "pipeline.build": ["build"],
+    "pipeline.options": ["BuildOptions"],
+    "pipeline.result": ["Built"],
     "convert.outputs": ["Converted", "Outputs", "convert_image"],
     "errors": ["Error"],
     "plan": ["Plan"],
     "progress": ["Progress"],
     "recipe.lock": ["apply_lock"],
     "recipe.resolve": ["Overrides", "Recipe"],
-    "render.context": ["generate"],
+    "render.output": ["generate"],
     "sources": ["open_source"],
 }
 

@@ -25,6 +25,8 @@ class Place:
     column: int = 1
     width: int = 1
     source: str = ""
+    comment: str = ""
+    """The YAML comment directly above it."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
@@ -67,7 +69,7 @@ class Error(Exception):
 
 
 def shown(path: Path) -> str:
-    """A path as messages print it: relative, when it lies under the current folder."""
+    """A path as messages print it: relative, when it lies under the current directory."""
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 

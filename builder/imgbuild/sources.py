@@ -1,4 +1,4 @@
-"""SOURCE: an image in a registry, an engine, a folder or a file, spelled as skopeo or enroot spell it."""
+"""SOURCE: an image in a registry, an engine, a directory or a file, spelled as skopeo or enroot spell it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from imgbuild.errors import Error, bad_input
-from imgbuild.oci.credentials import Access
 from imgbuild.oci.image import Image
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.oci.reference import Reference, parse_reference, standard_name
 from imgbuild.progress import SILENT, Progress
+from imgbuild.registry.credentials import Access
 
 ENGINE_PREFIXES = {
     "docker-daemon:": ("docker",),
@@ -58,7 +58,7 @@ def _open(
     source: str, platform: Platform, progress: Progress, access: Access
 ) -> contextlib.AbstractContextManager[Image]:
     if reference := registry_name(source):
-        from imgbuild.oci.registry import Repository
+        from imgbuild.registry.repository import Repository
 
         return contextlib.nullcontext(Repository(reference, access.or_for(reference), progress).image(platform))
     if stored := engine_name(source):
@@ -75,7 +75,7 @@ def _open(
         advice = f"For an image in a registry write docker://{source}, and for one in Docker docker-daemon:{source}."
         if "://" in source:
             advice = f"A source starts with one of: {' '.join(['docker://', *ENGINE_PREFIXES, *FILE_PREFIXES])}"
-        raise bad_input(f'there is no file or folder "{source}"', advice=advice)
+        raise bad_input(f'there is no file or directory "{source}"', advice=advice)
     return open_archive(Path(source), "", platform)
 
 

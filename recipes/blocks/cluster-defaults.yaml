@@ -1,11 +1,11 @@
-description: Per-user CUDA and shader caches off the home folder, a HOME and TERM, and mount points
+description: Per-user CUDA and shader caches off the home directory, a HOME and TERM, and mount points
 once: true
 
 params:
   mount_points:
     type: list
     default: [/dataset, /tmp_log, /final_log]
-    description: Folders to make, for runtimes that cannot mount onto one that is missing
+    description: Directories to make, for runtimes that cannot mount onto one that is missing
 
 steps:
   - copy: {from: cluster-defaults/defaults.sh, to: /etc/imgbuild/env.d/10-cluster-defaults.sh}
@@ -13,10 +13,12 @@ steps:
   - file:
       path: /etc/imgbuild/mount-points
       content: "${{ params.mount_points | join('\\n') }}\n"
+  # Any user may write to these directories, but not to their parents.
+  # hadolint ignore=SC2174
   - run: |
-      for folder in cuda nvidia-gl mesa; do mkdir -p -m 1777 "/var/cache/imgbuild/$folder"; done
-      while read -r folder; do [ -z "$folder" ] || mkdir -p -m 1777 "$folder"; done </etc/imgbuild/mount-points
-  # CUDA locks its JIT cache, and on an NFS home that can hang for ever. These folders serve a container
+      mkdir -p -m 1777 /var/cache/imgbuild/cuda /var/cache/imgbuild/nvidia-gl /var/cache/imgbuild/mesa
+      ${{ "mkdir -p -m 1777 " ~ params.mount_points | map("quote") | join(" ") if params.mount_points else "" }}
+  # CUDA locks its JIT cache, and on an NFS home that can hang for ever. These directories serve a container
   # that has a writable filesystem of its own; defaults.sh moves them wherever a start-up script runs.
   - env:
       CUDA_CACHE_PATH: /var/cache/imgbuild/cuda

@@ -18,7 +18,7 @@ steps:
       activate: false
       packages: ${{ ["cuda-version=" ~ params.version] + params.packages }}
       cuda: ${{ params.version }}
-  # The environment's own lib holds a libstdc++ too, so only CUDA's folder is made known.
+  # The environment's own lib holds a libstdc++ too, so only CUDA's directory is made known.
   - run: |
       ln -sfn /opt/cuda/targets/*-linux /usr/local/cuda
       ln -sfn lib /usr/local/cuda/lib64

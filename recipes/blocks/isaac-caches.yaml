@@ -1,8 +1,10 @@
-description: Keeps the caches of Warp and Omniverse off the home folder; both Isaac Lab blocks use it
+description: Keeps the caches of Warp and Omniverse off the home directory; both Isaac Lab blocks use it
 
 steps:
   - use: cluster-defaults
-  - run: for folder in warp xdg-cache xdg-data; do mkdir -p -m 1777 "/var/cache/imgbuild/$folder"; done
+  # Any user may write to these directories, but not to their parents.
+  # hadolint ignore=SC2174
+  - run: mkdir -p -m 1777 /var/cache/imgbuild/warp /var/cache/imgbuild/xdg-cache /var/cache/imgbuild/xdg-data
   - env:
       WARP_CACHE_PATH: /var/cache/imgbuild/warp
       XDG_CACHE_HOME: /var/cache/imgbuild/xdg-cache

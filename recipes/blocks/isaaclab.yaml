@@ -13,7 +13,7 @@ outputs: [/opt/wheels]
 
 steps:
   - env: {ACCEPT_EULA: Y, OMNI_KIT_ACCEPT_EULA: "YES", OMNI_KIT_ALLOW_ROOT: 1}
-  # On a cluster the user is neither root nor the base's own. Kit writes to three folders inside itself.
+  # On a cluster the user is neither root nor the base's own. Kit writes to three directories inside itself.
   - run: |
       /isaac-sim/python.sh -m pip install --no-cache-dir /opt/wheels/isaaclab-*.whl
       mkdir -p /isaac-sim/kit/cache /isaac-sim/kit/data /isaac-sim/kit/logs

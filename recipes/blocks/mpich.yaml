@@ -7,8 +7,11 @@ params:
 
 build:
   - packages: {apt: [gcc, libc6-dev, libmpich-dev, libpmix-dev, mpich, pkg-config]}
-  - copy: {from: mpi/*.c, to: /src/}
+  - copy: {from: mpi/mpi-selftest.c, to: /src/}
+  - copy: {from: mpi/pmi-to-pmix.c, to: /src/}
   - workdir: /opt/mpi/mpich/bin
+  # pkg-config prints several words.
+  # hadolint ignore=SC2046
   - run: |
       mpicc.mpich -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c
       gcc -O2 -Wall -s -pthread -o pmi-to-pmix /src/pmi-to-pmix.c $(pkg-config --cflags --libs pmix)
@@ -31,7 +34,9 @@ steps:
   - run: |
       ln -sf /opt/mpi/mpich/bin/mpi-selftest /usr/local/bin/
       cd "$(dirname /usr/lib/*/libmpich.so.12)"
-      for part in '' fort cxx; do ln -sf "libmpich$part.so.12" "libmpi$part.so.12"; done
+      ln -sf libmpich.so.12 libmpi.so.12
+      ln -sf libmpichfort.so.12 libmpifort.so.12
+      ln -sf libmpichcxx.so.12 libmpicxx.so.12
   - copy: {from: mpi/modulefile, to: /opt/mpi/modulefiles/mpi/mpich}
   - env:
       # Inside a Slurm job, mpiexec would hang trying to start srun, which the image does not have.

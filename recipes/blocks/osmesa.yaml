@@ -8,8 +8,8 @@ outputs: [/usr/local/bin/gl-selftest]
 
 steps:
   - packages: {apt: [libosmesa6, libgl1, libegl1, libgles2, libopengl0]}
-  # --nv puts the host's GL libraries on LD_LIBRARY_PATH, so ours need a folder that comes earlier. It holds
-  # only GL: with the system's whole folder there, an image's libcuda stub would hide the host's driver.
+  # --nv puts the host's GL libraries on LD_LIBRARY_PATH, so ours need a directory that comes earlier. It holds
+  # only GL: with the system's whole directory there, an image's libcuda stub would hide the host's driver.
   - run: |
       mkdir -p /opt/mesa/lib
       for name in OSMesa GL GLX GLX_mesa GLdispatch EGL EGL_mesa GLESv2 OpenGL; do

@@ -14,7 +14,7 @@ steps:
   - fetch: {url: "${{ params.url }}", sha256: "${{ params.sha256 }}", to: /opt/paraview, unpack: true, strip: 1}
   - copy: {from: paraview/pv-selftest.py, to: /usr/local/share/}
   - env:
-      # Last, because that folder has an mpiexec for the MPICH that ParaView comes with.
+      # Last, because that directory has an mpiexec for the MPICH that ParaView comes with.
       PATH: {append: /opt/paraview/bin}
       VTK_DEFAULT_OPENGL_WINDOW: ${{ "vtkEGLRenderWindow" if params.backend == "egl" else "vtkOSOpenGLRenderWindow" }}
   # That MPICH has no PMIx: under srun, every rank would run alone.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import ROOT, imgbuild, new_folder, run, write
+from testbed.machine import ROOT, imgbuild, new_directory, run, write
 
 DEBIAN = "localhost/imgbuild-bootstrap/debian:trixie-slim"
 BUSYBOX = "localhost/stand-in/busybox:1"
@@ -14,7 +14,7 @@ BUSYBOX = "localhost/stand-in/busybox:1"
 def publish(image, registry):
     """Copy one of Docker's images to buildah and to the registry, and return its name there."""
     remote = image.replace("localhost", registry)
-    archive = new_folder("base") / "image.tar"
+    archive = new_directory("base") / "image.tar"
     run("docker", "save", "--output", archive, image)
     run("buildah", "pull", "--quiet", f"docker-archive:{archive}")
     run("skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{archive}", f"docker://{remote}")
@@ -22,23 +22,23 @@ def publish(image, registry):
     return remote
 
 
-def docker_build(folder, tag, *options):
-    run("docker", "build", "--network", "host", "--tag", tag, *options, folder, env={"DOCKER_BUILDKIT": "1"})
+def docker_build(directory, tag, *options):
+    run("docker", "build", "--network", "host", "--tag", tag, *options, directory, env={"DOCKER_BUILDKIT": "1"})
     return tag
 
 
 def derive(name, dockerfile, files=None):
     """An image made by plain Docker, such as a vendor might ship."""
-    folder = new_folder("derived")
-    write(folder / "Dockerfile", dockerfile)
+    directory = new_directory("derived")
+    write(directory / "Dockerfile", dockerfile)
     for path, text in (files or {}).items():
-        write(folder / path, text, 0o755)
-    return docker_build(folder, f"localhost/stand-in/{name}:1")
+        write(directory / path, text, 0o755)
+    return docker_build(directory, f"localhost/stand-in/{name}:1")
 
 
 @pytest.fixture(scope="session")
 def debian(dockerd):
-    recipe = write(new_folder("debian") / "imgbuild.yaml", "name: empty\nbase: debian:trixie-slim\n")
+    recipe = write(new_directory("debian") / "imgbuild.yaml", "name: empty\nbase: debian:trixie-slim\n")
     imgbuild("build", "--recipe", recipe, "--bootstrap", "--engine", "docker")
     run("buildah", "pull", "--quiet", f"docker-archive:{next((ROOT / 'cache/bases').glob('*.tar'))}")
     return DEBIAN
@@ -52,7 +52,7 @@ def remote_debian(debian, registry):
 @pytest.fixture(scope="session")
 def busybox_root(machine):
     """Stands in for Alpine: busybox's ash, no bash, and a profile that resets PATH."""
-    root = new_folder("busybox")
+    root = new_directory("busybox")
     root.chmod(0o755)
     for name in ("bin", "root", "tmp", "etc/profile.d", "var/tmp", "usr/bin"):
         (root / name).mkdir(parents=True)
@@ -72,7 +72,7 @@ def busybox_root(machine):
 
 @pytest.fixture(scope="session")
 def remote_busybox(dockerd, busybox_root, registry):
-    archive = new_folder("busybox") / "root.tar"
+    archive = new_directory("busybox") / "root.tar"
     run("tar", "-C", busybox_root, "-cf", archive, ".")
     path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     run("docker", "import", "--change", path, "--change", 'CMD ["/bin/sh"]', archive, BUSYBOX)

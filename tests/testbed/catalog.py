@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import imgbuild_json, new_folder, run
+from testbed.machine import imgbuild_json, new_directory, run
 from testbed.runtimes import mounted
 
 COMPILERS = ("usr/bin/*gcc*", "usr/bin/cc", "usr/bin/*g++*", "usr/bin/gfortran*", "usr/bin/clang*", "opt/*/bin/*-gcc")
@@ -40,8 +40,8 @@ def bundled(debian, stand_ins):
         blocks += ["paraview"] * (variant in ("pv-egl", "pv-osmesa")) + ["hpcx"] * ("hpcx" in variant)
         words = ["--variant", variant, "--base", debian, "--engine", "docker", *stand_ins(*blocks), *options]
         words += ["--set=hpcx.accept_licence=true"] * ("hpcx" in variant)
-        folder = new_folder("variant")
-        [built] = imgbuild_json("build", *words, "--format", "sqsh,sif", "--output", folder, timeout=3600)
+        directory = new_directory("variant")
+        [built] = imgbuild_json("build", *words, "--format", "sqsh,sif", "--output", directory, timeout=3600)
         unpacked = int(run("docker", "image", "inspect", "--format={{.Size}}", built["image"]).stdout)
         print(
             variant,

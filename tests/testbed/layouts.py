@@ -13,7 +13,7 @@ COMPRESSORS = {"": bytes, "+gzip": lambda data: gzip.compress(data, 1, mtime=0),
 
 
 def entry(text, content=None, **fields):
-    """`a=text` is a file, `d/` a folder, `l -> t` a symbolic link, `h => t` a hard link; a bare name is empty."""
+    """`a=text` is a file, `d/` a directory, `l -> t` a symbolic link, `h => t` a hard link; a bare name is empty."""
     member = tarfile.TarInfo(text)
     member.mode, member.mtime = 0o644, 1_700_000_000
     if " -> " in text or " => " in text:
@@ -43,19 +43,19 @@ def digest(data):
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
-def blob_path(folder, descriptor):
-    return Path(folder, "blobs", *descriptor["digest"].split(":"))
+def blob_path(directory, descriptor):
+    return Path(directory, "blobs", *descriptor["digest"].split(":"))
 
 
-def add_blob(folder, data, kind):
+def add_blob(directory, data, kind):
     data = data if isinstance(data, bytes) else json.dumps(data).encode()
     descriptor = {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest(data), "size": len(data)}
-    blob_path(folder, descriptor).parent.mkdir(parents=True, exist_ok=True)
-    blob_path(folder, descriptor).write_bytes(data)
+    blob_path(directory, descriptor).parent.mkdir(parents=True, exist_ok=True)
+    blob_path(directory, descriptor).write_bytes(data)
     return descriptor
 
 
-def add_image(folder, layers, config=None, compression="+gzip", architecture="amd64", spoil=lambda data: data):
+def add_image(directory, layers, config=None, compression="+gzip", architecture="amd64", spoil=lambda data: data):
     """Layers are tar files, or lists of entries. Returns the manifest's descriptor."""
     tars = [layer if isinstance(layer, bytes) else tar(layer) for layer in layers]
     document = {
@@ -70,23 +70,23 @@ def add_image(folder, layers, config=None, compression="+gzip", architecture="am
     manifest = {
         "schemaVersion": 2,
         "mediaType": "application/vnd.oci.image.manifest.v1+json",
-        "config": add_blob(folder, document, "config.v1+json"),
-        "layers": [add_blob(folder, data, f"layer.v1.tar{compression}") for data in stored],
+        "config": add_blob(directory, document, "config.v1+json"),
+        "layers": [add_blob(directory, data, f"layer.v1.tar{compression}") for data in stored],
     }
-    return add_blob(folder, manifest, "manifest.v1+json")
+    return add_blob(directory, manifest, "manifest.v1+json")
 
 
-def write_index(folder, descriptor):
+def write_index(directory, descriptor):
     named = {**descriptor, "annotations": {"org.opencontainers.image.ref.name": "latest"}}
-    Path(folder, "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
-    Path(folder, "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [named]}))
-    return Path(folder)
+    Path(directory, "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    Path(directory, "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [named]}))
+    return Path(directory)
 
 
-def layout(folder, layers, *arguments, **options):
-    return write_index(folder, add_image(folder, layers, *arguments, **options))
+def layout(directory, layers, *arguments, **options):
+    return write_index(directory, add_image(directory, layers, *arguments, **options))
 
 
-def manifest_of(folder):
-    descriptor = json.loads(Path(folder, "index.json").read_text())["manifests"][0]
-    return json.loads(blob_path(folder, descriptor).read_text())
+def manifest_of(directory):
+    descriptor = json.loads(Path(directory, "index.json").read_text())["manifests"][0]
+    return json.loads(blob_path(directory, descriptor).read_text())

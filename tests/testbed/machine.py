@@ -1,4 +1,4 @@
-"""The folders, users and programs that tests work with. Nothing here touches the machine's own images."""
+"""The directories, users and programs that tests work with. Nothing here touches the machine's own images."""
 
 import contextlib
 import json
@@ -84,7 +84,7 @@ def write(path, text, mode=0o644):
     return path
 
 
-def new_folder(name):
+def new_directory(name):
     path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=ROOT))
     path.chmod(0o777)
     return path
@@ -154,8 +154,8 @@ def prepared():
 
 @pytest.fixture
 def work(monkeypatch):
-    """An empty current folder that both users can write to."""
-    path = new_folder("work")
+    """An empty current directory that both users can write to."""
+    path = new_directory("work")
     monkeypatch.chdir(path)
     yield path
     monkeypatch.undo()

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 import requests
 
-from testbed.machine import new_folder, run, write
+from testbed.machine import new_directory, run, write
 from testbed.services import docker_registry, web_server
 
 PASSWORD = "secret-wörd"
@@ -27,8 +27,8 @@ def basic(password, user="ada"):
 @pytest.fixture(scope="session")
 def authority(machine):
     """A private CA's certificate for 127.0.0.1, which also signs tokens."""
-    folder = new_folder("authority")
-    key, certificate = folder / "key.pem", folder / "ca.crt"
+    directory = new_directory("authority")
+    key, certificate = directory / "key.pem", directory / "ca.crt"
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -39,7 +39,7 @@ def authority(machine):
 
 @pytest.fixture(scope="session")
 def password_registry(authority):
-    passwords = write(new_folder("auth") / "htpasswd", run("htpasswd", "-Bbn", "ada", PASSWORD).stdout)
+    passwords = write(new_directory("auth") / "htpasswd", run("htpasswd", "-Bbn", "ada", PASSWORD).stdout)
     with docker_registry(f"auth: {{htpasswd: {{realm: test, path: {passwords}}}}}\n", authority.settings) as address:
         yield address
 

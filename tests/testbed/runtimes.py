@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import new_folder, run, spawn
+from testbed.machine import new_directory, run, spawn
 
 needs_enroot = pytest.mark.skipif(not shutil.which("enroot"), reason="enroot is not installed")
 
@@ -78,19 +78,19 @@ def mounted(path):
     if str(path).endswith(".sif"):
         line = next(line for line in run("siftool", "list", path).stdout.splitlines() if "Squashfs" in line)
         offset = int(line.split("|")[3].split("-")[0])
-    folder = new_folder("mount")
-    run("mount", "-t", "squashfs", "-o", f"ro,loop,offset={offset}", path, folder)
+    directory = new_directory("mount")
+    run("mount", "-t", "squashfs", "-o", f"ro,loop,offset={offset}", path, directory)
     try:
-        yield folder
+        yield directory
     finally:
-        run("umount", folder)
+        run("umount", directory)
 
 
 def listing(root, owners=False):
-    """Every path under a folder, with its mode and its content or target."""
+    """Every path under a directory, with its mode and its content or target."""
     found = {}
-    for folder, names, files in os.walk(root):
-        for path in (Path(folder, name) for name in names + files):
+    for directory, names, files in os.walk(root):
+        for path in (Path(directory, name) for name in names + files):
             status = path.lstat()
             content = None
             if stat.S_ISLNK(status.st_mode):

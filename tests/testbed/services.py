@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from testbed.machine import ROOT, new_folder, run, write
+from testbed.machine import ROOT, new_directory, run, write
 
 
 def free_port():
@@ -33,7 +33,7 @@ def wait_until(condition, what, seconds=60):
 
 @contextlib.contextmanager
 def daemon(*argv, ready, **options):
-    log = new_folder("log") / "output"
+    log = new_directory("log") / "output"
     with log.open("w") as output:
         process = subprocess.Popen(list(map(str, argv)), stdout=output, stderr=output, **options)
     try:
@@ -53,8 +53,8 @@ def dockerd(machine):
 
 @contextlib.contextmanager
 def docker_daemon(home=ROOT, config="{}", programs=None):
-    """`programs` is a folder with another release's daemon."""
-    folders = ["--data-root", home / "dockerd", "--exec-root", home / "exec", "--pidfile", home / "dockerd.pid"]
+    """`programs` is a directory with another release's daemon."""
+    directories = ["--data-root", home / "dockerd", "--exec-root", home / "exec", "--pidfile", home / "dockerd.pid"]
     variables = {"DOCKER_HOST": f"unix://{home}/docker.sock"}
     no_network = ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
     own = ["--host", variables["DOCKER_HOST"], "--config-file", write(home / "daemon.json", config)]
@@ -63,16 +63,18 @@ def docker_daemon(home=ROOT, config="{}", programs=None):
         return run("docker", "version", env=variables, status=None).returncode == 0
 
     env = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}"} if programs else None
-    with daemon("dockerd", *folders, *own, *no_network, ready=ready, env=env):
+    with daemon("dockerd", *directories, *own, *no_network, ready=ready, env=env):
         yield variables
 
 
 @contextlib.contextmanager
 def docker_registry(extra="", http=""):
-    folder, port = new_folder("registry"), free_port()
-    config = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}}}}}\n"
+    directory, port = new_directory("registry"), free_port()
+    config = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {directory}}}}}\n"
     config += f"http: {{addr: '127.0.0.1:{port}', {http}}}\n"
-    with daemon("docker-registry", "serve", write(folder / "config.yml", config + extra), ready=lambda: listens(port)):
+    with daemon(
+        "docker-registry", "serve", write(directory / "config.yml", config + extra), ready=lambda: listens(port)
+    ):
         yield f"127.0.0.1:{port}"
 
 
@@ -85,7 +87,7 @@ def registry(machine):
 @pytest.fixture(scope="session")
 def private_registry(machine):
     """Takes the user ada with the password secret-word."""
-    passwords = write(new_folder("auth") / "htpasswd", run("htpasswd", "-Bbn", "ada", "secret-word").stdout)
+    passwords = write(new_directory("auth") / "htpasswd", run("htpasswd", "-Bbn", "ada", "secret-word").stdout)
     with docker_registry(f"auth: {{htpasswd: {{realm: test, path: {passwords}}}}}\n") as address:
         yield address
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import USER, new_folder, run, user_variables, write
+from testbed.machine import USER, new_directory, run, user_variables, write
 from testbed.services import daemon, wait_until
 
 PLUGINS = [
-    Path(folder, "slurm/spank_pyxis.so") for folder in ("/usr/local/lib", "/usr/lib64", "/usr/lib/x86_64-linux-gnu")
+    Path(directory, "slurm/spank_pyxis.so")
+    for directory in ("/usr/local/lib", "/usr/lib64", "/usr/lib/x86_64-linux-gnu")
 ]
 PLUGIN = next((path for path in PLUGINS if path.exists()), None)
 needs_pyxis = pytest.mark.skipif(PLUGIN is None, reason="pyxis is not installed")
@@ -26,12 +27,12 @@ ClusterName=test
 FirstJobId={first_job}
 SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-AuthInfo=socket={folder}/munge/socket
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/%n.pid
-TmpFS={folder}/tmp-%n
+AuthInfo=socket={directory}/munge/socket
+StateSaveLocation={directory}/state
+SlurmdSpoolDir={directory}/spool-%n
+SlurmctldPidFile={directory}/controller.pid
+SlurmdPidFile={directory}/%n.pid
+TmpFS={directory}/tmp-%n
 SchedulerParameters=batch_sched_delay=0
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
@@ -54,10 +55,10 @@ def srun(cluster, sif, *command, mpi="pmix", options=("--ntasks=2",), **more):
 
 
 def submit(cluster, script, *options, user=False, env=(), wait=True):
-    """Submit a job script from the current folder. Without `wait`, gives its number and a test for its end."""
+    """Submit a job script from the current directory. Without `wait`, gives its number and a test for its end."""
     # /dev/fuse may be root's alone.
     words = [*cluster(user), "APPTAINER_UNSQUASH=1" if user else "APPTAINER_USERNS=1", "APPTAINER_SILENT=1", *env]
-    output = new_folder("job") / "output"
+    output = new_directory("job") / "output"
     job = run(*words, "sbatch", "--parsable", f"--output={output}", *options, typed=script).stdout.strip()
 
     def ended():
@@ -71,21 +72,21 @@ def submit(cluster, script, *options, user=False, env=(), wait=True):
 
 @contextlib.contextmanager
 def slurm():
-    folder = new_folder("slurm")
-    folder.chmod(0o755)
+    directory = new_directory("slurm")
+    directory.chmod(0o755)
     # A killed job leaves a container behind, which would fail another cluster's job of the same number.
     first_job = secrets.randbelow(60_000) * 1000 + 1
     config = write(
-        folder / "slurm.conf",
-        CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder, first_job=first_job),
+        directory / "slurm.conf",
+        CONFIG.format(host=socket.gethostname().split(".")[0], directory=directory, first_job=first_job),
     )
-    write(folder / "plugstack.conf", f"required {PLUGIN} runtime_path={folder}/pyxis\n" if PLUGIN else "")
-    key = write(folder / "munge/key", os.urandom(128), 0o600)
-    munged = [f"--{name}={folder}/munge/{name}" for name in ("socket", "pid-file", "seed-file", "log-file")]
+    write(directory / "plugstack.conf", f"required {PLUGIN} runtime_path={directory}/pyxis\n" if PLUGIN else "")
+    key = write(directory / "munge/key", os.urandom(128), 0o600)
+    munged = [f"--{name}={directory}/munge/{name}" for name in ("socket", "pid-file", "seed-file", "log-file")]
     with contextlib.ExitStack() as stack:
         network = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && touch $0 && exec sleep infinity"
         holder = stack.enter_context(
-            daemon("unshare", "--net", "sh", "-c", network, folder / "up", ready=(folder / "up").exists)
+            daemon("unshare", "--net", "sh", "-c", network, directory / "up", ready=(directory / "up").exists)
         )
 
         def inside(user=False):
@@ -95,16 +96,16 @@ def slurm():
             own = ["-i", *(f"{name}={value}" for name, value in user_variables().items())] if user else []
             return [*words, "env", *own, f"SLURM_CONF={config}"]
 
-        ready = (folder / "munge/socket").exists
+        ready = (directory / "munge/socket").exists
         stack.enter_context(daemon("munged", "--foreground", "--force", f"--key-file={key}", *munged, ready=ready))
         # Each node has a host name, by which PMIx tells them apart, and a /tmp of its own.
-        hosts = write(folder / "hosts", f"127.0.0.1 localhost {' '.join(NODES)} {socket.gethostname()}\n")
+        hosts = write(directory / "hosts", f"127.0.0.1 localhost {' '.join(NODES)} {socket.gethostname()}\n")
         start = 'mount --bind "$0" /etc/hosts && mount -t tmpfs tmpfs /tmp && hostname "$1" && exec slurmd -N "$@"'
         node = ["unshare", "--uts", "--mount", "sh", "-c", start, hosts]
         for name in NODES:
-            # As on many clusters, TmpFS is a folder that containers do not have.
-            (folder / f"tmp-{name}").mkdir()
-            (folder / f"tmp-{name}").chmod(0o1777)
+            # As on many clusters, TmpFS is a directory that containers do not have.
+            (directory / f"tmp-{name}").mkdir()
+            (directory / f"tmp-{name}").chmod(0o1777)
         for program in (["slurmctld"], *([*node, name] for name in NODES)):
             # Like a service, with none of the tests' own variables.
             bare = {"PATH": user_variables()["PATH"]}

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from testbed.bases import derive
-from testbed.machine import imgbuild_json, new_folder, write
+from testbed.machine import imgbuild_json, new_directory, write
 
 # A command line of its own, so that it is not mistaken for one of another worker's.
 SIMULATOR = f"sleep 1000.{os.getpid()}"
@@ -71,12 +71,12 @@ def trapped(name, base, more=SIMULATOR, files=None):
 
 
 def bake(name, base, recipe=""):
-    """Build a recipe on a base, and give what `build --json` says, with the recipe's folder."""
-    folder = new_folder(name)
+    """Build a recipe on a base, and give what `build --json` says, with the recipe's directory."""
+    directory = new_directory(name)
     steps = f"steps:\n  - use: cluster-defaults\n  - env: {json.dumps(AWKWARD)}\n"
-    write(folder / "imgbuild.yaml", f"name: {name}\nbase: {base}\n{steps}{recipe}")
-    [built] = imgbuild_json("build", "--engine", "docker", "--format", "sqsh,sif", "--output", folder, cwd=folder)
-    return {**built, "folder": folder}
+    write(directory / "imgbuild.yaml", f"name: {name}\nbase: {base}\n{steps}{recipe}")
+    [built] = imgbuild_json("build", "--engine", "docker", "--format", "sqsh,sif", "--output", directory, cwd=directory)
+    return {**built, "directory": directory}
 
 
 @pytest.fixture(scope="session")

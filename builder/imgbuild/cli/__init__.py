@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import signal
 import sys
@@ -9,44 +10,16 @@ from typing import Annotated
 
 import typer
 
-from imgbuild.cli import (
-    adapt,
-    attach,
-    build,
-    cache,
-    convert,
-    doctor,
-    generate,
-    init,
-    job,
-    lock,
-    matrix,
-    push,
-    schema,
-    show,
-    variants,
-    verify,
-)
-from imgbuild.cli.command import Command
+from imgbuild.cli.command import Command, with_groups
 from imgbuild.errors import FAILED, Error
 
+COMMANDS = "init list show generate build push convert doctor adapt verify job attach matrix lock cache schema"
+"""In the order of `--help`. Each is a function in the module of its name; a name that is Python's own ends in "_"."""
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("init", cls=Command)(init.init)
-app.command("list", cls=Command)(variants.list_variants)
-app.command("show", cls=Command)(show.show)
-app.command("generate", cls=Command)(generate.generate)
-app.command("build", cls=Command)(build.build)
-app.command("push", cls=Command)(push.push)
-app.command("convert", cls=Command)(convert.convert)
-app.command("doctor", cls=Command)(doctor.doctor)
-app.command("adapt", cls=Command)(adapt.adapt)
-app.command("verify", cls=Command)(verify.verify)
-app.command("job", cls=job.JobCommand)(job.job)
-app.command("attach", cls=Command)(attach.attach)
-app.command("matrix", cls=Command)(matrix.matrix)
-app.command("lock", cls=Command)(lock.lock)
-app.command("cache", cls=Command)(cache.cache)
-app.command("schema", cls=Command)(schema.schema)
+for name in COMMANDS.split():
+    module = vars(importlib.import_module(f"{__name__}.{name}"))
+    app.command(name, cls=module.get("Parser", Command))(with_groups(module.get(name) or module[f"{name}_"]))
 
 
 def _print_version(wanted: bool) -> None:

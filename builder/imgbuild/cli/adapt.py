@@ -8,15 +8,14 @@ from imgbuild.cli import options
 from imgbuild.cli.options import option
 
 if TYPE_CHECKING:
-    from imgbuild.adapting.adapt import Changes
+    from imgbuild.adapt.image import Changes
 
 
 def adapt(
     source: Annotated[str, typer.Argument(help="As for convert.", metavar="SOURCE")],
+    files: options.Files,
     tag: Annotated[str | None, option("tag", "Put the new image into an engine under this name.", "REF")] = None,
     push: Annotated[bool, option("push", "Send it to the registry of --tag instead.")] = False,
-    sqsh: options.Sqsh = None,
-    sif: options.Sif = None,
     entrypoint: Annotated[
         str, option("entrypoint", "auto bakes a wrapper, and strips any other.", "auto|strip|keep|bake")
     ] = "auto",
@@ -24,8 +23,6 @@ def adapt(
     no_bake: Annotated[bool, option("no-bake", "Read no start-up file.")] = False,
     sandbox: Annotated[str, option("sandbox", "auto, namespace, enroot, buildah or apptainer.", "NAME")] = "auto",
     engine: options.StoreEngine = "auto",
-    compression: options.Compression = "gzip",
-    keep_owners: options.KeepOwners = False,
     platform: options.Platform = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
@@ -35,16 +32,18 @@ def adapt(
     \b
     Example: imgbuild adapt docker://registry.example.org/vendor/app:1 --sif app.sif
     """
-    from imgbuild.adapting import deliver
-    from imgbuild.adapting.adapt import AdaptOptions
+    from imgbuild.adapt.adapt import Target, adapt
+    from imgbuild.adapt.image import AdaptOptions
     from imgbuild.cli.display import display
     from imgbuild.cli.findings import finding_lines
     from imgbuild.cli.summary import file_lines, image_lines, run_lines
-    from imgbuild.convert.outputs import Outputs
 
-    asked = AdaptOptions(entrypoint, not no_bake, exclude or (), sandbox, compression)
-    target = deliver.Target(Outputs(sqsh, sif, compression, keep_owners), tag, push, engine, insecure)
-    adapted = deliver.adapt(source, platform, asked, target, display())
+    asked = AdaptOptions(
+        entrypoint, bake=not no_bake, exclude=exclude or (), sandbox=sandbox, compression=files.compression
+    )
+    target = Target(files.outputs(), tag=tag, push=push, engine=engine, insecure=insecure)
+    adapted = adapt(source, platform, asked, target, display())
+    sqsh, sif = files.sqsh, files.sif
     if as_json:
         options.print_json({"source": source, "sqsh": sqsh, "sif": sif, "pushed": push, **asdict(adapted)})
         return

@@ -11,13 +11,13 @@ def attach(
     command: Annotated[list[str] | None, typer.Argument(help="Else a shell.", metavar="-- COMMAND")] = None,
     tty: Annotated[bool, typer.Option("--tty", help="Make a terminal even if imgbuild has none.")] = False,
 ) -> None:
-    """Enter a running container, under any runtime, with that process's environment and folder.
+    """Enter a running container, under any runtime, with that process's environment and directory.
 
     \b
     Example: imgbuild attach 4242 -- nvidia-smi
     """
     from imgbuild.cluster import attach
-    from imgbuild.cluster.container import FINDING_A_PID
+    from imgbuild.runtimes.container import FINDING_A_PID
 
     if not pid.isdecimal():
         raise bad_input(f'"{pid}" is not the number of a process', advice=FINDING_A_PID)

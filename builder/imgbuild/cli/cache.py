@@ -20,8 +20,8 @@ def cache(
     \b
     Example: imgbuild cache prune --keep 5GB
     """
-    from imgbuild import cache
     from imgbuild.cli.display import size
+    from imgbuild.system import cache
 
     if action not in ACTIONS:
         raise bad_input(f'unknown action "{action}"', advice=suggest(action, ACTIONS, "Actions"))

@@ -1,5 +1,9 @@
-"""What every command does with its words, beyond the parser's own ways."""
+"""What every command adds to Typer's parsing: option groups, and a hint for a stray argument."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from typer.core import TyperCommand
@@ -10,6 +14,28 @@ class Command(TyperCommand):
         ctx.allow_extra_args = True
         extra = super().parse_args(ctx, args)
         if extra and not ctx.resilient_parsing:
-            hint = f" A variant is named with --variant {extra[0]}" * ("variant" in ctx.params)
+            hint = f" A variant is named with --variant {extra[0]}" if "variant" in ctx.params else ""
             ctx.fail(f'unexpected argument "{extra[0]}".{hint}')
         return extra
+
+
+def with_groups(function: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each dataclass parameter as the options that are its fields, and pass the command the dataclass."""
+    groups, parameters = {}, list[inspect.Parameter]()
+    for name, parameter in inspect.signature(function).parameters.items():
+        if dataclasses.is_dataclass(group := parameter.annotation) and isinstance(group, type):
+            groups[name] = group
+            parameters += inspect.signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(function)
+    def command(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        function(**values)
+
+    flat = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
+    command.__signature__ = flat  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

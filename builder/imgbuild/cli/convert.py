@@ -12,10 +12,7 @@ SOURCES = "docker://NAME, docker-daemon:NAME, containers-storage:NAME, or the pa
 
 def convert(
     source: Annotated[str, typer.Argument(help=SOURCES, metavar="SOURCE", show_default=False)],
-    sqsh: options.Sqsh = None,
-    sif: options.Sif = None,
-    compression: options.Compression = "gzip",
-    keep_owners: options.KeepOwners = False,
+    files: options.Files,
     platform: options.Platform = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
@@ -28,12 +25,12 @@ def convert(
     started = time.monotonic()
     from imgbuild.cli.display import display, duration
     from imgbuild.cli.summary import file_lines, run_lines
-    from imgbuild.convert.outputs import Outputs, convert_image
+    from imgbuild.convert.outputs import convert_image
     from imgbuild.convert.published import fetch_published
-    from imgbuild.oci.credentials import Access
+    from imgbuild.registry.credentials import Access
     from imgbuild.sources import open_source, refuse_overwriting, registry_name
 
-    outputs, progress = Outputs(sqsh, sif, compression, keep_owners), display()
+    outputs, progress = files.outputs(), display()
     if not outputs.paths:
         raise bad_input("say what to write, with --sqsh FILE, --sif FILE or both")
     outputs.check()
@@ -43,9 +40,9 @@ def convert(
         with open_source(source, platform, progress, access) as image:
             converted = convert_image(image, outputs, progress)
     if as_json:
-        options.print_json({"source": source, "sqsh": sqsh, "sif": sif, **asdict(converted)})
+        options.print_json({"source": source, "sqsh": files.sqsh, "sif": files.sif, **asdict(converted)})
         return
     reused = f"{converted.layers - converted.compressed} of {converted.layers} layers were cached"
     took = duration(time.monotonic() - started)
     print(f"\nConverted in {took}; {reused}" if converted.layers else f"\nDone in {took}")
-    print(*file_lines(sqsh, sif), "Run it:", *run_lines(sqsh, sif, converted.gpu), sep="\n")
+    print(*file_lines(*outputs.paths), "Run it:", *run_lines(files.sqsh, files.sif, converted.gpu), sep="\n")

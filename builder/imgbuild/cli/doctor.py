@@ -3,18 +3,14 @@ from dataclasses import asdict
 import typer
 
 from imgbuild.cli import options
+from imgbuild.cli.choosing import Variant
 from imgbuild.errors import FAILED, bad_input
 
 
 def doctor(
+    chosen: Variant,
+    naming: options.Naming,
     source: options.SourceOrVariant = None,
-    recipe: options.RecipeFile = None,
-    variant: options.Variants = None,
-    settings: options.Settings = None,
-    base: options.Base = None,
-    context: options.ContextFolder = None,
-    image: options.Image = None,
-    tag_suffix: options.TagSuffix = "",
     platform: options.Platform = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
@@ -27,21 +23,21 @@ def doctor(
     from imgbuild.cli.display import display
     from imgbuild.cli.findings import finding_lines
     from imgbuild.doctor.examine import examine
-    from imgbuild.doctor.patient import open_patient
-    from imgbuild.oci.credentials import Access
+    from imgbuild.doctor.image import open_examined
+    from imgbuild.registry.credentials import Access
 
     if source is None:
-        from imgbuild.building.find import source_of
-        from imgbuild.building.options import BuildOptions
+        from imgbuild.pipeline.find import source_of
+        from imgbuild.pipeline.options import BuildOptions
 
-        if not variant:
+        if not chosen.variant:
             raise bad_input("name an image as SOURCE, or one that is built with --variant")
-        plan, *others = options.chosen_plans(recipe, variant, False, settings, base, platform, context)
+        plan, *others = chosen.plans(platform)
         if others:
             raise bad_input("doctor takes one variant and one platform at a time")
-        source = source_of(plan, BuildOptions(image, tag_suffix), display())
-    with open_patient(source, platform, Access(insecure=insecure), display()) as patient:
-        findings = examine(patient)
+        source = source_of(plan, BuildOptions(**vars(naming)), display())
+    with open_examined(source, platform, Access(insecure=insecure), display()) as examined:
+        findings = examine(examined)
     if as_json:
         options.print_json({"source": source, "findings": list(map(asdict, findings))})
     else:

@@ -1,42 +1,43 @@
+from os.path import normpath
 from pathlib import Path
 from typing import Annotated
 
 from imgbuild.cli import options
-from imgbuild.errors import Error
+from imgbuild.cli.choosing import Variants, with_lock
+from imgbuild.cli.options import option
+from imgbuild.errors import Error, bad_input
 
 
 def generate(
-    recipe: options.RecipeFile = None,
-    variant: options.Variants = None,
-    everything: options.All = False,
-    settings: options.Settings = None,
-    base: options.Base = None,
+    chosen: Variants,
     platform: options.Platform = None,
-    context: options.ContextFolder = None,
-    output: Annotated[Path, options.option("output", "Gets a folder for each variant.", "FOLDER")] = Path("images"),
-    check: Annotated[bool, options.option("check", "Write nothing, and fail if anything would change.")] = False,
+    output: Annotated[Path, option("output", "Gets a directory for each variant.", "DIR")] = Path("images"),
+    shared: Annotated[bool, option("shared", "Make --output one build context for all variants.")] = False,
+    check: Annotated[bool, option("check", "Write nothing, and fail if anything would change.")] = False,
     locked: options.Locked = False,
     as_json: options.Json = False,
 ) -> None:
     """Write each variant's Dockerfile and Singularity.def, with all that they copy.
 
     \b
-    Example: imgbuild generate --check
+    Example: imgbuild generate --shared
     """
-    from imgbuild.render.folders import check_folders, generate_folders
+    from imgbuild.plan.generated import is_shared_context
+    from imgbuild.render.output import update
 
-    everything = everything or not variant
-    plans = options.chosen_plans(recipe, variant, everything, settings, base, options.one_platform(platform), context)
-    plans = options.with_lock(plans, locked)
-    changes = check_folders(plans, output, everything) if check else generate_folders(plans, output)
+    if platform and "," in platform:
+        raise bad_input("this command takes one --platform at a time")
+    plans = with_lock(chosen.plans(platform, default_all=True), locked)
+    changes = update(plans, output, shared=shared, complete=chosen.everything or not chosen.variant, check=check)
     if as_json:
-        options.print_json(
-            [{"variant": path.name, "folder": path, "changes": found} for path, found in changes.items()]
-        )
+        options.print_json([{"variant": path.name, "folder": path, "changes": c} for path, c in changes.items()])
     else:
         for path, found in changes.items():
             print(f"{path}: {('out of date' if check else 'written') if found else 'up to date'}")
     if check and any(changes.values()):
-        lines = [f"  {path / name}: {state}" for path, found in changes.items() for name, state in found.items()]
-        advice = "Run `imgbuild generate`, and commit what it writes."
-        raise Error("the generated files do not match the recipe", details="\n".join(lines), advice=advice)
+        lines = [f"  {normpath(path / name)}: {how}" for path, found in changes.items() for name, how in found.items()]
+        command = "generate --shared" if shared or is_shared_context(output) else "generate"
+        advice = f"Run `imgbuild {command}`, and commit what it writes."
+        raise Error(
+            "the generated files do not match the recipe", details="\n".join(dict.fromkeys(lines)), advice=advice
+        )

@@ -8,7 +8,7 @@ from imgbuild.cli.options import option
 def init(
     recipe: Annotated[Path, option("recipe", "The file to write.", "FILE")] = Path("imgbuild.yaml"),
     source: Annotated[Path | None, option("from", "A Dockerfile or definition file to translate.", "FILE")] = None,
-    context: Annotated[Path | None, option("context", "The folder that it is built in.", "FOLDER")] = None,
+    context: Annotated[Path | None, option("context", "The directory that it is built in.", "DIR")] = None,
     github: Annotated[bool, option("github", "Write a workflow that builds and publishes the variants.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -18,8 +18,8 @@ def init(
     Example: imgbuild init --from Dockerfile
     """
     from imgbuild.cli.display import Lines
+    from imgbuild.init.starter import start
     from imgbuild.recipe.schema import NAME
-    from imgbuild.starting.init import start
 
     started = start(recipe, source, context, github, Lines())
     if as_json:

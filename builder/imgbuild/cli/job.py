@@ -14,7 +14,7 @@ BUILD_OPTIONS = ("--variant", "--all", "--recipe", "--image", "--tag-suffix", "-
 """Other commands name an image with these, so they are not meant for the scheduler."""
 
 
-class JobCommand(Command):
+class Parser(Command):
     """Sets aside what follows `--`, which the parser would mix with the scheduler's options."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -71,16 +71,18 @@ def job(
         raise bad_input("say what to run, after --", advice=f"For example: imgbuild job {name} -- mpi-selftest")
     image = needs.locate(name)
     request = Request(
-        image,
-        job.runtime_for(image, scheduler, runtime),
-        tuple(command),
-        Resources(nodes, ntasks, cpus_per_task, mem, gpus, time, partition),
-        passed_on,
-        home and absolute(home),
-        stage and absolute(stage),
-        results and absolute(results),
-        tuple(map(parse_bind, bind or ())),
-        tuple(map(parse_variable, env or ())),
+        image=image,
+        runtime=job.runtime_for(image, scheduler, runtime),
+        command=tuple(command),
+        resources=Resources(
+            nodes=nodes, ntasks=ntasks, cpus_per_task=cpus_per_task, mem=mem, gpus=gpus, time=time, partition=partition
+        ),
+        options=passed_on,
+        home=home and absolute(home),
+        stage=stage and absolute(stage),
+        results=results and absolute(results),
+        binds=tuple(map(parse_bind, bind or ())),
+        env=tuple(map(parse_variable, env or ())),
     )
     request = job.completed(request, scheduler, mpi, Lines())
     text = job.script(request, scheduler, interactive)

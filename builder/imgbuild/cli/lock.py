@@ -1,18 +1,14 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from imgbuild.cli import options
+from imgbuild.cli.choosing import Variants
 from imgbuild.errors import shown
 
 
 def lock(
-    recipe: options.RecipeFile = None,
-    variant: options.Variants = None,
-    everything: options.All = False,
-    settings: options.Settings = None,
-    base: options.Base = None,
+    chosen: Variants,
     platform: options.Platforms = None,
-    context: options.ContextFolder = None,
     bases_only: Annotated[bool, options.option("bases-only", "Build nothing, and record no environment.")] = False,
     engine: options.Engine = "auto",
     network: options.Network = None,
@@ -25,17 +21,17 @@ def lock(
     \b
     Example: imgbuild lock --variant 'mpich*'
     """
-    plans = options.chosen_plans(recipe, variant, everything or not variant, settings, base, platform, context)
-    plans = plans if bases_only else options.within_licences(plans, variant)
+    plans = chosen.plans(platform, default_all=True)
+    plans = plans if bases_only else chosen.licensed(plans)
 
-    from imgbuild.building.options import BuildOptions
-    from imgbuild.ci import locking
     from imgbuild.cli.display import display
+    from imgbuild.pipeline.lock import lock
+    from imgbuild.pipeline.options import BuildOptions
     from imgbuild.recipe.choose import find_recipes
 
-    known = {f"{found.name}:{name}" for found in find_recipes(recipe) for name in found.variants}
-    asked = BuildOptions(engine=engine, network=network, secrets=secret or (), insecure=insecure, named_base=base)
-    locks = locking.lock(plans, known, asked, not bases_only, display())
+    known = {f"{found.name}:{name}" for found in find_recipes(chosen.recipe) for name in found.variants}
+    asked = BuildOptions(engine=engine, network=network, secrets=secret or (), insecure=insecure)
+    locks = lock(plans, replace(asked, named_base=chosen.base), display(), known=known, capture=not bases_only)
     entries = [
         {"lock": shown(path), "variant": key.partition(":")[2], "platform": name, **asdict(entry)}
         for path, found in locks.items()

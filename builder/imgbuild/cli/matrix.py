@@ -5,36 +5,31 @@ from typing import Annotated
 import typer
 
 from imgbuild.cli import options
+from imgbuild.cli.choosing import Variants, with_lock
 from imgbuild.cli.options import option
 from imgbuild.errors import bad_input, suggest
 
 FORMATS = ("github", "bake")
 MAX_JOBS = 256
+BAKE_CONTEXTS = Path("out/bake")
 
 
 def matrix(
-    recipe: options.RecipeFile = None,
-    variant: options.Variants = None,
-    everything: options.All = False,
-    settings: options.Settings = None,
-    base: options.Base = None,
+    chosen: Variants,
+    naming: options.Naming,
+    caching: options.Caching,
     platform: options.Platforms = None,
-    context: options.ContextFolder = None,
-    image: options.Image = None,
-    tag_suffix: options.TagSuffix = "",
     changed: Annotated[bool, option("changed", "Only those that differ from what --image holds.")] = False,
     # IMGBUILD_FORMAT and IMGBUILD_OUTPUT are for build's files.
     form: Annotated[
         str, typer.Option("--format", help="bake: for `docker buildx bake`.", metavar="github|bake")
     ] = "github",
-    output: Annotated[Path, typer.Option(help="Gets the build contexts of a bake file.", metavar="FOLDER")] = Path(
-        "out/bake"
-    ),
+    output: Annotated[
+        Path, typer.Option(help="Gets the build contexts of a bake file.", metavar="DIR")
+    ] = BAKE_CONTEXTS,
     bootstrap: Annotated[bool, option("bootstrap", "The images are built with --bootstrap.")] = False,
     locked: options.Locked = False,
     network: options.Network = None,
-    cache_from: options.CacheFrom = None,
-    cache_to: options.CacheTo = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
@@ -45,28 +40,22 @@ def matrix(
     """
     if form not in FORMATS:
         raise bad_input(f'unknown format "{form}"', advice=suggest(form, FORMATS, "Formats"))
-    if changed and image is None:
+    if changed and naming.image is None:
         raise bad_input("--changed needs --image, the repository to compare with")
-    plans = options.chosen_plans(recipe, variant, everything or not variant, settings, base, platform, context)
-    plans = options.within_licences(plans, variant, may_be_none=True)
-    plans = plans if bootstrap else options.with_lock(plans, locked)
+    plans = chosen.licensed(chosen.plans(platform, default_all=True), may_be_empty=True)
+    plans = plans if bootstrap else with_lock(plans, locked)
     if changed or form == "bake":
-        from imgbuild.building.options import BuildOptions
-        from imgbuild.ci import bake, changes
         from imgbuild.cli.display import Lines
+        from imgbuild.pipeline.bakefile import bake_file
+        from imgbuild.pipeline.matrix import changed_plans
+        from imgbuild.pipeline.options import BuildOptions
 
         asked = BuildOptions(
-            image,
-            tag_suffix,
-            bootstrap=bootstrap,
-            network=network,
-            insecure=insecure,
-            cache_from=cache_from or (),
-            cache_to=cache_to,
+            **vars(naming), **caching.build_options(), bootstrap=bootstrap, network=network, insecure=insecure
         )
-        plans = changes.changed(plans, asked, Lines()) if changed else plans
+        plans = changed_plans(plans, asked, Lines()) if changed else plans
         if form == "bake":
-            options.print_json(bake.bake_file(plans, asked, output))
+            options.print_json(bake_file(plans, asked, output))
             return
     names = dict.fromkeys(plan.variant for plan in plans)
     if len(names) > MAX_JOBS:

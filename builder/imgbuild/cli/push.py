@@ -1,27 +1,14 @@
-from pathlib import Path
-
 from imgbuild.cli import options
+from imgbuild.cli.choosing import Variants
 
 
 def push(
-    recipe: options.RecipeFile = None,
-    variant: options.Variants = None,
-    everything: options.All = False,
-    settings: options.Settings = None,
-    base: options.Base = None,
+    chosen: Variants,
+    naming: options.Naming,
+    publishing: options.Publishing,
     platform: options.Platforms = None,
-    context: options.ContextFolder = None,
-    image: options.Image = None,
-    tag_suffix: options.TagSuffix = "",
-    formats: options.Formats = None,
-    output: options.Output = Path("out"),
-    compression: options.Compression = "gzip",
-    keep_owners: options.KeepOwners = False,
-    sbom: options.Sbom = False,
-    sbom_format: options.SbomFormat = "cyclonedx",
     engine: options.StoreEngine = "auto",
     insecure: options.Insecure = False,
-    summary: options.Summary = None,
     as_json: options.Json = False,
 ) -> None:
     """Push variants that are built already, and confirm their digests.
@@ -29,23 +16,12 @@ def push(
     \b
     Example: imgbuild push --variant mpich-glvnd --image registry.example.org/team/hpc
     """
-    plans = options.chosen_plans(recipe, variant, everything, settings, base, platform, context)
-    plans = options.within_licences(plans, variant)
+    plans = chosen.licensed(chosen.plans(platform))
 
-    from imgbuild.building import deliver
-    from imgbuild.building.options import BuildOptions
     from imgbuild.cli.display import display
     from imgbuild.cli.summary import report
+    from imgbuild.pipeline.options import BuildOptions
+    from imgbuild.pipeline.push import push
 
-    asked = BuildOptions(
-        image=image,
-        tag_suffix=tag_suffix,
-        engine=engine,
-        formats=options.items(formats),
-        output=output,
-        compression=compression,
-        keep_owners=keep_owners,
-        insecure=insecure,
-        sbom=sbom_format if sbom else None,
-    )
-    report(deliver.push(plans, asked, display()), as_json, summary)
+    asked = BuildOptions(**vars(naming), **publishing.build_options(), engine=engine, insecure=insecure)
+    report(push(plans, asked, display()), as_json, publishing.summary)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from imgbuild.building.result import Built
 from imgbuild.cli.display import duration, size, table
 from imgbuild.cli.options import print_json
 from imgbuild.errors import Error
+from imgbuild.pipeline.result import Built
+from imgbuild.runtimes import enroot
 from imgbuild.shell import quote
 
 
@@ -87,8 +87,7 @@ def run_lines(
     if sqsh:
         # pyxis takes a name without a leading "./" for an image in a registry.
         path = quote(str(sqsh) if sqsh.is_absolute() else f"./{sqsh}")
-        if gpu and not shutil.which("nvidia-container-cli"):
-            # enroot's hook refuses such an image on a machine without NVIDIA's tools.
+        if gpu and enroot.gpu_hook_variables():
             yield f"  enroot start --env NVIDIA_VISIBLE_DEVICES=void {path}    # no --env on a GPU node"
         else:
             yield f"  enroot start {path}"

@@ -6,9 +6,9 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from imgbuild.check.verify import Outcome, Verdict
 from imgbuild.cli.display import printable, table
 from imgbuild.shell import quote
+from imgbuild.verify.verify import Outcome, Verdict
 
 COLUMNS = ("environment", "commands", "processes", "checks")
 CELL = 26

@@ -6,21 +6,16 @@ from typing import Annotated
 import typer
 
 from imgbuild.cli import options
+from imgbuild.cli.choosing import Variants
 from imgbuild.cli.options import option
 from imgbuild.errors import FAILED, bad_input
 
 
 def verify(
+    chosen: Variants,
+    naming: options.Naming,
     source: options.SourceOrVariant = None,
-    recipe: options.RecipeFile = None,
-    variant: options.Variants = None,
-    everything: options.All = False,
-    settings: options.Settings = None,
-    base: options.Base = None,
-    context: options.ContextFolder = None,
-    image: options.Image = None,
-    tag_suffix: options.TagSuffix = "",
-    output: Annotated[Path, option("output", "Where Apptainer's builds are.", "FOLDER")] = Path("out"),
+    output: Annotated[Path, option("output", "Where Apptainer's builds are.", "DIR")] = Path("out"),
     bench: Annotated[str | None, option("bench", "Also time this shell command on each route.", "COMMAND")] = None,
     repeats: Annotated[int, option("repeats", "How often to time it.", "N")] = 5,
     timeout: Annotated[float, option("timeout", "How long a route may take to start.", "SECONDS")] = 30,
@@ -33,25 +28,24 @@ def verify(
     \b
     Example: imgbuild verify --variant mpich-glvnd --bench gl-selftest
     """
-    from imgbuild.building.find import source_of
-    from imgbuild.building.options import BuildOptions
-    from imgbuild.check.verify import Settings, verify
     from imgbuild.cli.display import display
     from imgbuild.cli.verdict import verdict_lines
+    from imgbuild.pipeline.find import source_of
+    from imgbuild.pipeline.options import BuildOptions
+    from imgbuild.verify.verify import Settings, verify
 
     if repeats < 1 or timeout <= 0:
         raise bad_input("--repeats and --timeout must be above 0")
     try:
-        asked = Settings(timeout, bench, repeats, shlex.split(srun_options), insecure)
+        asked = Settings(
+            timeout, bench=bench, repeats=repeats, srun_options=shlex.split(srun_options), insecure=insecure
+        )
     except ValueError as error:
         raise bad_input(f"--srun-options: {error}") from error
-    plans = []
-    if source is None or variant or recipe:
-        plans = options.chosen_plans(recipe, variant, everything, settings, base, None, context)
-        plans = options.within_licences(plans, variant)
-    naming = BuildOptions(image, tag_suffix, output=output)
+    plans = chosen.licensed(chosen.plans()) if source is None or chosen.variant or chosen.recipe else []
+    where = BuildOptions(**vars(naming), output=output)
     if source is None:
-        subjects = [(source_of(plan, naming, display()), plan.checks) for plan in plans]
+        subjects = [(source_of(plan, where, display()), plan.checks) for plan in plans]
     else:
         subjects = [(source, tuple(check for plan in plans for check in plan.checks))]
 

@@ -1,4 +1,4 @@
-"""Running a command inside a container as one of its processes: same namespaces, user, folder and variables.
+"""Running a command inside a container as one of its processes: same namespaces, user, directory and variables.
 
 This calls setns itself. Through nsenter, the container's LD_PRELOAD and LD_LIBRARY_PATH would act on a
 program of the host.
@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from imgbuild.cluster import terminal
-from imgbuild.cluster.container import contained_process, foreign_namespaces
 from imgbuild.errors import Error
+from imgbuild.runtimes.container import contained_process, foreign_namespaces
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 
@@ -58,9 +58,9 @@ def attach(pid: int, command: Sequence[str], force_terminal: bool = False) -> in
 def _enter(process: Path) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     waiting = {name: os.open(process / "ns" / name, os.O_RDONLY) for name in foreign_namespaces(process)}
-    folder, root, cwd = (os.open(process / name, os.O_PATH) for name in (".", "root", "cwd"))
+    directory, root, cwd = (os.open(process / name, os.O_PATH) for name in (".", "root", "cwd"))
     if os.geteuid() == 0:
-        os.setgroups(_ids(folder, "Groups"))
+        os.setgroups(_ids(directory, "Groups"))
     # Root joins the host's namespaces before it gives up its rights; a user gains the right only afterwards.
     for last_chance in (False, True):
         for name, descriptor in list(waiting.items()):
@@ -72,12 +72,12 @@ def _enter(process: Path) -> None:
     os.chroot(".")
     os.fchdir(cwd)
     # Read only now, these are the numbers as the container's user namespace sees them.
-    os.setresgid(*_ids(folder, "Gid")[:3])
-    os.setresuid(*_ids(folder, "Uid")[:3])
+    os.setresgid(*_ids(directory, "Gid")[:3])
+    os.setresuid(*_ids(directory, "Uid")[:3])
 
 
-def _ids(folder: int, field: str) -> list[int]:
-    with os.fdopen(os.open("status", os.O_RDONLY, dir_fd=folder), "rb") as status:
+def _ids(directory: int, field: str) -> list[int]:
+    with os.fdopen(os.open("status", os.O_RDONLY, dir_fd=directory), "rb") as status:
         line = next(line for line in status if line.startswith(f"{field}:".encode()))
     return [int(word) for word in line.split()[1:]]
 

@@ -44,17 +44,17 @@ def _settings(request: Request) -> dict[str, str]:
     parent, name = (request.results.parent, request.results.name) if request.results else (_scratch(), None)
     inputs = [path for path in (place, request.stage) if isinstance(path, Path)]
     if len({path.name for path in inputs} | {name}) <= len(inputs):
-        raise bad_input("HTCondor puts the image, --stage and --results into one folder, so their names must differ")
-    folder = _text(name) if name else "job-$(Cluster).$(Process)"
+        raise bad_input("HTCondor puts the image, --stage and --results into one directory, so their names must differ")
+    directory = _text(name) if name else "job-$(Cluster).$(Process)"
     settings = {
         "universe": "vanilla",
         "executable": "/bin/bash",
         "transfer_executable": "false",
-        "arguments": f'"-c {_argument(_script(request))} job {_argument(folder)}"',
+        "arguments": f'"-c {_argument(_script(request))} job {_argument(directory)}"',
         "initialdir": parent and _text(str(parent)),
         "should_transfer_files": "YES",
         "transfer_input_files": ", ".join(_text(str(path)) for path in inputs),
-        "transfer_output_files": folder,
+        "transfer_output_files": directory,
         "when_to_transfer_output": "ON_EXIT",
         "output": "job-$(Cluster).$(Process).out",
         "error": "job-$(Cluster).$(Process).err",
@@ -91,7 +91,7 @@ def _scratch() -> Path | None:
 
 
 def _script(request: Request) -> str:
-    """One line of bash. $1 is the folder that HTCondor sends back, which serves as /tmp_log and /final_log."""
+    """One line of bash. $1 is the directory that HTCondor sends back, which serves as /tmp_log and /final_log."""
     place, stage, own = request.image.place, request.stage, ".imgbuild"
     steps = [f'mkdir -p -- "$1" {own}/home {own}/tmp {own}/dataset', f'ln -s "$PWD/$1" {own}/results']
     if stage:
@@ -101,9 +101,9 @@ def _script(request: Request) -> str:
     for number, bind in enumerate(request.binds):
         steps.append(f"ln -s {_words([str(bind.source), f'{own}/{number}'])}")
         mounts.append(f"{own}/{number}:{bind.target}{':ro' * bind.read_only}")
-    for number, folder in enumerate(request.image.writable):
+    for number, directory in enumerate(request.image.writable):
         steps.append(f"mkdir {own}/writable{number}")
-        mounts.append(f"{own}/writable{number}:{folder}")
+        mounts.append(f"{own}/writable{number}:{directory}")
     home = "/home/job"
     if request.home:
         steps += [f"rmdir {own}/home", f"mkdir -p {_word(str(request.home))}"]

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.readback import Unreadable, open_converted
-from imgbuild.doctor.mpi import MPI_LABEL, mpi_of
-from imgbuild.doctor.recorded import labels_of
+from imgbuild.convert.recorded import labels_of
 from imgbuild.errors import Error, bad_input
-from imgbuild.hosts import is_loopback
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.files import Files
 from imgbuild.oci.platform import native
 from imgbuild.oci.reference import Reference, parse_reference, standard_name
 from imgbuild.progress import Progress
+from imgbuild.runtimes.mpi import MPI_LABEL, mpi_of
 from imgbuild.sources import ENGINE_PREFIXES
+from imgbuild.system.hosts import is_loopback
 
 WRITABLE_LABEL = "imgbuild.writable"
-LIBRARY_FOLDERS = (
+LIBRARY_DIRECTORIES = (
     *("opt/hpcx/ompi/lib", "opt/mpi/mpich/lib", "usr/local/lib", "opt/conda/lib"),
     *("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64/openmpi/lib", "usr/lib64/mpich/lib"),
 )
@@ -37,7 +37,7 @@ class JobImage:
     gpu: bool = False
     """It says which parts of NVIDIA's driver it wants."""
     writable: tuple[str, ...] = ()
-    """Folders inside it that its programs write to."""
+    """Directories inside it that its programs write to."""
 
     @property
     def transport(self) -> list[str]:
@@ -70,7 +70,7 @@ def inspect(image: JobImage, must: bool, progress: Progress) -> JobImage:
         if isinstance(image.place, Path):
             with open_converted(image.place) as files:
                 return _from_files(image, files)
-        from imgbuild.oci.registry import Repository
+        from imgbuild.registry.repository import Repository
 
         runtime = Repository(image.place).image(native()).config.runtime
         return _from_labels(replace(image, gpu="NVIDIA_DRIVER_CAPABILITIES" in runtime.env), runtime.labels)
@@ -86,12 +86,14 @@ def inspect(image: JobImage, must: bool, progress: Progress) -> JobImage:
 
 def _from_files(image: JobImage, files: Files) -> JobImage:
     gpu = any(b"NVIDIA_DRIVER_CAPABILITIES=" in files.read(path) for path in ("/etc/environment", APPTAINER_ENV))
-    libraries = (path for folder in LIBRARY_FOLDERS for path in files.glob(f"/{folder}/libmpi*"))
+    libraries = (path for directory in LIBRARY_DIRECTORIES for path in files.glob(f"/{directory}/libmpi*"))
     mpi = next((found.launch for path in libraries if (found := mpi_of(files, path))), None)
     return _from_labels(replace(image, gpu=gpu, mpi=mpi), labels_of(files))
 
 
 def _from_labels(image: JobImage, labels: Mapping[str, object]) -> JobImage:
     mpi = str(labels.get(MPI_LABEL, ""))
-    folders = tuple(word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word))
-    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=folders)
+    directories = tuple(
+        word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word)
+    )
+    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=directories)

@@ -14,7 +14,7 @@ from imgbuild.errors import bad_input
 
 AWKWARD = re.compile(r"""[,:"'`$\\\x00-\x1f]""")
 """What the runtimes' mount options cannot hold. pyxis puts them into a shell script."""
-OWN_FOLDERS = ("/dataset", "/tmp_log", "/final_log")
+OWN_DIRECTORIES = ("/dataset", "/tmp_log", "/final_log")
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,9 @@ def parse_bind(text: str) -> Bind:
     source = absolute(match[1])
     target = match[2] or str(source)
     if AWKWARD.search(target):
-        advice = "Write SOURCE:TARGET, with an absolute TARGET that has none; give --bind once for each folder."
+        advice = "Write SOURCE:TARGET, with an absolute TARGET that has none; give --bind once for each directory."
         raise bad_input(f"--bind {text}: no runtime can mount on a path with , : $ \\ or a quote", advice=advice)
-    if target.rstrip("/") in OWN_FOLDERS[1:]:
+    if target.rstrip("/") in OWN_DIRECTORIES[1:]:
         raise bad_input(f"--bind {text}: the job itself mounts {target}", advice="--results says where that goes.")
     return Bind(source, target, match[3] == "ro")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgbuild import shell
 from imgbuild.cluster.needs import apptainer_url
-from imgbuild.cluster.request import AWKWARD, OWN_FOLDERS, Bind, Request
+from imgbuild.cluster.request import AWKWARD, OWN_DIRECTORIES, Bind, Request
 from imgbuild.errors import bad_input
 from imgbuild.oci.reference import DOCKER_HUB, Reference
 
@@ -50,10 +50,10 @@ def batch_script(request: Request) -> str:
 
 
 def interactive_line(request: Request) -> str:
-    """Nothing is copied: the folders are mounted from where they are."""
+    """Nothing is copied: the directories are mounted from where they are."""
     words = ["srun", *(word for option in _options(request) for word in _words(*option))]
     words += [*[f"--mpi={request.image.mpi}"] * bool(request.image.mpi), "--pty"]
-    own = zip((request.stage, request.results, request.results), OWN_FOLDERS, strict=True)
+    own = zip((request.stage, request.results, request.results), OWN_DIRECTORIES, strict=True)
     binds = [*(Bind(source, target) for source, target in own if source), *request.binds]
     for path in [*(bind.source for bind in binds), *filter(None, [request.home])]:
         if AWKWARD.search(str(path)):

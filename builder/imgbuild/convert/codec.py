@@ -18,7 +18,7 @@ _per_thread = threading.local()
 @dataclass(frozen=True)
 class Codec:
     name: str
-    """Names the cache's folder, so it must change whenever the output does."""
+    """Names the cache's directory, so it must change whenever the output does."""
     squashfs_id: int
     compress: Callable[[bytes], bytes]
     decompress: Callable[[bytes], bytes]

@@ -21,15 +21,15 @@ from typing import BinaryIO
 
 from isal import isal_zlib
 
-from imgbuild import atomic, cache
 from imgbuild.convert.codec import Codec
 from imgbuild.convert.pack import Packer, Place, Run
 from imgbuild.errors import Error
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.layer import read_layer
 from imgbuild.oci.tar import Entry
-from imgbuild.process import workers
 from imgbuild.progress import Progress
+from imgbuild.system import atomic, cache
+from imgbuild.system.process import workers
 
 MAGIC = b"imgbuild layer 2"
 TRAILER = struct.Struct("<QI16s")
@@ -52,7 +52,7 @@ class Packed:
 def pack_layers(
     layers: Sequence[Layer], codec: Codec, spare: Path, stack: contextlib.ExitStack, progress: Progress
 ) -> tuple[dict[str, Packed], int]:
-    """The layers by diff ID, and how many were not cached. If the cache's disk is full, the folder `spare` is used."""
+    """The layers by diff ID, and how many were not cached. If the cache's disk is full, the directory `spare` is used."""
     distinct: dict[str, Layer] = {}
     for layer in layers:
         distinct.setdefault(layer.diff_id, layer)
@@ -116,7 +116,7 @@ def _compress_into_cache(layer: Layer, codec: Codec, advance: Callable[[int], No
     """The entry appears only if the layer's digests are right. None if there is no room for it."""
     path = _path(layer.diff_id, codec)
     try:
-        with atomic.replace(cache.folder(path.parent.name) / path.name, 0o600) as file:
+        with atomic.replace(cache.directory(path.parent.name) / path.name, 0o600) as file:
             return _compress(layer, codec, file, advance)
     except Error as error:
         if getattr(error.__cause__, "errno", None) not in FULL:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from imgbuild import cache
 from imgbuild.convert.blocks import Content
 from imgbuild.convert.codec import BLOCK, CODECS, Codec
 from imgbuild.convert.layers import Packed, pack_layers
@@ -20,6 +19,7 @@ from imgbuild.oci.files import Files
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Node, Tree
 from imgbuild.progress import Progress
+from imgbuild.system import cache
 
 
 def merged(

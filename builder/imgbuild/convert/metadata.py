@@ -9,7 +9,7 @@ from pathlib import Path
 from imgbuild import shell
 from imgbuild.convert.blocks import Content
 from imgbuild.environment import APPTAINER_KEEPS
-from imgbuild.oci.image import DEFAULT_PATH, Config, Runtime
+from imgbuild.oci.image import DEFAULT_PATH, Config, RuntimeConfig
 from imgbuild.oci.merge import Node, Tree
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
@@ -18,7 +18,7 @@ SOURCE_LABEL = "imgbuild.source.digest"
 CONVERTED = "# Converted by imgbuild from the image"
 APPTAINER_ENV = "/.singularity.d/env/10-docker2singularity.sh"
 # Where the runtimes mount things. Without an overlay they cannot make these themselves.
-MOUNT_FOLDERS = {
+MOUNT_DIRECTORIES = {
     **dict.fromkeys(["dev", "etc", "home", "proc", "root", "sys", "var"], 0o755),
     **dict.fromkeys(["tmp", "var/tmp"], 0o1777),
     **dict.fromkeys([".singularity.d", ".singularity.d/env", ".singularity.d/libs"], 0o755),
@@ -41,7 +41,7 @@ def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
     }
     layer: list[tuple[Entry, Content | None]] = [
         (Entry(path.encode(), stat.S_IFDIR, mode, mtime=time), None)
-        for path, mode in ({runtime.workdir.strip("/") or "tmp": 0o755} | MOUNT_FOLDERS).items()
+        for path, mode in ({runtime.workdir.strip("/") or "tmp": 0o755} | MOUNT_DIRECTORIES).items()
         if not tree.find(path.encode())
     ]
     for path, text in files.items():
@@ -52,9 +52,9 @@ def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
         _drop_devices(dev)
 
 
-def _drop_devices(folder: Node[Content]) -> None:
+def _drop_devices(directory: Node[Content]) -> None:
     # Every runtime mounts over /dev, and `enroot create` fails for a user who cannot make device nodes.
-    children = folder.children or {}
+    children = directory.children or {}
     for name in [name for name, node in children.items() if node.entry.kind in (stat.S_IFCHR, stat.S_IFBLK)]:
         del children[name]
 
@@ -63,29 +63,29 @@ def labels(config: Config) -> dict[str, str]:
     return {**config.runtime.labels, SOURCE_LABEL: config.digest}
 
 
-def warn_of_uncarried(runtime: Runtime, progress: Progress) -> None:
+def warn_of_uncarried(runtime: RuntimeConfig, progress: Progress) -> None:
     if names := [name for name in runtime.env if not shell.NAME.fullmatch(name)]:
         progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")
     if names := [name for name in runtime.env if name in APPTAINER_KEEPS]:
         progress.warn(f"Apptainer does not take these variables from an image: {', '.join(names)}")
 
 
-def _variables(runtime: Runtime) -> dict[str, str]:
+def _variables(runtime: RuntimeConfig) -> dict[str, str]:
     named = {name: value for name, value in runtime.env.items() if shell.NAME.fullmatch(name)}
     return dict(sorted({"PATH": DEFAULT_PATH, **named}.items()))
 
 
-def runscript(runtime: Runtime) -> str:
+def runscript(runtime: RuntimeConfig) -> str:
     return _script(["#!/bin/sh", *shell.runscript(_entrypoint(runtime), runtime.cmd, runtime.workdir)])
 
 
-def apptainer_environment(runtime: Runtime) -> str:
+def apptainer_environment(runtime: RuntimeConfig) -> str:
     exports = [shell.export(*pair) for pair in _variables(runtime).items() if pair[0] not in APPTAINER_KEEPS]
     # imgbuild_exact tells 91-imgbuild.sh that these values need no repair.
     return _script(["#!/bin/sh", *exports, "imgbuild_exact=yes"])
 
 
-def _entrypoint(runtime: Runtime) -> tuple[str, ...]:
+def _entrypoint(runtime: RuntimeConfig) -> tuple[str, ...]:
     return () if runtime.entrypoint == ("",) else runtime.entrypoint
 
 
@@ -93,7 +93,7 @@ def _needs_rc(name: str, value: str) -> bool:
     return "\n" in value or name.startswith("ENROOT_")
 
 
-def _enroot_environment(runtime: Runtime) -> str:
+def _enroot_environment(runtime: RuntimeConfig) -> str:
     lines = []
     for name, value in _variables(runtime).items():
         if not _needs_rc(name, value):

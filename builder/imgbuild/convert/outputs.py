@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild import atomic, cache
 from imgbuild.convert import metadata
 from imgbuild.convert.blocks import Content
 from imgbuild.convert.codec import CODECS
@@ -21,6 +20,7 @@ from imgbuild.errors import Error, bad_input, suggest
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Tree
 from imgbuild.progress import SILENT, Progress
+from imgbuild.system import atomic, cache
 
 REVISION = 2
 """Raise this when the same image would convert to other bytes, so that older outputs are written again."""
@@ -128,7 +128,7 @@ def _source_date() -> int | None:
 
 
 def _stamp_path(output: Path) -> Path:
-    return cache.folder("outputs") / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()
+    return cache.directory("outputs") / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()
 
 
 def _stamp(output: Path, made_from: str) -> bytes:

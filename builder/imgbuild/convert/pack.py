@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, Self
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.oci.image import Readable
 from imgbuild.oci.tar import exactly
-from imgbuild.process import workers
+from imgbuild.system.process import workers
 
 UNCOMPRESSED = 1 << 24
 """Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros."""

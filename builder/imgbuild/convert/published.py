@@ -5,15 +5,15 @@ from __future__ import annotations
 from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.outputs import Converted, Outputs
 from imgbuild.errors import bad_input
-from imgbuild.oci.credentials import Access
 from imgbuild.oci.manifest import artifact_in
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
+from imgbuild.registry.credentials import Access
 
 
 def fetch_published(name: Reference, outputs: Outputs, access: Access, progress: Progress) -> Converted | None:
     """None if the name is an image's."""
-    from imgbuild.oci.registry import Repository
+    from imgbuild.registry.repository import Repository
 
     repository = Repository(name, access, progress)
     if (artifact := artifact_in(repository.document())) is None:
@@ -23,7 +23,7 @@ def fetch_published(name: Reference, outputs: Outputs, access: Access, progress:
         raise bad_input(f"{name} is a .{artifact.kind} file, which is fetched as it is", advice=advice)
 
     from imgbuild.convert.readback import Unreadable, open_converted
-    from imgbuild.oci.artifact import fetch_artifact
+    from imgbuild.registry.artifact import fetch_artifact
 
     written = fetch_artifact(repository, artifact, outputs.paths[0], progress)
     try:

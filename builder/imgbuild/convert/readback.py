@@ -67,7 +67,7 @@ def _sif_objects(file: BinaryIO) -> Iterator[tuple[int, str, int, int, bytes]]:
 
 
 class Squashfs(Files):
-    """A node's content is the reference to its inode. Folders are listed when they are first entered."""
+    """A node's content is the reference to its inode. Directories are listed when they are first entered."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._base = file, 0
@@ -105,25 +105,25 @@ class Squashfs(Files):
             target = inode.take(min(inode.unpack(struct.Struct("<II"))[1], MAX_TARGET))
         return Node(Entry(b"", plain, mode & 0o7777, mtime=mtime, size=size, target=target), reference)
 
-    def children(self, folder: Node[Any]) -> dict[bytes, Node[Any]]:
-        if folder.children is None or folder.content is None:
-            return folder.children or {}
-        if folder.content in self._listed:
-            raise ValueError("a folder lies in itself")
-        self._listed.add(folder.content)
-        kind, _, _, inode = self._inode(folder.content)
+    def children(self, directory: Node[Any]) -> dict[bytes, Node[Any]]:
+        if directory.children is None or directory.content is None:
+            return directory.children or {}
+        if directory.content in self._listed:
+            raise ValueError("a directory lies in itself")
+        self._listed.add(directory.content)
+        kind, _, _, inode = self._inode(directory.content)
         if kind == sq.TYPES[stat.S_IFDIR]:
-            block, _, size, offset, _ = inode.unpack(sq.FOLDER)
+            block, _, size, offset, _ = inode.unpack(sq.DIRECTORY)
         else:
-            _, size, block, _, _, offset, _ = inode.unpack(sq.LONG_FOLDER)
+            _, size, block, _, _, offset, _ = inode.unpack(sq.LONG_DIRECTORY)
         listing = _Metadata(self, self._listings + block, offset)
         while listing.taken < size - 3:
             more, inodes, _ = listing.unpack(sq.RUN)
             for _ in range(more + 1):
                 place, _, _, length = listing.unpack(sq.NAME)
-                folder.children[listing.take(length + 1)] = self._node(inodes << 16 | place)
-        folder.content = None
-        return folder.children
+                directory.children[listing.take(length + 1)] = self._node(inodes << 16 | place)
+        directory.content = None
+        return directory.children
 
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
         assert file.content is not None

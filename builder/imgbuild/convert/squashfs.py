@@ -2,7 +2,7 @@
 
     superblock        96 bytes
     data              data and fragment blocks (blocks.py)
-    inode table       metadata; a folder's inode comes after those of all that it holds
+    inode table       metadata; a directory's inode comes after those of all that it holds
     directory table   metadata; runs of up to 256 names whose inodes share a metadata block
     fragment table    metadata, then the position of each of its blocks
     id table          the same, for user and group ids
@@ -46,9 +46,9 @@ BUILDER_XATTRS = (b"trusted.overlay.", b"user.overlay.", b"user.fuseoverlayfs.",
 
 SUPERBLOCK = struct.Struct("<4sIIIIHHHHHHQQQQQQQQ")
 INODE = struct.Struct("<HHHHII")  # type, mode, uid index, gid index, mtime, number
-FOLDER = struct.Struct("<IIHHI")  # listing's block, links, size, listing's offset, parent
-LONG_FOLDER = struct.Struct("<IIIIHHI")  # links, size, block, parent, index count, offset, xattrs
-FOLDER_INDEX = struct.Struct("<III")  # offset in the listing, block, length of the name - 1
+DIRECTORY = struct.Struct("<IIHHI")  # listing's block, links, size, listing's offset, parent
+LONG_DIRECTORY = struct.Struct("<IIIIHHI")  # links, size, block, parent, index count, offset, xattrs
+DIRECTORY_INDEX = struct.Struct("<III")  # offset in the listing, block, length of the name - 1
 FILE = struct.Struct("<IIII")  # start, fragment, offset in it, size
 LONG_FILE = struct.Struct("<QQQIIII")  # start, size, bytes in holes, links, fragment, offset, xattrs
 RUN = struct.Struct("<III")  # names - 1, inodes' block, first inode number
@@ -98,8 +98,8 @@ class _Metadata:
             self.done += struct.pack("<H", len(block) | METADATA_UNCOMPRESSED) + block
 
 
-def _sorted_children(folder: Node[Content]) -> list[tuple[bytes, Node[Content]]]:
-    return sorted((folder.children or {}).items())
+def _sorted_children(directory: Node[Content]) -> list[tuple[bytes, Node[Content]]]:
+    return sorted((directory.children or {}).items())
 
 
 class _Tables:
@@ -112,28 +112,28 @@ class _Tables:
         self.ids = {0: 0}
         self.numbers = {root: 1}
         self.more_links: dict[Node[Content], int] = {}
-        self.folders: list[tuple[Node[Content], Node[Content] | None]] = []
+        self.directories: list[tuple[Node[Content], Node[Content] | None]] = []
         pending: list[tuple[Node[Content], Node[Content] | None]] = [(root, None)]
         while pending:
-            folder, parent = pending.pop()
-            self.folders.append((folder, parent))
-            for _, node in _sorted_children(folder):
+            directory, parent = pending.pop()
+            self.directories.append((directory, parent))
+            for _, node in _sorted_children(directory):
                 if node in self.numbers:
                     self.more_links[node] = self.more_links.get(node, 0) + 1
                     continue
                 self.numbers[node] = len(self.numbers) + 1
                 if node.children is not None:
-                    pending.append((node, folder))
+                    pending.append((node, directory))
         self.references = array("q", [UNWRITTEN]) * (len(self.numbers) + 1)
         """By inode number."""
 
     def write_tree(self, layout: Layout) -> None:
-        for folder, parent in reversed(self.folders):
-            children = _sorted_children(folder)
+        for directory, parent in reversed(self.directories):
+            children = _sorted_children(directory)
             for _, node in children:
                 if self.references[self.numbers[node]] == UNWRITTEN:
                     self._write_leaf(node, layout)
-            self._write_folder(folder, children, self.numbers[parent] if parent else len(self.numbers) + 1)
+            self._write_directory(directory, children, self.numbers[parent] if parent else len(self.numbers) + 1)
 
     def _write_inode(self, node: Node[Content], extended: bool, body: bytes) -> None:
         entry, settings = node.entry, self.settings
@@ -171,7 +171,9 @@ class _Tables:
             body += struct.pack("<I", (major & 0xFFF) << 8 | minor & 0xFF | (minor & 0xFFF00) << 12)
         self._write_inode(node, extended, body + struct.pack("<I", xattrs) * extended)
 
-    def _write_folder(self, folder: Node[Content], children: list[tuple[bytes, Node[Content]]], parent: int) -> None:
+    def _write_directory(
+        self, directory: Node[Content], children: list[tuple[bytes, Node[Content]]], parent: int
+    ) -> None:
         block, offset = len(self.listings.done), len(self.listings.open)
         size = indexed = position = 0
         index: list[bytes] = []
@@ -179,7 +181,7 @@ class _Tables:
             first_name, first = children[position]
             # One index entry for each metadata block lets a look-up skip to the right one.
             if size - indexed >= METADATA_BLOCK and len(index) < 0xFFFF:
-                index.append(FOLDER_INDEX.pack(size, len(self.listings.done), len(first_name) - 1) + first_name)
+                index.append(DIRECTORY_INDEX.pack(size, len(self.listings.done), len(first_name) - 1) + first_name)
                 indexed = size
             number = self.numbers[first]
             inode_block, names = self.references[number] >> 16, []
@@ -195,12 +197,12 @@ class _Tables:
             position += len(names)
         size += 3  # The kernel makes up "." and "..", and counts these bytes for them.
         links = 2 + sum(node.children is not None for _, node in children)
-        xattrs = self._xattrs(folder.entry.xattrs)
+        xattrs = self._xattrs(directory.entry.xattrs)
         if index or size > 0xFFFF or xattrs != NONE_32:
-            body = LONG_FOLDER.pack(links, size, block, parent, len(index), offset, xattrs)
-            self._write_inode(folder, True, body + b"".join(index))
+            body = LONG_DIRECTORY.pack(links, size, block, parent, len(index), offset, xattrs)
+            self._write_inode(directory, True, body + b"".join(index))
         else:
-            self._write_inode(folder, False, FOLDER.pack(block, links, size, offset, parent))
+            self._write_inode(directory, False, DIRECTORY.pack(block, links, size, offset, parent))
 
     def _id(self, number: int) -> int:
         if number not in self.ids and (len(self.ids) == MAX_IDS or not 0 <= number <= NONE_32):

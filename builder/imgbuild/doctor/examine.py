@@ -6,28 +6,28 @@ from imgbuild.doctor import gpu
 from imgbuild.doctor.entrypoint import entrypoint, read_entrypoint
 from imgbuild.doctor.finding import SEVERITIES, Finding
 from imgbuild.doctor.homes import home_files
+from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.mpi import mpi_launch
 from imgbuild.doctor.packaging import packaging
-from imgbuild.doctor.patient import Patient
 from imgbuild.doctor.startup import bashrc_alias, bashrc_env, path_reset, read_startup
 from imgbuild.doctor.values import env_value
 
 
-def examine(patient: Patient) -> list[Finding]:
+def examine(image: ExaminedImage) -> list[Finding]:
     """The worst come first."""
-    startup = read_startup(patient)
+    startup = read_startup(image)
     findings = [
-        *entrypoint(patient, read_entrypoint(patient)),
-        *bashrc_env(patient, startup),
-        *bashrc_alias(patient, startup),
-        *path_reset(patient),
-        *env_value(patient),
-        *home_files(patient, startup),
-        *gpu.cuda_cache(patient),
-        *gpu.gpu_vars(patient),
-        *gpu.egl_vendor(patient),
-        *gpu.gl_shadow(patient),
-        *mpi_launch(patient),
-        *packaging(patient),
+        *entrypoint(image, read_entrypoint(image)),
+        *bashrc_env(image, startup),
+        *bashrc_alias(image, startup),
+        *path_reset(image),
+        *env_value(image),
+        *home_files(image, startup),
+        *gpu.cuda_cache(image),
+        *gpu.gpu_vars(image),
+        *gpu.egl_vendor(image),
+        *gpu.gl_shadow(image),
+        *mpi_launch(image),
+        *packaging(image),
     ]
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

@@ -1,4 +1,4 @@
-"""The rule home-files: what a job needs from under a home folder."""
+"""The rule home-files: what a job needs from under a home directory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from imgbuild.doctor.finding import ADAPT, EVERY_RUNTIME, Finding, listed
-from imgbuild.doctor.patient import Patient
+from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.startup import Startup, aliases
 from imgbuild.oci.merge import Node
 
@@ -24,49 +24,47 @@ def is_closed(node: Node[Any]) -> bool:
     return node.entry.kind != stat.S_IFLNK and (not mode & 0o004 or bool(mode & 0o100 and not mode & 0o001))
 
 
-def needed(patient: Patient, startup: Startup) -> dict[str, list[str]]:
-    """For each home folder, the programs and folders in it that the image uses."""
-    values = [value for name, value in patient.env.items() if name != "HOME"]
+def needed(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
+    """For each home directory, the programs and directories in it that the image uses."""
+    values = [value for name, value in image.env.items() if name != "HOME"]
     values += [event.value for event in startup.events if event.kind == "export" and event.name != "HOME"]
     named = [word for value in values for word in re.split(r"[:\s]", value) if word.startswith("/")]
-    named += [patient.runtime.workdir, *(program for _, program in aliases(patient, startup))]
-    named += [patient.files.real(path) for path in patient.files.glob("/usr/local/bin/*")]
+    named += [image.runtime.workdir, *(program for _, program in aliases(image, startup))]
+    named += [image.files.real(path) for path in image.files.glob("/usr/local/bin/*")]
     found = {}
-    for home in dict.fromkeys([*patient.homes, *patient.files.glob("/home/*")]):
-        usual = [path for name in (*PROGRAMS, USER_PACKAGES) for path in patient.files.glob(f"{home}/{name}")]
+    for home in dict.fromkeys([*image.homes, *image.files.glob("/home/*")]):
+        usual = [path for name in (*PROGRAMS, USER_PACKAGES) for path in image.files.glob(f"{home}/{name}")]
         paths = dict.fromkeys(posixpath.normpath(path) for path in [*named, *usual] if path.startswith(f"{home}/"))
-        if present := [path for path in paths if patient.files.is_file(path) or patient.files.names(path)]:
+        if present := [path for path in paths if image.files.is_file(path) or image.files.names(path)]:
             found[home] = present
     return found
 
 
-def closed(patient: Patient, home: str, paths: list[str]) -> dict[str, Node[Any]]:
-    """What stands between other users and these paths: the home itself, and all of its folders that hold them."""
-    home, found = patient.files.real(home), dict[str, Node[Any]]()
-    for real in map(patient.files.real, paths):
+def closed(image: ExaminedImage, home: str, paths: list[str]) -> dict[str, Node[Any]]:
+    """What stands between other users and these paths: the home itself, and all of its directories that hold them."""
+    home, found = image.files.real(home), dict[str, Node[Any]]()
+    for real in map(image.files.real, paths):
         parts = posixpath.relpath(real, home).split("/")
         # These hold the private settings of other programs too.
         depth = 2 if parts[0] in (".local", ".config", ".cache") else 1
         tops = [posixpath.join(home, *parts[:number]) for number in range(depth + 1)]
         if parts[0] != ".." and tops[-1] not in found:
-            found |= {top: node for top in tops if (node := patient.files.at(top))}
-            found |= dict(patient.files.walk(tops[-1]))
+            found |= {top: node for top in tops if (node := image.files.at(top))}
+            found |= dict(image.files.walk(tops[-1]))
     return {path: node for path, node in found.items() if is_closed(node)}
 
 
-def lost_packages(patient: Patient) -> list[str]:
-    """What `pip install --user` has put where Python looks only while HOME is that folder."""
-    found = [path for home in patient.homes for path in patient.files.glob(f"{home}/{USER_PACKAGES}")]
-    reached = [*patient.env.get("PYTHONPATH", "").split(":"), patient.env.get("PYTHONUSERBASE", "")]
-    return [
-        path for path in found if patient.files.names(path) and not any(map(path.startswith, filter(None, reached)))
-    ]
+def lost_packages(image: ExaminedImage) -> list[str]:
+    """What `pip install --user` has put where Python looks only while HOME is that directory."""
+    found = [path for home in image.homes for path in image.files.glob(f"{home}/{USER_PACKAGES}")]
+    reached = [*image.env.get("PYTHONPATH", "").split(":"), image.env.get("PYTHONUSERBASE", "")]
+    return [path for path in found if image.files.names(path) and not any(map(path.startswith, filter(None, reached)))]
 
 
-def home_files(patient: Patient, startup: Startup) -> Iterator[Finding]:
+def home_files(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
     move = "Install under /opt or /usr/local instead."
-    for home, paths in needed(patient, startup).items():
-        if shut := closed(patient, home, paths):
+    for home, paths in needed(image, startup).items():
+        if shut := closed(image, home, paths):
             message = f"On a cluster you are not the owner of {home}, and cannot read {listed(paths)}."
             evidence = tuple(f"{path} has mode {node.entry.mode:o}" for path, node in list(shut.items())[:3])
             fix = f"{ADAPT} opens them, unless large files are closed; then run `chmod -R a+rX` in a build. {move}"
@@ -76,10 +74,10 @@ def home_files(patient: Patient, startup: Startup) -> Iterator[Finding]:
             message = f"Where {when}, that hides {listed(paths)}."
             fix = f"Pass `--no-container-mount-home` or Apptainer's `--no-home`. {move}"
             yield Finding("home-files", "note", message, fix, tuple(paths))
-    if packages := lost_packages(patient):
+    if packages := lost_packages(image):
         message = f"In a job HOME is yours, so Python does not look in {listed(packages)}."
         yield Finding("home-files", "warning", message, f"{ADAPT} sets PYTHONUSERBASE. {move}", tuple(packages))
-    found = [path for home in patient.homes for name in SETTINGS for path in patient.files.glob(f"{home}/{name}")]
-    if found := [path for path in found if patient.files.read(path, 1) or patient.files.names(path)]:
+    found = [path for home in image.homes for name in SETTINGS for path in image.files.glob(f"{home}/{name}")]
+    if found := [path for path in found if image.files.read(path, 1) or image.files.names(path)]:
         message = f"In a job HOME is yours, so programs do not read {listed(found)}."
         yield Finding("home-files", "note", message, "Put such settings in /etc, or into variables.", tuple(found))

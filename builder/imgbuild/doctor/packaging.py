@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from imgbuild.doctor.finding import EVERY_RUNTIME, Finding
-from imgbuild.doctor.patient import Patient
+from imgbuild.doctor.image import ExaminedImage
 from imgbuild.oci.platform import native
 
 UNREAD = {
@@ -15,22 +15,22 @@ UNREAD = {
 }
 
 
-def packaging(patient: Patient) -> Iterator[Finding]:
-    if readers := UNREAD.get(patient.compression):
-        message = f"The squashfs is compressed with {patient.compression}, which {readers} cannot mount."
+def packaging(image: ExaminedImage) -> Iterator[Finding]:
+    if readers := UNREAD.get(image.compression):
+        message = f"The squashfs is compressed with {image.compression}, which {readers} cannot mount."
         yield Finding("format", "warning", message, "Convert the image again, with gzip.", ("the superblock",))
-    layers = patient.image.layers if patient.image else ()
+    layers = image.oci.layers if image.oci else ()
     if zstd := [f"the layer {layer.digest}" for layer in layers if layer.media_type.endswith("zstd")]:
         message = "Layers are compressed with zstd, which older releases of Docker, enroot and Singularity cannot pull."
         fix = "Write the cluster's file with `imgbuild convert`, or push the image with gzip."
         yield Finding("format", "warning", message, fix, tuple(zstd), EVERY_RUNTIME)
-    if (platform := patient.platform) and platform.architecture != "amd64":
+    if (platform := image.platform) and platform.architecture != "amd64":
         here, common = platform.architecture == native().architecture, platform.architecture in ("arm64", "ppc64le")
         yield Finding(
             "format",
             "note" if here else "warning" if common else "error",
             f"The image is for {platform}, and most clusters are linux/amd64.",
             "Build or pull it with --platform linux/amd64, unless your nodes have that processor.",
-            ("config.architecture" if patient.image else "/bin/sh",),
+            ("config.architecture" if image.oci else "/bin/sh",),
             EVERY_RUNTIME,
         )

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import tarfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild import cache, process
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
-from imgbuild.oci.image import DEFAULT_PATH, Image, Layer, Runtime, timestamp, written_config
+from imgbuild.oci.image import DEFAULT_PATH, Image, Layer, RuntimeConfig, timestamp, written_config
 from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import add_file, write_archive
 from imgbuild.progress import Task
+from imgbuild.system import cache, process
+from imgbuild.system.download import file_digest
 
 LABEL = "imgbuild.base.bootstrapped"
 RELEASES = {
@@ -24,9 +24,9 @@ RELEASES = {
     "ubuntu": {"20.04": "focal", "22.04": "jammy", "24.04": "noble", "26.04": "resolute"},
 }
 SLIM = (
-    *(f"path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
+    *(f"path-exclude=/usr/share/{directory}/*" for directory in ("doc", "info", "locale", "man")),
     "path-include=/usr/share/doc/*/copyright",
-    # update-alternatives fails without the folders that its manual pages would go to.
+    # update-alternatives fails without the directories that its manual pages would go to.
     "path-include=/usr/share/man/man[1-9]",
 )
 # mmdebstrap copies the first two from the host. The last keeps packages from starting services in a build.
@@ -56,7 +56,7 @@ class Distribution:
     @property
     def archive(self) -> Path:
         name = f"{self.name}-{self.release}{'-slim' * self.slim}-{self.platform.architecture}.tar"
-        return cache.folder("bases") / name
+        return cache.directory("bases") / name
 
 
 def distribution_of(base: Reference, platform: Platform) -> Distribution | None:
@@ -112,10 +112,9 @@ def _clean(source: Path, target: Path) -> None:
 
 
 def _wrap(layer: Path, distribution: Distribution, task: Task) -> None:
-    with layer.open("rb") as stream:
-        diff_id = "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+    diff_id = file_digest(layer)
     labels = {LABEL: f"{distribution.name} {distribution.release}"}
-    runtime = Runtime({"PATH": DEFAULT_PATH}, cmd=("bash",), labels=labels)
+    runtime = RuntimeConfig({"PATH": DEFAULT_PATH}, cmd=("bash",), labels=labels)
     made = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
     document = {"created": made["created"], "config": runtime.document(), "history": [made]}
     rootfs = {"type": "layers", "diff_ids": [diff_id]}

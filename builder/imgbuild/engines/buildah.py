@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from imgbuild import cache, process
+from imgbuild.engines.auth import RegistryAuth
 from imgbuild.engines.described import described_config
-from imgbuild.engines.login import Login
-from imgbuild.engines.protocol import Job, Unusable, platform_option
+from imgbuild.engines.protocol import BuildRequest, platform_option
 from imgbuild.errors import Error
 from imgbuild.oci.archive import open_archive
 from imgbuild.oci.image import Config, Opener, parse_config
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST, Reference
 from imgbuild.progress import Task
+from imgbuild.runtimes import Unavailable
+from imgbuild.system import cache, process
 
 RESULTS = "/run/imgbuild-results"
 # Failing on purpose spares the builder from committing a layer that nobody wants.
@@ -30,14 +31,14 @@ RECORD = f'"$@" >{RESULTS}/stdout 2>{RESULTS}/stderr; echo "$?" >{RESULTS}/statu
 class Buildah:
     def __init__(self, program: str, network: str | None = None) -> None:
         if not shutil.which(program):
-            raise Unusable("it is not installed")
+            raise Unavailable("it is not installed")
         self.name = program
-        # Both refuse to work when DOCKER_CONFIG names a folder without a config.json.
+        # Both refuse to work when DOCKER_CONFIG names a directory without a config.json.
         has_config = os.access(Path(os.environ.get("DOCKER_CONFIG", ""), "config.json"), os.R_OK)
         self._variables = {} if has_config else {"DOCKER_CONFIG": None}
         info = self._call("info")
         if info.status:
-            raise Unusable(info.complaint)
+            raise Unavailable(info.complaint)
         version = re.search(r"\d[\d.]+", self._call("--version").text)
         self.description = f"{program} {version[0] if version else ''}"
         self._copies_every_step = re.search(r'(?i)GraphDriverName"?: "?vfs', info.text) is not None
@@ -78,12 +79,12 @@ class Buildah:
         # Only Docker's format has HEALTHCHECK, and enroot cannot import the other from every registry.
         return [self.name, "build", "--format", "docker", "--pull=never", "--force-rm", *options]
 
-    def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
-        options = ["--layers", *(self._options or []), *job.options(), *_transport(job.login)]
-        options += [f"--cache-from={name}" for name in dict.fromkeys(name.repository for name in job.cache_from)]
-        options += [f"--cache-to={job.cache_to.repository}"] if job.cache_to else []
-        argv = self._build_command([*options, str(job.folder)])
-        return process.follow(argv, on_line, log=job.log, env={**self._variables, **job.login.variables})
+    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
+        options = ["--layers", *(self._options or []), *request.options(), *_transport(request.auth)]
+        options += [f"--cache-from={name}" for name in dict.fromkeys(name.repository for name in request.cache_from)]
+        options += [f"--cache-to={request.cache_to.repository}"] if request.cache_to else []
+        argv = self._build_command([*options, str(request.directory)])
+        return process.follow(argv, on_line, log=request.log, env={**self._variables, **request.auth.variables})
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         ran, result = self._attempt(image, argv, self._options or [])
@@ -116,10 +117,10 @@ class Buildah:
             return described_config(document[0], document[0].get("History") or [])
         return replace(parse_config(document["Config"].encode()), digest=f"sha256:{document['FromImageID']}")
 
-    def pull(self, reference: Reference, platform: Platform, login: Login, task: Task) -> process.Result:
+    def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result:
         always = ["--policy", "always"] if self.name == "buildah" else []
-        argv = [self.name, "pull", *always, *platform_option(platform), *_transport(login), str(reference)]
-        return process.follow(argv, task.output, env={**self._variables, **login.variables})
+        argv = [self.name, "pull", *always, *platform_option(platform), *_transport(auth), str(reference)]
+        return process.follow(argv, task.output, env={**self._variables, **auth.variables})
 
     def pulled_as(self, reference: Reference) -> str:
         field = "{{.FromImageDigest}}" if self.name == "buildah" else "{{.Digest}}"
@@ -134,16 +135,18 @@ class Buildah:
         self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
 
     @contextlib.contextmanager
-    def export(self, config: Config, first: int, folder: Path, task: Task) -> Iterator[dict[str, Opener]]:
+    def export(self, config: Config, first: int, directory: Path, task: Task) -> Iterator[dict[str, Opener]]:
         # A push leaves out each layer that has a file in the layout already, whatever that file holds.
-        (folder / "blobs/sha256").mkdir(parents=True)
+        (directory / "blobs/sha256").mkdir(parents=True)
         for diff_id in set(config.diff_ids[:first]) - set(config.diff_ids[first:]):
-            (folder / "blobs" / diff_id.replace(":", "/")).write_text("left out")
+            (directory / "blobs" / diff_id.replace(":", "/")).write_text("left out")
         plain = ["--disable-compression"] if self.name == "buildah" else []
-        # The folder's own path may hold a colon, which would end it there.
+        # The directory's own path may hold a colon, which would end it there.
         argv = [self.name, "push", "--quiet", "--remove-signatures", *plain, config.digest, "oci:.:export"]
-        process.follow(argv, task.output, env=self._variables, cwd=folder).checked(f"{self.name} cannot export layers")
-        with open_archive(folder, "", config.platform) as image:
+        process.follow(argv, task.output, env=self._variables, cwd=directory).checked(
+            f"{self.name} cannot export layers"
+        )
+        with open_archive(directory, "", config.platform) as image:
             yield {layer.diff_id: layer.open for layer in image.layers[first:]}
 
     def tag(self, image: str, reference: Reference) -> None:
@@ -153,5 +156,5 @@ class Buildah:
         return contextlib.nullcontext(image)
 
 
-def _transport(login: Login) -> list[str]:
-    return ["--tls-verify=false"] * login.unchecked
+def _transport(auth: RegistryAuth) -> list[str]:
+    return ["--tls-verify=false"] * auth.unchecked

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from imgbuild.engines.apptainer import Apptainer
 from imgbuild.engines.buildah import Buildah
-from imgbuild.engines.protocol import Engine, Store, Unusable
+from imgbuild.engines.protocol import Engine, Store
 from imgbuild.errors import Error, bad_input, suggest
+from imgbuild.runtimes import Unavailable
 
 STORES = ("docker", "podman", "buildah")
 ENGINES = (*STORES, "apptainer")
@@ -26,7 +27,7 @@ def working(names: Sequence[str], network: str | None = None, *, building: bool 
     for name in names:
         try:
             engine = _start(name, network, building)
-        except Unusable as reason:
+        except Unavailable as reason:
             reasons.append(f"{name}: {reason}")
         else:
             yield engine

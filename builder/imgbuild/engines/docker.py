@@ -6,29 +6,27 @@ import contextlib
 import functools
 import io
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import docker
 import docker.errors
 
-from imgbuild import process, web
+from imgbuild.engines.auth import RegistryAuth
 from imgbuild.engines.described import described_config, docker_history
-from imgbuild.engines.handover import Handover
-from imgbuild.engines.login import Login
-from imgbuild.engines.protocol import Job, Unusable, platform_option
+from imgbuild.engines.protocol import BuildRequest, platform_option
+from imgbuild.engines.receiver import LayerReceiver
 from imgbuild.errors import Error
 from imgbuild.oci.archive import open_archive
 from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.progress import Task
+from imgbuild.runtimes import Unavailable
+from imgbuild.runtimes.docker import FAILURES, Daemon
+from imgbuild.system import process, web
 
 FIRST_CLIENT_THAT_NEEDS_BUILDX = 23
-PING_SECONDS = 10
-REQUEST_SECONDS = 600
 SILENT_SECONDS = 20
 NO_LOGIN = {"X-Registry-Auth": "e30="}  # {} in base64
 PUSH_COST = 4
@@ -42,79 +40,45 @@ class Docker:
     name = "docker"
 
     def __init__(self, network: str | None = None, *, building: bool = True) -> None:
-        clients = _clients()
-        if not clients:
-            raise Unusable("it is not installed")
-        self._cli = clients[0]
-        host = os.environ.get("DOCKER_HOST") or self._current_endpoint()
-        self.is_local = host.startswith("unix://")
-        try:
-            self._api = docker.from_env(timeout=PING_SECONDS, environment={**os.environ, "DOCKER_HOST": host}).api
-            self._api.timeout = REQUEST_SECONDS
-            self.description = f"Docker {self._api.version()['Version']}"
-            # In this store an ID is the digest of a manifest, and not of the config.
-            self._containerd = any("containerd" in str(line) for line in self._api.info().get("DriverStatus") or ())
-            bridged = any(found["Name"] == "bridge" for found in self._api.networks())
-        except (docker.errors.DockerException, *web.FAILURES) as error:
-            raise Unusable(f"no daemon answers at {host}: {web.reason(error)}") from error
+        self.daemon = Daemon(network)
+        self.description = f"Docker {self.daemon.version}"
+        self._api, self._cli = self.daemon.api, self.daemon.client
         if building:
-            self._cli = next((client for client in clients if _has_buildkit(client)), "")
+            # A newer client without buildx may come on PATH before one that can build.
+            self._cli = next(filter(_has_buildkit, self.daemon.clients), "")
             if not self._cli:
-                raise Unusable("its client cannot use BuildKit; install the buildx plugin")
-        self._network = network or (None if bridged else "host")
-        self._note = "" if network or bridged else "The daemon has no bridge, so steps use the host's network."
-
-    def _current_endpoint(self) -> str:
-        found = process.run([self._cli, "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"])
-        return found.text if found.status == 0 and found.text else "unix:///var/run/docker.sock"
+                raise Unavailable("its client cannot use BuildKit; install the buildx plugin")
 
     def adjust_to(self, base: str) -> str:
-        return self._note
+        return "The daemon has no bridge, so steps use the host's network." if self.daemon.lacks_bridge else ""
 
-    def _network_option(self) -> list[str]:
-        return ["--network", self._network] if self._network else []
-
-    def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result:
-        options = [*self._network_option(), *job.options(), *(f"--cache-from={name}" for name in job.cache_from)]
-        if job.cache_to:
+    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
+        options = [
+            *self.daemon.network_options,
+            *request.options(),
+            *(f"--cache-from={name}" for name in request.cache_from),
+        ]
+        if request.cache_to:
             # The daemon's own builder can export no other cache than one inside the image's config.
-            options += ["--build-arg", "BUILDKIT_INLINE_CACHE=1", "--tag", str(job.cache_to)]
-        # With that store, many releases of buildx write an ID that the daemon does not know.
-        metadata = job.result.with_name("metadata.json")
-        if self._containerd and _client_version(self._cli) >= FIRST_CLIENT_THAT_NEEDS_BUILDX:
+            options += ["--build-arg", "BUILDKIT_INLINE_CACHE=1", "--tag", str(request.cache_to)]
+        # In containerd's store an ID is the digest of a manifest, and not of the config.
+        # There, many releases of buildx write an ID that the daemon does not know.
+        metadata = request.result.with_name("metadata.json")
+        if self.daemon.uses_containerd and _client_version(self._cli) >= FIRST_CLIENT_THAT_NEEDS_BUILDX:
             options += ["--metadata-file", str(metadata)]
-        variables = {**BUILD_VARIABLES, **job.login.variables}
-        argv = [self._cli, "build", "--progress", "plain", *options, str(job.folder)]
-        built = process.follow(argv, on_line, log=job.log, env=variables)
+        variables = {**BUILD_VARIABLES, **request.auth.variables}
+        argv = [self._cli, "build", "--progress", "plain", *options, str(request.directory)]
+        built = process.follow(argv, on_line, log=request.log, env=variables)
         if metadata.exists() and not built.status:
-            job.result.write_text(json.loads(metadata.read_bytes())["containerimage.digest"])
-        if job.cache_to and not built.status:
-            pushed = process.run([self._cli, "push", "--quiet", str(job.cache_to)], env=variables)
-            pushed.checked(f"Docker cannot push the cache to {job.cache_to}")
+            request.result.write_text(json.loads(metadata.read_bytes())["containerimage.digest"])
+        if request.cache_to and not built.status:
+            pushed = process.run([self._cli, "push", "--quiet", str(request.cache_to)], env=variables)
+            pushed.checked(f"Docker cannot push the cache to {request.cache_to}")
         return built
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
-        with self.container(image, ["--entrypoint", argv[0]]) as (_, start):
+        with self.daemon.container(image, ["--entrypoint", argv[0]]) as (_, start):
             return process.run([*start, *argv[1:]])
-
-    @contextlib.contextmanager
-    def container(self, image: str, options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-        """A container's name and the command that starts it. It is gone afterwards, whatever it was doing."""
-        name = f"imgbuild-{os.urandom(6).hex()}"
-        common = [
-            "--rm",
-            "--name",
-            name,
-            "--pull=never",
-            "--no-healthcheck",
-            "--sig-proxy=false",
-            *self._network_option(),
-        ]
-        try:
-            yield name, [self._cli, "run", *common, *options, image]
-        finally:
-            with contextlib.suppress(docker.errors.APIError, *web.FAILURES):
-                self._api.remove_container(name, v=True, force=True)
 
     def remove(self, image: str) -> None:
         with contextlib.suppress(docker.errors.APIError):
@@ -130,9 +94,9 @@ class Docker:
             return described_config(found, docker_history(steps, len(found["RootFS"].get("Layers") or ())))
         return None
 
-    def pull(self, reference: Reference, platform: Platform, login: Login, task: Task) -> process.Result:
+    def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result:
         argv = [self._cli, "pull", *platform_option(platform), str(reference)]
-        return process.follow(argv, task.output, env=login.variables)
+        return process.follow(argv, task.output, env=auth.variables)
 
     def pulled_as(self, reference: Reference) -> str:
         with _reporting(f"inspect {reference}"):
@@ -142,41 +106,41 @@ class Docker:
 
     @property
     def loads_top_layers(self) -> bool:
-        return not self._containerd
+        return not self.daemon.uses_containerd
 
     def load(self, archive: Path) -> None:
         process.run([self._cli, "load", "--input", str(archive)]).checked(f"Docker cannot load {archive}")
 
     @contextlib.contextmanager
-    def export(self, config: Config, first: int, folder: Path, task: Task) -> Iterator[dict[str, Opener]]:
+    def export(self, config: Config, first: int, directory: Path, task: Task) -> Iterator[dict[str, Opener]]:
         # containerd saves its blobs as they are, and its pushes do not say which layer is which.
-        by_push = first and self.is_local and not self._containerd
-        if by_push and (files := self._top_layers(config, first, folder, task)):
+        by_push = first and self.daemon.is_local and not self.daemon.uses_containerd
+        if by_push and (files := self._top_layers(config, first, directory, task)):
             yield {diff_id: functools.partial(io.FileIO, path) for diff_id, path in files.items()}
             return
         if first:
             task.detail("by `docker save` of the whole image")
-        archive = folder / "image.tar"
+        archive = directory / "image.tar"
         process.run([self._cli, "save", "--output", str(archive), config.digest]).checked("Docker cannot export layers")
         with open_archive(archive, "", config.platform) as image:
             yield {layer.diff_id: layer.open for layer in image.layers}
 
-    def _top_layers(self, config: Config, first: int, folder: Path, task: Task) -> dict[str, Path] | None:
+    def _top_layers(self, config: Config, first: int, directory: Path, task: Task) -> dict[str, Path] | None:
         """None if saving is quicker, or if the daemon cannot reach our loopback, as in Docker Desktop."""
         with _reporting(f"inspect {config.digest}"):
             found = self._api.inspect_image(config.digest)  # type: ignore[no-untyped-call]
         if not found["RepoTags"]:
             return None  # The image would go with the name that it gets here.
-        handover = Handover(config.diff_ids, first, folder, task.advance)
-        name = handover.reference
+        receiver = LayerReceiver(config.diff_ids, first, directory, task.advance)
+        name = receiver.reference
         # The library's push() cannot be cut short.
         url = f"{self._api.base_url}/v{self._api.api_version}/images/{name.repository}/push?tag={name.tag}"
-        with handover.serving(), contextlib.ExitStack() as stack, contextlib.suppress(*web.FAILURES):
+        with receiver.serving(), contextlib.ExitStack() as stack, contextlib.suppress(*web.FAILURES):
             self.tag(config.digest, name)
             stack.callback(self.remove, str(name))
             answer = stack.enter_context(self._api.post(url, headers=NO_LOGIN, stream=True, timeout=SILENT_SECONDS))
             events = (json.loads(line) for line in answer.iter_lines(None) if line)
-            return handover.follow(events, max(found["Size"] // PUSH_COST, ALWAYS_PUSHED))
+            return receiver.follow(events, max(found["Size"] // PUSH_COST, ALWAYS_PUSHED))
         return None
 
     def tag(self, image: str, reference: Reference) -> None:
@@ -192,12 +156,6 @@ class Docker:
             yield str(name)
         finally:
             self.remove(str(name))
-
-
-def _clients() -> list[str]:
-    """Every `docker` on PATH. A newer client without buildx may stand before one that can build."""
-    found = (Path(folder, "docker") for folder in os.get_exec_path())
-    return list(dict.fromkeys(str(path) for path in found if path.is_file() and os.access(path, os.X_OK)))
 
 
 @functools.cache
@@ -217,5 +175,5 @@ def _has_buildkit(client: str) -> bool:
 def _reporting(action: str) -> Iterator[None]:
     try:
         yield
-    except (docker.errors.DockerException, *web.FAILURES) as error:
+    except FAILURES as error:
         raise Error(f"Docker cannot {action}: {getattr(error, 'explanation', None) or web.reason(error)}") from error

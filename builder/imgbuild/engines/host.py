@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from imgbuild import process, shell, web
+from imgbuild import shell
 from imgbuild.errors import bad_input
-from imgbuild.hosts import is_loopback
+from imgbuild.system import process, web
+from imgbuild.system.hosts import is_loopback
 
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 INDEXES = (
@@ -62,7 +63,7 @@ class HostSettings:
         return "\n".join(edits)
 
     def script(self) -> str:
-        """What step.sh reads. A variable that the recipe sets keeps the recipe's value."""
+        """Return the settings as the shell code that step.sh follows. A variable that the recipe sets keeps the recipe's value."""
         apt_conf = " ".join(f'{name} "{value}";' for name, value in self.apt_proxies.items())
         lines = [
             *(shell.export_default(name, value) for name, value in self.variables.items()),
@@ -80,7 +81,7 @@ def host_settings() -> HostSettings:
         # Programs disagree about the case of these names.
         if value := os.environ.get(name) or os.environ.get(name.upper()):
             variables |= {name: value, name.upper(): value}
-    # The host's folders mean nothing inside a build.
+    # The host's directories mean nothing inside a build.
     for name in [name for name in variables if "INDEX" in name]:
         variables[name] = " ".join(url for url in variables[name].split() if url.startswith("http"))
     return HostSettings({k: v for k, v in variables.items() if v}, _certificates(), _apt_proxies(), _mirrors())

@@ -8,36 +8,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from imgbuild import process
-from imgbuild.engines.login import Login
+from imgbuild.engines.auth import RegistryAuth
 from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Task
-
-
-class Unusable(Exception):
-    """Why an engine does not work on this machine."""
+from imgbuild.system import process
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildRequest:
     """One run of a builder."""
 
-    folder: Path
+    directory: Path
     """The build context."""
     result: Path
     """Where the builder leaves the image's ID, or for Apptainer the SIF itself."""
     platform: Platform
     log: Path | None = None
     secrets: Path | None = None
-    """A folder with a file for each secret."""
+    """A directory with a file for each secret."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     no_cache: bool = False
     cache_from: Sequence[Reference] = ()
     cache_to: Reference | None = None
     """Docker uses the tag, and buildah the whole repository."""
-    login: Login = field(default_factory=Login)
+    auth: RegistryAuth = field(default_factory=RegistryAuth)
 
     def options(self) -> list[str]:
         """The options that `docker build` and `buildah build` spell alike."""
@@ -64,7 +60,7 @@ class Engine(Protocol):
     def adjust_to(self, base: str) -> str:
         """Find out how steps can run on this machine. Says so if that is not in the usual way."""
 
-    def build(self, job: Job, on_line: Callable[[str], None]) -> process.Result: ...
+    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result: ...
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         """Run a command in a throwaway container, without the image's entrypoint."""
@@ -76,7 +72,7 @@ class Store(Engine, Protocol):
 
     def config(self, image: str) -> Config | None: ...
 
-    def pull(self, reference: Reference, platform: Platform, login: Login, task: Task) -> process.Result: ...
+    def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result: ...
 
     def pulled_as(self, reference: Reference) -> str:
         """The digest under which the image came from its registry, if that is known."""
@@ -87,8 +83,10 @@ class Store(Engine, Protocol):
 
     def load(self, archive: Path) -> None: ...
 
-    def export(self, config: Config, first: int, folder: Path, task: Task) -> AbstractContextManager[dict[str, Opener]]:
-        """The layers from number `first` upwards, by diff ID. `folder` is empty, and outlasts them."""
+    def export(
+        self, config: Config, first: int, directory: Path, task: Task
+    ) -> AbstractContextManager[dict[str, Opener]]:
+        """The layers from number `first` upwards, by diff ID. `directory` is empty, and outlasts them."""
 
     def tag(self, image: str, reference: Reference) -> None: ...
 

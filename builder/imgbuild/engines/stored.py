@@ -6,13 +6,13 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
-from imgbuild import cache
 from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error
 from imgbuild.oci.image import Config, Image, Layer, Opener, Readable
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import write_archive
 from imgbuild.progress import Progress
+from imgbuild.system import cache
 
 
 @contextlib.contextmanager
@@ -23,9 +23,9 @@ def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[I
         def opened(diff_id: str) -> contextlib.AbstractContextManager[Readable]:
             if diff_id not in exported:
                 first, count = config.diff_ids.index(diff_id), len(config.diff_ids)
-                folder = stack.enter_context(cache.scratch())
+                directory = stack.enter_context(cache.scratch())
                 with progress.task(f"Exporting {count - first} of {count} layers from {engine.name}") as task:
-                    exported.update(stack.enter_context(engine.export(config, first, folder, task)))
+                    exported.update(stack.enter_context(engine.export(config, first, directory, task)))
             return exported[diff_id]()
 
         yield Image(config, tuple(Layer(diff_id, functools.partial(opened, diff_id)) for diff_id in config.diff_ids))

@@ -6,10 +6,10 @@ import re
 from collections import defaultdict, deque
 
 from imgbuild.plan import Origin
-from imgbuild.process import TAIL_LINES
 from imgbuild.progress import Task
 from imgbuild.render.context import Context
 from imgbuild.render.definition import MARK
+from imgbuild.system.process import TAIL_LINES
 
 BUILDKIT_LINE = re.compile(r"#(\d+) (?:\d+\.\d+ )?(.*)")
 BUILDKIT_STEP = re.compile(r"\[(?:linux/\S+ )?(\S+) +(\d+)/(\d+)\] ")

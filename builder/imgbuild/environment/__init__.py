@@ -1,18 +1,26 @@
-"""Capturing what a shell's start-up sets, and the files that replay it on every runtime.
+"""Baking: capturing what a shell's start-up files set, and writing the files that replay it on every runtime.
 
 The work is done by the shell scripts in `scripts/`, inside the image and as its last build step, so that
 generated files need no imgbuild. `bake.sh` is the place to start reading.
 """
 
+import re
 from pathlib import Path
 
 SCRIPTS = Path(__file__).with_name("scripts")
+BAKING_SCRIPTS = tuple(path for path in sorted(SCRIPTS.glob("*.sh")) if path.name != "survey.sh")
+"""The ones that go into every image."""
 HOME = "/.imgbuild"
 """Where the scripts live in an image."""
-ALIAS_FOLDER = "/opt/imgbuild/bin"
+ALIAS_DIRECTORY = "/opt/imgbuild/bin"
 APPTAINER_KEEPS = ("HOME", "UID", "GID")
-"""HOME is its to choose, and the other two cannot be assigned in its shell."""
+"""Apptainer chooses HOME itself, and the other two cannot be assigned in its shell."""
 PER_USER = "IMGBUILD_PER_USER"
-"""Names the variables whose folders the image moves to a place of each user's own."""
+"""Names the variables whose directories the image moves to a private place for each user."""
 MARKER = "IMGBUILD_ENV"
 """Unset: the image's ENV did not arrive. "declared": it did. "baked": it holds the baked values too."""
+
+
+def without_comments(script: Path) -> bytes:
+    """Return one of our scripts as `build` puts it into images, so that editing a comment changes no image."""
+    return re.sub(rb"(?m)^[ \t]*(#(?!!).*)?\n", b"", script.read_bytes())

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from imgbuild.environment import HOME, SCRIPTS
-from imgbuild.oci.image import Runtime
+from imgbuild.oci.image import RuntimeConfig
 from imgbuild.progress import Progress
 from imgbuild.shell import quote
 
 READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {HOME}/report")
-SURVEY_SCRIPTS = ("survey.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh")
+SURVEY_SCRIPTS = ("survey.sh", "rules.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh")
 SURVEY_SECONDS = 120
 BEGIN, END = "\0imgbuild-begin\0", "imgbuild-end\0"
 """Frame the records in output that an image's own scripts may print into."""
@@ -59,7 +59,7 @@ def from_records(records: Iterable[Record]) -> Report:
     return report
 
 
-def survey_command(runtime: Runtime, files: bool = True) -> Sequence[str]:
+def survey_command(runtime: RuntimeConfig, files: bool = True) -> Sequence[str]:
     """A command for any image, which brings survey.sh with it."""
     lines = ["_tools=/usr/bin:/bin:$PATH", "_to=$(PATH=$_tools mktemp -d /tmp/.imgbuild.XXXXXX) || exit"]
     lines += [f'printf %s {quote((SCRIPTS / name).read_text())} >"$_to/{name}"' for name in SURVEY_SCRIPTS]

@@ -22,7 +22,7 @@ DAMAGED = (tarfile.TarError, EOFError, zlib.error, OSError, RecursionError)
 
 
 class _Files:
-    """The files of a folder or of a tar archive."""
+    """The files of a directory or of a tar archive."""
 
     def __init__(self, path: Path, tar: tarfile.TarFile | None) -> None:
         self.path = path

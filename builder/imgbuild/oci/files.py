@@ -37,8 +37,8 @@ class Files(ABC):
     @abstractmethod
     def chunks(self, file: Node[Any]) -> Iterator[bytes]: ...
 
-    def children(self, folder: Node[Any]) -> dict[bytes, Node[Any]]:
-        return folder.children or {}
+    def children(self, directory: Node[Any]) -> dict[bytes, Node[Any]]:
+        return directory.children or {}
 
     def at(self, path: str) -> Node[Any] | None:
         """No link is followed."""
@@ -61,7 +61,7 @@ class Files(ABC):
         return (node := self.find(path)) is not None and node.entry.kind == stat.S_IFREG
 
     def names(self, path: str) -> list[str]:
-        """What a folder holds; nothing if there is no such folder."""
+        """What a directory holds; nothing if there is no such directory."""
         return sorted(map(os.fsdecode, self.children(node))) if (node := self.find(path)) else []
 
     def read(self, path: str, limit: int = MAX_TEXT) -> bytes:
@@ -81,16 +81,16 @@ class Files(ABC):
         found = ["/"]
         for part in filter(None, pattern.split("/")):
             wild = any(mark in part for mark in "*?[")
-            names = {folder: fnmatch.filter(self.names(folder), part) if wild else [part] for folder in found}
-            found = [posixpath.join(folder, name) for folder in found for name in names[folder]]
+            names = {directory: fnmatch.filter(self.names(directory), part) if wild else [part] for directory in found}
+            found = [posixpath.join(directory, name) for directory in found for name in names[directory]]
         return [path for path in found if self.find(path)]
 
     def walk(self, path: str = "/") -> Iterator[tuple[str, Node[Any]]]:
-        """All below a folder, each folder before what it holds. Links in it are not followed."""
+        """All below a directory, each directory before what it holds. Links in it are not followed."""
         pending = [(path.rstrip("/"), node)] if (node := self.find(path)) else []
         while pending:
-            folder, node = pending.pop()
+            directory, node = pending.pop()
             for name, child in self.children(node).items():
-                yield (below := f"{folder}/{os.fsdecode(name)}"), child
+                yield (below := f"{directory}/{os.fsdecode(name)}"), child
                 if child.children is not None:
                     pending.append((below, child))

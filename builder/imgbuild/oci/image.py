@@ -27,7 +27,7 @@ Opener = Callable[[], AbstractContextManager[Readable]]
 
 
 @dataclass(frozen=True)
-class Runtime:
+class RuntimeConfig:
     """The part of a config that says how a container starts."""
 
     env: Mapping[str, str] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Config:
     """The image's ID."""
     platform: Platform
     created: int
-    runtime: Runtime
+    runtime: RuntimeConfig
     diff_ids: tuple[str, ...]
     """The digests of the layers' uncompressed tar streams, lowest first."""
     data: bytes = field(default=b"", repr=False, compare=False)
@@ -121,7 +121,7 @@ def parse_config(data: bytes) -> Config:
         section = document.get("config") or {}
         variables = (text.partition("=") for text in _texts(section.get("Env")))
         labels = section.get("Labels") or {}
-        runtime = Runtime(
+        runtime = RuntimeConfig(
             env={name: value for name, _, value in variables},
             entrypoint=_texts(section.get("Entrypoint")),
             cmd=_texts(section.get("Cmd")),

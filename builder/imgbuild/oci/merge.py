@@ -30,7 +30,7 @@ class Node(Generic[Content]):
         self.children: dict[bytes, Node[Content]] | None = {} if entry.kind == stat.S_IFDIR else None
 
 
-Folder = dict[bytes, Node[Content]]
+Directory = dict[bytes, Node[Content]]
 
 
 class Tree(Generic[Content]):
@@ -44,69 +44,69 @@ class Tree(Generic[Content]):
         """Put a layer on top. Its whiteouts hide only what lies below it, wherever they stand in it."""
         whiteouts = [entry for entry in entries if WHITEOUT in entry.path]
         if whiteouts:
-            folders = {_split(entry.path) for entry in entries if entry.kind == stat.S_IFDIR}
+            directories = {_split(entry.path) for entry in entries if entry.kind == stat.S_IFDIR}
             for entry in whiteouts:
-                self._hide(_split(entry.path), folders)
-        last_parent, folder = None, None
+                self._hide(_split(entry.path), directories)
+        last_parent, directory = None, None
         for entry, content in zip(entries, contents, strict=True):
             parent, _, name = entry.path.rpartition(b"/")
-            if parent != last_parent or folder is None or name in (b"", b".", b".."):
+            if parent != last_parent or directory is None or name in (b"", b".", b".."):
                 parts = _split(entry.path)
                 if any(part.startswith(WHITEOUT) for part in parts):
                     continue
                 if not parts:
                     continue  # The root stays mode 755: builders leave it unwritable, which stops enroot.
                 last_parent = parent if name == parts[-1] else None
-                folder, name = self._walk(parts[:-1], create=entry.path), parts[-1]
-                assert folder is not None
+                directory, name = self._walk(parts[:-1], create=entry.path), parts[-1]
+                assert directory is not None
             if not name.startswith(WHITEOUT):
-                self._add(folder, name, entry, content)
+                self._add(directory, name, entry, content)
 
     def find(self, path: bytes) -> Node[Content] | None:
         """The node at a path; a symbolic link at its end is not followed."""
         *parents, name = _split(path) or (b"",)
         return (self._walk(parents) or {}).get(name)
 
-    def _add(self, folder: Folder[Content], name: bytes, entry: Entry, content: Content | None) -> None:
+    def _add(self, directory: Directory[Content], name: bytes, entry: Entry, content: Content | None) -> None:
         if len(name) > MAX_NAME or b"\0" in name:
             raise Error(f"{_shown(entry.path)} has a name with a NUL, or over the limit of {MAX_NAME} bytes")
         if entry.kind == HARD_LINK:
             target = self.find(entry.target)
             if target is None or target.children is not None:
                 raise Error(f"{_shown(entry.path)} is a hard link to {_shown(entry.target)}, which is no file")
-            folder[name] = target
-        elif entry.kind == stat.S_IFDIR and (present := folder.get(name)) and present.children is not None:
+            directory[name] = target
+        elif entry.kind == stat.S_IFDIR and (present := directory.get(name)) and present.children is not None:
             present.entry = entry
         else:
-            folder[name] = Node(entry, content)
+            directory[name] = Node(entry, content)
 
-    def _hide(self, parts: tuple[bytes, ...], own_folders: set[tuple[bytes, ...]]) -> None:
+    def _hide(self, parts: tuple[bytes, ...], own_directories: set[tuple[bytes, ...]]) -> None:
         if not parts or not parts[-1].startswith(WHITEOUT):
             return
-        # Where the layer has a folder in place of a link, what the link led to is not its to hide.
+        # Where the layer has a directory in place of a link, what the link led to is not its to hide.
         for depth in range(1, len(parts)):
-            if parts[:depth] in own_folders:
+            if parts[:depth] in own_directories:
                 node = (self._walk(parts[: depth - 1]) or {}).get(parts[depth - 1])
                 if node is None or node.children is None:
                     return
-        folder = self._walk(parts[:-1]) or {}
+        directory = self._walk(parts[:-1]) or {}
         if parts[-1] == OPAQUE:
-            folder.clear()
+            directory.clear()
         else:
-            folder.pop(parts[-1][len(WHITEOUT) :], None)
+            directory.pop(parts[-1][len(WHITEOUT) :], None)
 
-    def _walk(self, parts: Iterable[bytes], create: bytes | None = None) -> Folder[Content] | None:
-        """Follow a path as a chroot would. With `create`, the path of an entry, make the folders that it lacks."""
+    def _walk(self, parts: Iterable[bytes], create: bytes | None = None) -> Directory[Content] | None:
+        """Follow a path as a chroot would. With `create`, the path of an entry, make the directories that it lacks."""
         trail = [self.root]
         pending, links = list(parts)[::-1], 0
         while pending:
-            part, folder = pending.pop(), trail[-1].children
-            assert folder is not None
+            part, directory = pending.pop(), trail[-1].children
+            assert directory is not None
             if part == b"..":
                 del trail[max(len(trail) - 1, 1) :]
             elif part in (b"", b"."):
                 continue
-            elif (node := folder.get(part)) and node.entry.kind == stat.S_IFLNK:
+            elif (node := directory.get(part)) and node.entry.kind == stat.S_IFLNK:
                 if (links := links + 1) > MAX_LINKS:
                     if create is None:
                         return None
@@ -123,9 +123,11 @@ class Tree(Generic[Content]):
             else:
                 self._implied += 1
                 if self._implied > MAX_IMPLIED:
-                    raise Error(f"{_shown(create)} is over the limit of {MAX_IMPLIED:,} folders that no entry names")
-                self._add(folder, part, Entry(create, stat.S_IFDIR), None)
-                trail.append(folder[part])
+                    raise Error(
+                        f"{_shown(create)} is over the limit of {MAX_IMPLIED:,} directories that no entry names"
+                    )
+                self._add(directory, part, Entry(create, stat.S_IFDIR), None)
+                trail.append(directory[part])
         return trail[-1].children
 
     def _note_link(self, path: bytes, link: Entry) -> None:
@@ -146,7 +148,7 @@ def _split(path: bytes) -> tuple[bytes, ...]:
         elif part not in (b"", b"."):
             parts.append(part)
     if len(parts) > MAX_DEPTH:
-        raise Error(f"{_shown(path)} is deeper than the limit of {MAX_DEPTH:,} folders")
+        raise Error(f"{_shown(path)} is deeper than the limit of {MAX_DEPTH:,} directories")
     return tuple(parts)
 
 

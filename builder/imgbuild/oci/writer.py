@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
-from imgbuild import atomic
 from imgbuild.oci.image import Image, parse_config, written_config
 from imgbuild.oci.layer import CHUNK, decompressed
+from imgbuild.system import atomic
 
 
 def write_archive(

@@ -19,14 +19,14 @@ TYPES = ("string", "int", "bool", "list")
 SPELLINGS = {"str": "string", "text": "string", "integer": "int", "boolean": "bool"}
 
 
-def bundled_folder() -> Path:
+def bundled_directory() -> Path:
     """The recipes that ship with imgbuild: inside the package, or at the top of a checkout."""
     package = Path(__file__).parents[1]
     return package / "bundled" if (package / "bundled").is_dir() else package.parents[1] / "recipes"
 
 
-def yaml_files(folder: Path) -> list[Path]:
-    return sorted(path for pattern in ("*.yaml", "*.yml") for path in folder.glob(pattern))
+def yaml_files(directory: Path) -> list[Path]:
+    return sorted(path for pattern in ("*.yaml", "*.yml") for path in directory.glob(pattern))
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +34,15 @@ class Block:
     name: str
     path: Path
     model: models.Block
+    is_bundled: bool
 
 
 class Blocks:
     """The bundled blocks and those in `blocks/` beside a recipe, which win. Each is read when first used."""
 
-    def __init__(self, recipe_folder: Path) -> None:
-        self._bundled = {path.stem: path for path in yaml_files(bundled_folder() / "blocks")}
-        self.paths = self._bundled | {path.stem: path for path in yaml_files(recipe_folder / "blocks")}
+    def __init__(self, recipe_directory: Path) -> None:
+        self._bundled = {path.stem: path for path in yaml_files(bundled_directory() / "blocks")}
+        self.paths = self._bundled | {path.stem: path for path in yaml_files(recipe_directory / "blocks")}
         self._read: dict[Path, Block] = {}
 
     def get(self, name: str, at: Place | None = None, user: Block | None = None) -> Block:
@@ -58,7 +59,9 @@ class Blocks:
             if model.licence and ACCEPT_LICENCE not in model.params:
                 advice = f"Add `{ACCEPT_LICENCE}: {{type: bool, default: false}}` to its params."
                 raise bad_input("a block with a licence needs a parameter that accepts it", model.licence.at, advice)
-            self._read[path] = Block(name, path, model)
+            self._read[path] = Block(
+                name, path, model, is_bundled=path.resolve().parent == (bundled_directory() / "blocks").resolve()
+            )
         return self._read[path]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgbuild.errors import Problems, bad_input, shown, suggest
 from imgbuild.plan import ACCEPT_LICENCE, Plan
-from imgbuild.recipe.blocks import Blocks, bundled_folder, yaml_files
+from imgbuild.recipe.blocks import Blocks, bundled_directory, yaml_files
 from imgbuild.recipe.resolve import Overrides, Recipe
 
 
@@ -17,7 +17,7 @@ def find_recipes(path: Path | None) -> list[Recipe]:
     if path is not None:
         return [Recipe(path / "imgbuild.yaml" if path.is_dir() else path)]
     here = [name for name in (Path("imgbuild.yaml"), Path("imgbuild.yml")) if name.exists()]
-    return [Recipe(found) for found in here[:1] or yaml_files(Path("recipes")) or yaml_files(bundled_folder())]
+    return [Recipe(found) for found in here[:1] or yaml_files(Path("recipes")) or yaml_files(bundled_directory())]
 
 
 def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overrides) -> list[Plan]:

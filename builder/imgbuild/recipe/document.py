@@ -133,7 +133,14 @@ class _Reader:
     def _place(self, start: int, end: int = 0) -> Place:
         line = bisect.bisect(self.starts, start)
         first, source = self.starts[line - 1], self.lines[line - 1]
-        return Place(self.name, line, start - first + 1, min(end, first + len(source)) - start, source)
+        comment = "" if source[: start - first].strip(" -") else self._comment_above(line)
+        return Place(self.name, line, start - first + 1, min(end, first + len(source)) - start, source, comment)
+
+    def _comment_above(self, line: int) -> str:
+        # A comment that is indented further is part of the text above. One that starts with "- " is a disabled step.
+        indent = len(self.lines[line - 1]) - len(self.lines[line - 1].lstrip(" "))
+        above = (re.fullmatch(rf" {{0,{indent}}}# ?(?!- )(?! - )(.*)", self.lines[n]) for n in range(line - 2, -1, -1))
+        return "\n".join(reversed([match[1] for match in itertools.takewhile(bool, above) if match]))
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> Error:
         at = self._place(error.problem_mark.index if error.problem_mark else 0)

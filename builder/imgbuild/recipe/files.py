@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.errors import Place, bad_input, shown, suggest
+from imgbuild.plan.generated import generated_text, is_shared_context
 from imgbuild.recipe.values import one_line
-from imgbuild.render.context import is_generated
 
 
 @dataclass(frozen=True)
-class Folder:
+class SourceDirectory:
     """Where `copy` steps start, and how far they may reach."""
 
     path: Path
@@ -21,19 +21,19 @@ class Folder:
     recipe_name: str
 
     def select(self, text: str, at: Place) -> tuple[Path, tuple[str, ...] | None]:
-        """A file and None, or a folder and its members. A pattern makes a folder of what it matches."""
+        """A file and None, or a directory and its members. A pattern makes a directory of what it matches."""
         source, pattern = self.path / text, "*"
         if not source.exists() and any(mark in source.name for mark in "*?["):
             source, pattern = source.parent, source.name
         source = Path(os.path.realpath(source))
         if not source.is_relative_to(self.context):
-            advice = "Move it there, or widen the context with --context FOLDER."
+            advice = "Move it there, or widen the context with --context DIR."
             raise bad_input(f'"{text}" is outside the build context {self.context}', at, advice)
         try:
             if not source.exists() or (pattern != "*" and not any(source.glob(pattern))):
                 nearby = [path.name for path in source.parent.glob("*")]
                 summary = f'there is no "{text}" in {shown(self.path)}'
-                raise bad_input(summary, at, suggest(source.name, nearby, "That folder has"))
+                raise bad_input(summary, at, suggest(source.name, nearby, "That directory has"))
             if not source.is_dir():
                 return _readable(source, at), None
             found = self._walk(sorted(source.glob(pattern)), self._not_ignored(), at)
@@ -53,7 +53,8 @@ class Folder:
     def _is_not_source(self, path: Path) -> bool:
         # Otherwise `copy: {from: .}` would put each build's results into the next.
         output = path.name.startswith(f"{self.recipe_name}-") and path.suffix in (".sqsh", ".sif")
-        return output or path.name in (".git", "imgbuild.lock", "imgbuild.schema.json") or is_generated(path)
+        generated = path.is_dir() and (is_shared_context(path) or bool(generated_text(path)))
+        return output or generated or path.name in (".git", "imgbuild.lock", "imgbuild.schema.json")
 
     def _not_ignored(self) -> set[Path] | None:
         rules = self.path / ".dockerignore"
@@ -68,7 +69,7 @@ class Folder:
 
 def _readable(path: Path, at: Place) -> Path:
     if not path.is_file():
-        raise bad_input(f"cannot copy {shown(path)}: it is not a file, folder or link", at)
+        raise bad_input(f"cannot copy {shown(path)}: it is not a file, directory or link", at)
     if not os.access(path, os.R_OK):
         raise bad_input(f"cannot copy {shown(path)}: you may not read it", at)
     return path

@@ -1,47 +1,70 @@
 """imgbuild.lock, which is JSON:
 
-{"version": 1, "variants": {"NAME:VARIANT": {PLATFORM: {"bases": {REF: DIGEST}, "inputs": DIGEST, "environment": {}}}}}
+    {"version": 2, "variants": {"NAME:VARIANT": {PLATFORM: ENTRY}}}
 
-`inputs` is the fingerprint of the plan from which `environment` was captured. Both are null if nothing was.
+`Entry` describes an ENTRY. Version 1 has neither `own_inputs` nor `baking`, and is read as if both were null.
 """
 
-from __future__ import annotations
-
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from imgbuild import atomic, shell
-from imgbuild.describe import describe, fingerprint
+from imgbuild import environment, shell
 from imgbuild.errors import Error, Place, bad_input, shown
 from imgbuild.oci.reference import DIGEST
 from imgbuild.plan import Plan
+from imgbuild.plan.describe import describe, describe_own_parts, fingerprint
 from imgbuild.progress import SILENT, Progress
-from imgbuild.recipe.blocks import bundled_folder
+from imgbuild.recipe.blocks import bundled_directory
 from imgbuild.recipe.document import read_text
+from imgbuild.system import atomic
 
 NAME = "imgbuild.lock"
-VERSION = 1
+VERSION = 2
 RELOCK = "Run `imgbuild lock` with the same --set, --base and --platform, and commit the file."
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One variant on one platform. After `lock --bases-only`, all but `bases` is null."""
+
     bases: dict[str, str]
+    """A digest for each base."""
     inputs: str | None = None
+    """A digest of the whole plan, bundled blocks included."""
     environment: dict[str, str] | None = None
+    """The variables that baking found."""
+    own_inputs: str | None = None
+    """A digest of what the user wrote. If `inputs` changes and this does not, imgbuild was upgraded."""
+    baking: str | None = None
+    """A digest of the scripts that found the variables."""
 
 
 Lock = dict[str, dict[str, Entry]]
 
 
+def captured_entry(plan: Plan, baked: Mapping[str, str]) -> Entry:
+    """Return the entry for a pinned plan whose baking found these variables."""
+    return Entry(
+        bases=dict(plan.pins),
+        inputs=fingerprint(describe(plan, portable=True)),
+        environment=dict(baked),
+        own_inputs=fingerprint(describe_own_parts(plan)),
+        baking=_baking_digest(),
+    )
+
+
+def _baking_digest() -> str:
+    return fingerprint([environment.without_comments(path).decode() for path in environment.BAKING_SCRIPTS])
+
+
 def lock_path(plan: Plan) -> Path:
-    """Beside the recipe, or beside its folder `recipes`. That of a bundled recipe is in the current folder."""
-    folder = plan.recipe.parent
-    if folder.resolve() == bundled_folder().resolve():
+    """Return the path beside the recipe, or beside `recipes/`. A bundled recipe's is in the current directory."""
+    directory = plan.recipe.parent
+    if directory.resolve() == bundled_directory().resolve():
         return Path(NAME).absolute()
-    return (folder.parent if folder.name == "recipes" else folder) / NAME
+    return (directory.parent if directory.name == "recipes" else directory) / NAME
 
 
 def key_of(plan: Plan) -> str:
@@ -49,30 +72,31 @@ def key_of(plan: Plan) -> str:
 
 
 def read_lock(path: Path) -> Lock:
+    """Read a lock file of any version. One that does not exist is empty."""
     if not path.exists():
         return {}
     advice = "Remove it, and run `imgbuild lock`."
     try:
         document = json.loads(read_text(path))
-        if (version := document["version"]) != VERSION:
-            summary = f"{shown(path)} has the format version {version}, and this imgbuild reads only {VERSION}"
+        if (version := document["version"]) not in range(1, VERSION + 1):
+            summary = f"{shown(path)} has the format version {version}, and this imgbuild reads up to {VERSION}"
             raise bad_input(summary, advice="Upgrade imgbuild.")
         variants = document["variants"].items()
-        return {name: {platform: _entry(**fields) for platform, fields in found.items()} for name, found in variants}
+        return {name: {platform: _entry(fields) for platform, fields in found.items()} for name, found in variants}
     except json.JSONDecodeError as error:
         raise bad_input(f"this is not valid JSON: {error.msg}", Place(shown(path), error.lineno), advice) from error
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise bad_input(f"{shown(path)} is malformed: {type(error).__name__}: {error}", advice=advice) from error
 
 
-def _entry(bases: dict[str, str], inputs: str | None, environment: dict[str, str] | None) -> Entry:
-    if not all(map(DIGEST.fullmatch, bases.values())):
+def _entry(fields: Mapping[str, object]) -> Entry:
+    entry = Entry(**fields)  # type: ignore[arg-type]
+    if not all(map(DIGEST.fullmatch, entry.bases.values())):
         raise ValueError("a base's digest is not a sha256")
-    if not all(
-        shell.NAME.fullmatch(name) and value.encode().count(0) == 0 for name, value in (environment or {}).items()
-    ):
-        raise ValueError("a variable is not valid")
-    return Entry(bases, inputs, environment)
+    for name, value in (entry.environment or {}).items():
+        if not shell.NAME.fullmatch(name) or b"\0" in value.encode():
+            raise ValueError("a variable is not valid")
+    return entry
 
 
 def write_lock(path: Path, lock: Lock) -> None:
@@ -82,30 +106,41 @@ def write_lock(path: Path, lock: Lock) -> None:
 
 
 def apply_lock(plans: Sequence[Plan], locked: bool = False, progress: Progress = SILENT) -> list[Plan]:
-    """The plans with what their lock files pin. With `locked`, a file that is missing or stale is an error."""
+    """Return the plans with what their lock files pin. With `locked`, a file that is missing or stale is an error."""
     locks = {path: read_lock(path) for path in map(lock_path, plans)}
     pinned = []
     for plan in plans:
         path = lock_path(plan)
-        entry = locks[path].get(key_of(plan), {}).get(str(plan.platform))
-        stale = f"it has no {plan.variant} for {plan.platform}" if entry is None else _staleness(entry, plan)
-        if locked and stale:
-            raise Error(
-                f"{shown(path)} is stale: {stale}" if path.exists() else f"there is no {shown(path)}", advice=RELOCK
-            )
-        if entry and stale:
-            progress.warn(f"{shown(path)} is stale: {stale}")
-        if entry:
-            captured = None if stale or entry.environment is None else tuple(entry.environment.items())
-            pins = tuple((base, entry.bases[base]) for base in plan.bases if base in entry.bases)
-            plan = replace(plan, pins=pins, captured=captured)
+        if entry := locks[path].get(key_of(plan), {}).get(str(plan.platform)):
+            plan = _apply(entry, plan, shown(path), locked, progress)
+        elif locked and path.exists():
+            raise Error(f"{shown(path)} is stale: it has no {plan.variant} for {plan.platform}", advice=RELOCK)
+        elif locked:
+            raise Error(f"there is no {shown(path)}", advice=RELOCK)
         pinned.append(plan)
     return pinned
 
 
-def _staleness(entry: Entry, plan: Plan) -> str | None:
+def _apply(entry: Entry, plan: Plan, file: str, locked: bool, progress: Progress) -> Plan:
+    pinned = replace(plan, pins=tuple((base, entry.bases[base]) for base in plan.bases if base in entry.bases))
+    changed = entry.inputs is not None and entry.inputs != fingerprint(describe(plan, portable=True))
+    stale = ""
     if missing := [base for base in plan.bases if base not in entry.bases]:
-        return f"{plan.variant} now has the base {missing[0]}"
-    if entry.inputs is not None and entry.inputs != fingerprint(describe(plan, portable=True)):
-        return f"{plan.variant} has changed since its environment was captured"
-    return None
+        stale = f"{plan.variant} now has the base {missing[0]}"
+    elif changed and entry.own_inputs not in (None, fingerprint(describe_own_parts(plan))):
+        stale = f"{plan.variant} has changed since its environment was captured"
+    if stale and locked:
+        raise Error(f"{file} is stale: {stale}", advice=RELOCK)
+    if stale:
+        progress.warn(f"{file} is stale: {stale}")
+    if stale or entry.environment is None:
+        return pinned
+    if changed and entry.own_inputs is None:
+        progress.warn(
+            f"{file} may be stale: {plan.variant} has changed since its environment was captured, and a version 1 lock "
+            "cannot tell your changes from an upgrade of imgbuild. Run `imgbuild lock` to renew it"
+        )
+    elif changed:
+        progress.note(f"An upgrade of imgbuild has changed {plan.variant}. Run `imgbuild lock` to renew {file}.")
+    upgraded = entry.own_inputs is not None and (changed or entry.baking != _baking_digest())
+    return replace(pinned, captured=tuple(entry.environment.items()), upgraded=upgraded)

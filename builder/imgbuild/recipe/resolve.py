@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from imgbuild.errors import Problems, bad_input, shown
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.oci.reference import COMPONENT, parse_reference
 from imgbuild.recipe import models, values
-from imgbuild.recipe.blocks import Blocks, Setting
+from imgbuild.recipe.blocks import Blocks, Setting, bundled_directory
 from imgbuild.recipe.document import Items, Node, Text, drop_faulty, read_document
 from imgbuild.recipe.expressions import Scope
-from imgbuild.recipe.files import Folder
+from imgbuild.recipe.files import SourceDirectory
 from imgbuild.recipe.stages import Resolver, Settings, Stage
 from imgbuild.recipe.variants import Variant, expand
 from imgbuild.recipe.words import TRUTH, Names, Word
@@ -88,13 +89,14 @@ class Recipe:
         platform = parse_platform(overrides.platform)
         scope = _scope(self.name, chosen, platform, overrides.vars)
         beside = self.path.parent.resolve()
-        folder = Folder(beside, (overrides.context or beside).resolve(), self.name)
+        directory = SourceDirectory(beside, (overrides.context or beside).resolve(), self.name)
 
         stages = {str(name): stage for section in chosen.sections for name, stage in section.stages.items()}
-        resolver = Resolver(self._blocks, _settings(chosen, self._blocks, scope, overrides.vars), stages, scope, folder)
+        settings = _settings(chosen, self._blocks, scope, overrides.vars)
+        resolver = Resolver(self.path, self._blocks, settings, stages, scope, directory)
         image = Stage()
         for section in chosen.sections:
-            resolver.add(section.steps, image, scope, folder, ())
+            resolver.add(section.steps, image, scope, directory, ())
             resolver.add_checks(section.checks, image, scope, None)
 
         def last(key: str) -> Any:
@@ -114,6 +116,14 @@ class Recipe:
         with resolver.problems.noting():
             bake = _bake(last("bake"), scope)
         resolver.problems.report()
+        # A CI matrix accepts a licence for all of its jobs alike, so that is no change to a variant.
+        given = {f"{block}.{name}": found.value for block in resolver.used for name, found in settings[block].items()}
+        is_bundled = beside == bundled_directory().resolve()
+        given = {
+            k: v for k, v in (overrides.vars if is_bundled else given).items() if not k.endswith(plan.ACCEPT_LICENCE)
+        }
+        keys = [overrides.base, given] if is_bundled else [base, entrypoint, cmd, astuple(bake), given]
+        own_parts = (*(() if is_bundled else resolver.own_parts), json.dumps(keys, sort_keys=True))
         return plan.Plan(
             name=self.name,
             variant=variant,
@@ -128,6 +138,7 @@ class Recipe:
             checks=tuple(image.checks),
             blocks=tuple(sorted(resolver.used)),
             licences=tuple(resolver.licences.values()),
+            own_parts=own_parts,
         )
 
 

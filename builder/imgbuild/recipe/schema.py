@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from imgbuild.recipe import models
-from imgbuild.recipe.blocks import bundled_folder, yaml_files
+from imgbuild.recipe.blocks import bundled_directory, yaml_files
 
 NAME = "imgbuild.schema.json"
 MEANINGS = {
@@ -26,7 +26,7 @@ MEANINGS = {
     "checks": "Commands that must succeed before the image is tagged",
     "packages": "Install with the base's package manager",
     "fetch": "Download a file, and check it",
-    "workdir": "Make a folder, and enter it",
+    "workdir": "Make a directory, and enter it",
     "copy": "Copy from beside the recipe, or from a stage",
     "file": "Write a file",
     "run": "A script for a fresh bash -e",
@@ -53,7 +53,7 @@ def schema_text(block: bool = False) -> str:
             field.pop("default", None)
             field |= {"description": MEANINGS[key]} if key in MEANINGS else {}
     definitions["Step"]["properties"]["use"]["examples"] = [
-        path.stem for path in yaml_files(bundled_folder() / "blocks")
+        path.stem for path in yaml_files(bundled_directory() / "blocks")
     ]
     for field in (model["properties"].get("entrypoint") for model in (document, *definitions.values())):
         if field:

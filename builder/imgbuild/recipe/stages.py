@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild import plan
-from imgbuild.errors import Problems, bad_input, suggest
+from imgbuild.errors import Place, Problems, bad_input, suggest
 from imgbuild.oci.reference import parse_reference
 from imgbuild.recipe import models, values
-from imgbuild.recipe.blocks import Block, Blocks, Setting, bind
+from imgbuild.recipe.blocks import Block, Blocks, Setting, bind, bundled_directory
 from imgbuild.recipe.document import Items, Text
 from imgbuild.recipe.expressions import Scope
-from imgbuild.recipe.files import Folder
-from imgbuild.recipe.steps import resolve_step, resolve_take, script
+from imgbuild.recipe.files import SourceDirectory
+from imgbuild.recipe.steps import resolve_copy_from_stage, resolve_step, script
 
 MAX_STEPS = 2000
 MAX_NESTING = 50
@@ -39,66 +40,100 @@ class Resolver:
     """Replaces `use` steps by what their blocks hold, and collects the blocks' build stages."""
 
     def __init__(
-        self, blocks: Blocks, settings: Settings, stages: Mapping[str, models.Stage], scope: Scope, folder: Folder
+        self,
+        recipe: Path,
+        blocks: Blocks,
+        settings: Settings,
+        stages: Mapping[str, models.Stage],
+        scope: Scope,
+        directory: SourceDirectory,
     ) -> None:
         self.problems = Problems()
-        self._declared, self._scope, self._folder = stages, scope, folder
-        self._names: dict[str, str] = {}
-        self._entered: list[str] = []
-        self.blocks = blocks
-        self.settings = settings
         self.used: set[str] = set()
         self.licences: dict[str, plan.Licence] = {}
         self.stages: list[plan.Stage] = []
-        self.count = 0
+        self.own_parts: list[plan.Step | plan.Check | str] = []
+        self._recipe, self._blocks, self._settings = recipe, blocks, settings
+        self._declared, self._scope, self._directory = stages, scope, directory
+        self._names: dict[str, str] = {}
+        self._entered: list[str] = []
+        self._comments: list[str] = []
+        self._count = 0
+
+    def _origin(self, at: Place, block: Block | None, comment: str = "") -> plan.Origin:
+        in_recipes = self._recipe.parent.name in ("recipes", bundled_directory().name) or (block and block.is_bundled)
+        file = f"blocks/{block.path.name}" if block else self._recipe.name
+        return plan.Origin(at, block.name if block else None, f"recipes/{file}" if in_recipes else file, comment)
+
+    def _note(self, part: plan.Step | plan.Check | str, block: Block | None) -> None:
+        """Record a part for the lock file, unless a bundled block holds it."""
+        if not (block and block.is_bundled):
+            self.own_parts.append(part)
 
     def add(
         self,
         steps: Iterable[models.Step],
         stage: Stage,
         scope: Scope,
-        folder: Folder,
+        directory: SourceDirectory,
         trail: tuple[Block, ...],
     ) -> None:
         for step in steps:
-            self.count += 1
-            if self.count > MAX_STEPS:
-                if self.count == MAX_STEPS + 1:
+            self._count += 1
+            if self._count > MAX_STEPS:
+                if self._count == MAX_STEPS + 1:
                     self.problems.add(
                         bad_input(f"this variant has more steps than the limit of {MAX_STEPS:,}", step.at)
                     )
                 return
             with self.problems.noting():
                 if scope.holds(step.when):
-                    self._add(step, stage, scope, folder, trail)
+                    self._add(step, stage, scope, directory, trail)
 
-    def _add(self, step: models.Step, stage: Stage, scope: Scope, folder: Folder, trail: tuple[Block, ...]) -> None:
-        origin = plan.Origin(step.at, trail[-1].name if trail else None)
+    def _add(
+        self, step: models.Step, stage: Stage, scope: Scope, directory: SourceDirectory, trail: tuple[Block, ...]
+    ) -> None:
+        author = trail[-1] if trail else None
+        # The comment above a `use` goes to the first step of that block.
+        self._comments += filter(None, [step.at.comment])
         if step.use is not None:
-            block = self.blocks.get(scope.text(step.use), step.use.at, *trail[-1:])
+            block = self._blocks.get(scope.text(step.use), step.use.at, author)
             if block in trail:
                 circle = " -> ".join(other.name for other in (*trail[trail.index(block) :], block))
                 raise bad_input(f"blocks use each other in a circle: {circle}", step.use.at)
             if len(trail) == MAX_NESTING:
                 raise bad_input(f"blocks use each other deeper than the limit of {MAX_NESTING}", step.use.at)
-            settings = self.settings[block.name] if block.path == self.blocks.paths[block.name] else {}
-            self._use(block, stage, bind(block, step, scope, settings), folder, (*trail, block))
-        elif step.copy_ is not None and step.copy_.stage is not None:
+            settings = self._settings[block.name] if block.path == self._blocks.paths[block.name] else {}
+            inside = bind(block, step, scope, settings)
+            if block.is_bundled:
+                given = {str(name): inside.names["params"][name] for name in step.arguments}
+                self._note(f"use {block.name} {json.dumps(given, sort_keys=True)}", author)
+            self._use(block, stage, inside, directory, (*trail, block))
+            self._comments.clear()
+            return
+        origin = self._origin(step.at, author, "\n".join(self._comments))
+        self._comments.clear()
+        resolved: plan.Step | None
+        if step.copy_ is not None and step.copy_.stage is not None:
             name = self._named_stage(Text(scope.text(step.copy_.stage), step.copy_.stage.at))
-            stage.steps.append(resolve_take(step.copy_, name, origin, scope, stage.workdir))
-        elif resolved := resolve_step(step, origin, scope, folder, stage.workdir):
+            resolved = resolve_copy_from_stage(step.copy_, name, origin, scope, stage.workdir)
+        else:
+            resolved = resolve_step(step, origin, scope, directory, stage.workdir)
+        if resolved:
             stage.steps.append(resolved)
-            if isinstance(resolved, plan.Workdir):
-                stage.workdir = resolved.path
+            self._note(resolved, author)
+        if isinstance(resolved, plan.Workdir):
+            stage.workdir = resolved.path
 
-    def add_checks(self, checks: Iterable[models.Check], stage: Stage, scope: Scope, block: str | None) -> None:
+    def add_checks(self, checks: Iterable[models.Check], stage: Stage, scope: Scope, block: Block | None) -> None:
         for check in checks:
             with self.problems.noting():
                 if scope.holds(check.when):
                     if not (text := script(scope, check.run)):
                         raise bad_input("this check runs nothing", check.at)
                     expect = None if check.expect is None else scope.text(check.expect).strip("\n")
-                    stage.checks.append(plan.Check(plan.Origin(check.at, block), text, expect))
+                    stage.checks.append(plan.Check(self._origin(check.at, block), text, expect))
+                    self._note(stage.checks[-1], block)
 
     def _named_stage(self, name: Text) -> str:
         """One of the recipe's `stages`, which is resolved when something first copies from it."""
@@ -114,7 +149,8 @@ class Resolver:
             if model.base is not None:
                 parse_reference(base := self._scope.text(model.base), model.base.at)
             self._entered.append(name)
-            self.add(model.steps, stage, self._scope, self._folder, ())
+            self._note(f"stage {name} {base}", None)
+            self.add(model.steps, stage, self._scope, self._directory, ())
             self._entered.pop()
             self._names[name] = self._keep(name, stage, base)
         return self._names[name]
@@ -124,7 +160,9 @@ class Resolver:
         self.stages.append(plan.Stage(name, tuple(stage.steps), base))
         return name
 
-    def _use(self, block: Block, stage: Stage, scope: Scope, folder: Folder, trail: tuple[Block, ...]) -> None:
+    def _use(
+        self, block: Block, stage: Stage, scope: Scope, directory: SourceDirectory, trail: tuple[Block, ...]
+    ) -> None:
         once, licence, params = block.model.once, block.model.licence, dict(scope.names["params"])
         if once is not None and values.boolean(scope.text(once), once.at) and (block, params) in stage.used:
             return
@@ -132,30 +170,33 @@ class Resolver:
         self.used.add(block.name)
         if licence is not None and not params[plan.ACCEPT_LICENCE]:
             terms = values.one_line(scope.text(licence).strip(), licence.at, "a licence")
-            self.licences[block.name] = plan.Licence(plan.Origin(licence.at, block.name), terms)
+            self.licences[block.name] = plan.Licence(self._origin(licence.at, block), terms)
         beside = block.path.parent.resolve()
-        folder = replace(folder, path=beside, context=_context_for(beside, folder))
+        directory = replace(directory, path=beside, context=_context_for(beside, directory))
         first = len(stage.steps)
-        self.add(block.model.steps, stage, scope, folder, trail)
+        self.add(block.model.steps, stage, scope, directory, trail)
         if block.model.outputs:
             # Packages go first, so that a change to the built program does not install them again.
             while first < len(stage.steps) and isinstance(stage.steps[first], plan.Packages):
                 first += 1
-            stage.steps.insert(first, self._build(block, block.model.outputs, scope, folder, trail))
-        self.add_checks(block.model.checks, stage, scope, block.name)
+            stage.steps.insert(first, self._build(block, block.model.outputs, scope, directory, trail))
+        self.add_checks(block.model.checks, stage, scope, block)
 
     def _build(
-        self, block: Block, outputs: Text | Items, scope: Scope, folder: Folder, trail: tuple[Block, ...]
+        self, block: Block, outputs: Text | Items, scope: Scope, directory: SourceDirectory, trail: tuple[Block, ...]
     ) -> plan.Outputs:
         stage = Stage()
-        self.add(block.model.build, stage, scope, folder, trail)
+        self._note(f"build {block.name}", block)
+        self.add(block.model.build, stage, scope, directory, trail)
         paths = [values.image_path(path, outputs.at, stage.workdir) for path in values.words(scope, outputs)]
         for path in paths:
             if not re.fullmatch(r"[\w/.+@,=:-]{2,}", path):
-                advice = "Name a file or folder, with no spaces, quotes or patterns."
+                advice = "Name a file or directory, with no spaces, quotes or patterns."
                 raise bad_input(f'"{path}" cannot be an output', outputs.at, advice)
-        return plan.Outputs(plan.Origin(outputs.at, block.name), self._keep(block.name, stage), tuple(paths))
+        step = plan.Outputs(self._origin(outputs.at, block), self._keep(block.name, stage), tuple(paths))
+        self._note(step, block)
+        return step
 
 
-def _context_for(blocks_folder: Path, folder: Folder) -> Path:
-    return folder.context if blocks_folder.is_relative_to(folder.context) else blocks_folder
+def _context_for(blocks_directory: Path, directory: SourceDirectory) -> Path:
+    return directory.context if blocks_directory.is_relative_to(directory.context) else blocks_directory

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from imgbuild.errors import bad_input
 from imgbuild.recipe import models, values
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.expressions import Scope
-from imgbuild.recipe.files import Folder
+from imgbuild.recipe.files import SourceDirectory
 
 MANAGERS = ("any", "apt", "dnf", "apk", "zypper")
 MAX_SCRIPT = 32_000
@@ -20,7 +21,7 @@ MAX_SCRIPT = 32_000
 
 
 def resolve_step(
-    step: models.Step, origin: plan.Origin, scope: Scope, folder: Folder, workdir: str
+    step: models.Step, origin: plan.Origin, scope: Scope, directory: SourceDirectory, workdir: str
 ) -> plan.Step | None:
     """Resolve any step but `use`. One that turns out to have nothing to do gives None."""
     if step.packages is not None:
@@ -30,7 +31,7 @@ def resolve_step(
     if step.workdir is not None:
         return plan.Workdir(origin, values.image_path(scope.text(step.workdir), step.workdir.at, workdir))
     if step.copy_ is not None:
-        return _copy(step.copy_, origin, scope, folder, workdir)
+        return _copy(step.copy_, origin, scope, directory, workdir)
     if step.file is not None:
         return _file(step.file, origin, scope, workdir)
     if step.run is not None:
@@ -82,35 +83,41 @@ def _fetch(model: models.Fetch, origin: plan.Origin, scope: Scope, workdir: str)
     if model.strip is not None:
         strip = values.integer(scope.text(model.strip), model.strip.at)
         if strip < 0 or (strip and not unpack):
-            raise bad_input('"strip" counts folders, and needs `unpack: true`', model.strip.at)
+            raise bad_input('"strip" counts directories, and needs `unpack: true`', model.strip.at)
     if unpack and model.mode is not None:
         raise bad_input('"mode" is for a single file, not for an unpacked archive', model.mode.at)
     to = scope.text(model.to)
-    if not unpack and to and values.names_a_folder(to):
+    if not unpack and to and values.names_a_directory(to):
         to = posixpath.join(to, posixpath.basename(unquote(urlsplit(url).path)) or "download")
     mode = values.file_mode(scope, model.mode)
     to = values.image_path(to, model.to.at, workdir)
     return plan.Fetch(origin, url, sha256, to, unpack, strip, 0o644 if mode is None else mode)
 
 
-def _copy(model: models.Copy, origin: plan.Origin, scope: Scope, folder: Folder, workdir: str) -> plan.Copy:
+def _copy(model: models.Copy, origin: plan.Origin, scope: Scope, directory: SourceDirectory, workdir: str) -> plan.Copy:
     written, to = scope.text(model.source), scope.text(model.to)
     if not written:
-        raise bad_input("this path is empty", model.source.at, 'The whole folder is ".".')
-    source, members = folder.select(written, model.source.at)
-    if members is None and to and values.names_a_folder(to):
+        raise bad_input("this path is empty", model.source.at, 'The whole directory is ".".')
+    source, members = directory.select(written, model.source.at)
+    if members is None and to and values.names_a_directory(to):
         to = posixpath.join(to, posixpath.basename(written))
     to = values.image_path(to, model.to.at, workdir)
-    return plan.Copy(origin, source, to, members, values.file_mode(scope, model.mode), _owner(model, scope))
+    name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(source, directory.path))
+    mode, owner = values.file_mode(scope, model.mode), _owner(model, scope)
+    return plan.Copy(origin, source=source, name=name, to=to, members=members, mode=mode, owner=owner)
 
 
-def resolve_take(model: models.Copy, stage: str, origin: plan.Origin, scope: Scope, workdir: str) -> plan.Take:
+def resolve_copy_from_stage(
+    model: models.Copy, stage: str, origin: plan.Origin, scope: Scope, workdir: str
+) -> plan.CopyFromStage:
     """A `copy` from a stage, whose name in the plan is `stage`."""
     source, written = values.image_path(scope.text(model.source), model.source.at, "/"), scope.text(model.to)
     if not re.fullmatch(r"[\w/.+@,=:*?-]+", source):
         raise bad_input(f'"{source}" cannot be taken from a stage', model.source.at, "It may have no spaces or quotes.")
-    to = values.image_path(written, model.to.at, workdir).rstrip("/") + "/" * values.names_a_folder(written)
-    return plan.Take(origin, stage, source, to or "/", values.file_mode(scope, model.mode), _owner(model, scope))
+    to = values.image_path(written, model.to.at, workdir).rstrip("/") + "/" * values.names_a_directory(written)
+    return plan.CopyFromStage(
+        origin, stage, source, to or "/", values.file_mode(scope, model.mode), _owner(model, scope)
+    )
 
 
 def _owner(model: models.Copy, scope: Scope) -> str | None:
@@ -127,8 +134,8 @@ def _user(node: Text, scope: Scope) -> str:
 def _file(model: models.File, origin: plan.Origin, scope: Scope, workdir: str) -> plan.File:
     written = scope.text(model.path)
     path = values.image_path(written, model.path.at, workdir)
-    if values.names_a_folder(written):
-        raise bad_input(f'"{written}" is a folder, and "file" needs the name of a file', model.path.at)
+    if values.names_a_directory(written):
+        raise bad_input(f'"{written}" is a directory, and "file" needs the name of a file', model.path.at)
     mode = values.file_mode(scope, model.mode)
     return plan.File(origin, path, scope.text(model.content), 0o644 if mode is None else mode)
 
@@ -143,15 +150,16 @@ def _variable(key: Text, model: models.Variable, scope: Scope) -> Iterator[plan.
     if model.value is not None:
         value = values.one_line(scope.text(model.value), model.value.at, f"the variable {name}")
         if name.endswith("PATH") and re.search(rf"\$({name}\b|\{{{name}\}})", value):
-            advice = f"To add a folder, write {name}: {{prepend: /some/folder}}, or append."
+            advice = f"To add a directory, write {name}: {{prepend: /some/directory}}, or append."
             raise bad_input(f"values are literal, so ${name} would not be expanded", model.value.at, advice)
-        yield plan.Variable(name, value)
+        yield plan.Variable(name, value, comment=key.at.comment)
     for node in (model.prepend, model.append):
         if node is not None:
-            # An empty element would put the current folder on the path.
-            folders = ":".join(values.flatten(scope.value(node), node.at)).split(":")
-            if value := values.one_line(":".join(filter(None, folders)), node.at, f"the variable {name}"):
-                yield plan.Variable(name, value, "prepend" if node is model.prepend else "append")
+            # An empty element would put the current directory on the path.
+            directories = ":".join(values.flatten(scope.value(node), node.at)).split(":")
+            if value := values.one_line(":".join(filter(None, directories)), node.at, f"the variable {name}"):
+                comment = key.at.comment if node is (model.prepend or model.append) else ""
+                yield plan.Variable(name, value, "prepend" if node is model.prepend else "append", comment)
 
 
 def _alias(key: Text, node: Text, scope: Scope) -> tuple[str, str]:

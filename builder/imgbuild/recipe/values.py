@@ -92,5 +92,5 @@ def image_path(text: str, at: Place, workdir: str) -> str:
     return "/" + posixpath.normpath(posixpath.join(workdir, one_line(text, at, "a path"))).lstrip("/")
 
 
-def names_a_folder(text: str) -> bool:
+def names_a_directory(text: str) -> bool:
     return text.rpartition("/")[2] in ("", ".", "..")

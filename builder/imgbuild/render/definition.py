@@ -1,22 +1,23 @@
 """A plan as an Apptainer or Singularity definition file.
 
-Apptainer copies all `%files` before `%post`, so they go to a staging folder and are put in place in the
-recipe's order. It takes any line that starts with `%` or `Bootstrap:` for its own, so the user's text only
-ever appears as quoted, indented arguments.
+Apptainer copies all `%files` before `%post`, so they go to a staging directory and are put in place in the
+recipe's order. It takes any line that starts with `%` or `Bootstrap:` for its own, so no line of `%post` may.
 """
 
-from __future__ import annotations
-
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import assert_never
 
 from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.reference import parse_reference
-from imgbuild.render.dockerfile import GENERATED
-from imgbuild.render.lower import ROOT, STEP, Call, Instruction, Put, Script, Supplied, credit, licence_call
+from imgbuild.render import plain
+from imgbuild.render.instructions import ROOT, Command, Copy, Exec, Instruction, Program, Shell, Source
+from imgbuild.render.layout import Layout, introduction
+from imgbuild.render.lower import HELPERS, licence_check, script_file
 
 STAGING = f"{environment.HOME}/incoming"
 BASE_RUNSCRIPT = "/.singularity.d/runscript"
@@ -25,6 +26,15 @@ MARK = ": imgbuild step "
 """Starts a command that does nothing, but shows in the build's trace which step begins."""
 MAX_SECTION = 24_000
 """Apptainer reads up to 64 KiB a section, and joins sections of one name."""
+FUNCTIONS = {
+    "place": (
+        "%files has put everything into a staging directory. This moves it into place, in the recipe's order.",
+        f'_file={STAGING}/$1 && shift && /bin/sh {STAGING}/place.sh "$_file" "$@"',
+    ),
+    "as_user": ("A definition file has no USER.", f'/bin/sh {STAGING}/user.sh exec "$@"'),
+    "in_bash": ("Only bash reads BASH_ENV, so use it if the image has it.", f'{plain.BASH_OR_SH} -c "$1"'),
+}
+"""What `%post` defines if it needs it: each with its comment and its body."""
 
 
 @dataclass(frozen=True)
@@ -32,35 +42,42 @@ class Definition:
     text: str
     origins: Sequence[p.Origin | None]
     """The step behind each number that follows MARK."""
+    helpers: frozenset[Source]
+    """What it needs in the context beyond the plan's own sources."""
 
 
-def render_definition(plan: p.Plan, script: Script, supplied: Supplied) -> Definition:
-    text = [
-        f"{GENERATED} {plan.name}, variant {plan.variant}. Edit the recipe, not this file.",
-        "# Build it from this folder, where %files looks:",
-        "#",
-        f"#   apptainer build --fakeroot {plan.name}-{plan.variant}.sif Singularity.def",
-    ]
+def render_definition(plan: p.Plan, program: Program, layout: Layout, archives: Mapping[str, Path]) -> Definition:
+    """Render a lowered plan. `archives` has the Docker archives that hold some of its bases."""
+    sif = f"{plan.name}-{plan.variant}.sif"
+    text = layout.header(plan, f"apptainer build --fakeroot {sif} {layout.directory}Singularity.def")
     origins: list[p.Origin | None] = []
-    for stage in script.stages:
-        instructions = list(stage.instructions)
-        if stage is script.stages[-1]:
+    helpers: set[Source] = set()
+    for stage in program.stages:
+        text += ["", *_bootstrap(plan.pinned(stage.base or plan.base), archives), f"Stage: {stage.name}"]
+        sections = _Sections(program, layout, origins)
+        if stage is program.stages[0]:
+            text += _section("%arguments", (f"{licence.argument}=false" for licence in plan.licences))
+            for licence in plan.licences:
+                value = f"{licence.argument}='{{{{ {licence.argument} }}}}'"
+                sections.add(Shell(licence.origin, ((value,), licence_check(licence))))
+        for instruction in stage.instructions:
+            sections.add(instruction)
+        if stage is program.stages[-1]:
             # The base's runscript is the only record of its entrypoint.
             wrapper = ("--", "env", "SINGULARITY_NO_EVAL=1", BASE_RUNSCRIPT) if plan.entrypoint == "bake" else ()
-            instructions.append(replace(script.bake, words=script.bake.words + wrapper))
-            instructions += script.last
-        text += ["", *_bootstrap(plan.pinned(stage.base or plan.base), supplied), f"Stage: {stage.name}"]
-        if stage is script.stages[0]:
-            text += _section("%arguments", (f"{licence.argument}=false" for licence in plan.licences))
-            instructions[:0] = map(licence_call, plan.licences)
-        if instructions:  # A stage that is only copied from needs no shell.
-            text += _files(script, instructions, supplied)
-            text += _post(plan, script, instructions, origins)
-    return Definition("\n".join([*text, *_start(plan, script)]) + "\n", origins)
+            sections.add(replace(program.bake, argv=program.bake.argv + wrapper))
+            for copy in program.after_bake:
+                sections.add(copy)
+            sections.post.append(f"PATH=/usr/bin:/bin:$PATH && rm -rf {STAGING}")
+            if plan.entrypoint == "keep" and program.runtime.cmd:
+                sections.post.append(f"cp {BASE_RUNSCRIPT} {KEPT_RUNSCRIPT}")
+        text += sections.lines()
+        helpers.update(sections.helpers)
+    return Definition("\n".join([*text, *_config(plan, program)]) + "\n", origins, frozenset(helpers))
 
 
-def _bootstrap(name: str, supplied: Supplied) -> list[str]:
-    if archive := supplied.archives.get(name):
+def _bootstrap(name: str, archives: Mapping[str, Path]) -> list[str]:
+    if archive := archives.get(name):
         return ["Bootstrap: docker-archive", f"From: {archive}"]
     base = parse_reference(name)
     if base.local:
@@ -69,94 +86,128 @@ def _bootstrap(name: str, supplied: Supplied) -> list[str]:
     return ["Bootstrap: docker", f"From: {replace(base, tag='') if base.digest else name}"]
 
 
-def _staged(number: int, put: Put) -> str:
-    """What a pattern matches goes into a folder."""
-    name = "" if put.stage and set(put.source) & set("*?") else posixpath.basename(put.source.rstrip("/"))
-    return f"{STAGING}/{number}/{name}"
+class _Sections:
+    """The `%files` and `%post` of one stage."""
 
+    def __init__(self, program: Program, layout: Layout, origins: list[p.Origin | None]) -> None:
+        self.post: list[str] = []
+        self.helpers: list[Source] = []
+        self._private, self._layout, self._origins = program.private, layout, origins
+        self._files: dict[str | None, list[str]] = {None: []}
+        self._functions: set[str] = set()
+        self._previous: p.Origin | None = None
+        self._workdir, self._copies = "/", 0
 
-def _files(script: Script, instructions: Sequence[Instruction], supplied: Supplied) -> Iterator[str]:
-    sections: dict[str | None, list[str]] = {None: [f"{put.source} {put.to}" for put in script.tools]}
-    if supplied.secrets:
-        # A build can bind only onto a folder that exists.
-        sections[None].append(f"{script.tools[0].source} /run/secrets/.imgbuild")
-    for number, put in enumerate(instructions):
-        if isinstance(put, Put):
-            sections.setdefault(put.stage, []).append(f"{put.source.rstrip('/') or '/'} {_staged(number, put)}")
-    for stage, lines in sections.items():
-        yield from _section(f"%files from {stage}" if stage else "%files", lines)
+    def lines(self) -> Iterator[str]:
+        if not self.post:  # A stage that is only copied from needs no shell.
+            return
+        if self._private:  # A build can bind its secrets only onto a directory that exists.
+            self._files[None].append(f"{self._helper(HELPERS / 'place.sh', 'imgbuild')} /run/secrets/.imgbuild")
+        for stage, lines in self._files.items():
+            yield from _section(f"%files from {stage}" if stage else "%files", lines)
+        start = ["umask 022", *([f"chmod 755 {environment.HOME}"] if any(self._files.values()) else [])]
+        for name, (comment, body) in FUNCTIONS.items():
+            if name in self._functions:
+                start += [f"# {comment}", f"{name}() {{ {body}; }}"]
+        yield from _section("%post", [*start, "", *self.post])
 
-
-def _post(
-    plan: p.Plan, script: Script, instructions: Sequence[Instruction], origins: list[p.Origin | None]
-) -> Iterator[str]:
-    commands = [shell.join(["chmod", "755", environment.HOME, *(put.to for put in script.tools)])]
-    workdir, source = "/", ""
-    for number, instruction in enumerate(instructions):
-        if source != (source := credit(instruction.origin, plan)):
-            commands += ["", f"# {source}"]
-        if isinstance(instruction, Call | Put) and (not origins or origins[-1] != instruction.origin):
-            origins.append(instruction.origin)
-            commands.append(f"{MARK}{len(origins)}")
+    def add(self, instruction: Instruction) -> None:
+        origin = instruction.origin
+        if not self._private:
+            comments = introduction(origin, self._previous, first=not self.post)
+            self.post += (line for line in comments if not line.startswith("# hadolint"))
+        elif origin != self._previous or not self.post:
+            self._origins.append(origin)
+            self.post.append(f"{MARK}{len(self._origins)}")
+        self._previous = origin
         match instruction:
-            case Call():
-                commands.append(_call(instruction, workdir))
-            case Put():
-                # Apptainer's copy follows the host's umask.
-                default = [] if instruction.stage else ["u=rwX,go=rX"]
-                mode = default if instruction.mode is None else [f"{instruction.mode:o}"]
-                if instruction.owner:
-                    commands.append(shell.join([STEP, "own", instruction.owner, _staged(number, instruction)]))
-                commands.append(shell.join([STEP, "place", _staged(number, instruction), instruction.to, *mode]))
+            case Shell():
+                self._shell(instruction)
+            case Exec() if self._private:  # Always quoted: a bare word could start with "%".
+                words = (shell.quote(word) if shell.quote(word) != word else f"'{word}'" for word in instruction.argv)
+                self._run([tuple(words)], instruction.user, in_subshell=self._workdir != "/")
+            case Exec():
+                self._run([plain.rows(instruction.argv)], instruction.user, in_subshell=self._workdir != "/")
+            case Copy():
+                self._copy(instruction)
             case p.Env():
-                commands += map(_export, instruction.variables)
+                for variable in instruction.variables:
+                    self.post += [*plain.comment("" if self._private else variable.comment), _export(variable)]
             case p.Workdir():
-                workdir = instruction.path
+                self._workdir = instruction.path
+                if (make := f"mkdir -p {shell.quote(instruction.path)}") not in self.post[-1:] and not self._private:
+                    self.post.append(make)
             case p.Labels():
                 # Unlike %labels, this overrides the base's labels and takes any text.
                 pairs = (shell.quote(f"{name} {text}") for name, text in instruction.labels)
-                commands += (f"""printf '%s\\n' {pair} >>"$SINGULARITY_LABELS\"""" for pair in pairs)
+                self.post += (f"""printf '%s\\n' {pair} >>"$SINGULARITY_LABELS\"""" for pair in pairs)
             case _:
                 assert_never(instruction)
-    commands.append(f"PATH=/usr/bin:/bin:$PATH && rm -rf {STAGING}")
-    if instructions[-1].origin is None and plan.entrypoint == "keep" and script.runtime.cmd:
-        commands.append(f"cp {BASE_RUNSCRIPT} {KEPT_RUNSCRIPT}")
-    yield from _section("%post", commands)
 
+    def _shell(self, instruction: Shell) -> None:
+        commands, user = instruction.commands, instruction.user
+        if user != ROOT or instruction.reads_bash_env:
+            script = shell.quote(" &&\n            ".join(" ".join(rows) for rows in commands))
+            if user == ROOT:
+                self._functions.add("in_bash")
+            commands = ((f"in_bash {script}" if user == ROOT else f"{plain.BASH_OR_SH} -c {script}",),)
+        # All of %post is one shell, which a step must not change, and which goes on after a failure before &&.
+        stateful = any(re.search(r"&&|^(cd|exec|export|umask|\w+=)", " ".join(rows)) for rows in instruction.commands)
+        self._run(commands, user, in_subshell=instruction.in_own_shell and (stateful or self._workdir != "/"))
 
-def _call(call: Call, workdir: str) -> str:
-    words = list(call.words)
-    if call.words[:2] == (STEP, "licence"):
-        return f"{call.words[2]}='{{{{ {call.words[2]} }}}}' {shell.join(words)}"
-    if call.words[:2] == (STEP, "run"):
-        words[1:1] = [
-            *(["--in", workdir] if workdir != "/" else []),
-            *(["--as", call.user] if call.user != ROOT else []),
-        ]
-    elif call.words[0] != STEP and workdir != "/":
-        words[:0] = [STEP, "--in", workdir, "exec"]
-    if len(call.lines) <= 1:
-        return shell.join([*words, *call.lines])
-    # Always quoted: a bare word could start with "%".
-    lines = (shell.quote(line) if shell.quote(line) != line else f"'{line}'" for line in call.lines)
-    return " \\\n        ".join([shell.join(words), *lines])
+    def _run(self, commands: Iterable[Command], user: str, *, in_subshell: bool) -> None:
+        indent = "    " if in_subshell else ""
+        lines = [f" \\\n        {indent}".join(rows) for rows in commands]
+        if user != ROOT:
+            self._use("as_user", environment.SCRIPTS / "user.sh", "imgbuild/bake")
+            lines = [f"as_user {user} {line}" for line in lines]
+        if in_subshell and self._workdir != "/":
+            lines.insert(0, f"cd {shell.quote(self._workdir)}")
+        self.post += ["(", *(indent + line for line in lines), ")"] if in_subshell else lines
+
+    def _copy(self, copy: Copy) -> None:
+        self._use("place", HELPERS / "place.sh", "imgbuild")
+        source = self._layout.source_of(copy).rstrip("/")
+        self._copies += 1
+        # What a pattern matches goes into a directory.
+        staged = f"{self._copies}/{'' if set(source) & set('*?') else posixpath.basename(source)}"
+        self._files.setdefault(copy.stage, []).append(f"{source or '/'} {STAGING}/{staged}")
+        if copy.owner:
+            self._use("", environment.SCRIPTS / "user.sh", "imgbuild/bake")
+            self.post.append(f"/bin/sh {STAGING}/user.sh chown {copy.owner} {shell.quote(f'{STAGING}/{staged}')}")
+        # Apptainer's copy from the context follows the host's umask.
+        default = [] if copy.stage else ["u=rwX,go=rX"]
+        self.post.append(
+            shell.join(["place", staged, copy.to, *(default if copy.mode is None else [f"{copy.mode:o}"])])
+        )
+
+    def _use(self, function: str, script: Path, directory: str) -> None:
+        """Define a function at the top of `%post`, and stage the script that it runs."""
+        self._functions.add(function)
+        if (line := f"{self._helper(script, directory)} {STAGING}/{script.name}") not in self._files[None]:
+            self._files[None].append(line)
+
+    def _helper(self, script: Path, directory: str) -> str:
+        source = Source(f"{directory}/{script.name}", frozenset({("", script_file(script, self._private))}))
+        self.helpers.append(source)
+        return self._layout.name_of(source)
 
 
 def _export(variable: p.Variable) -> str:
     name, value = variable.name, shell.quote(variable.value)
-    forms: Mapping[str, str] = {
-        "set": value,
-        "prepend": f'{value}"${{{name}:+:${name}}}"',
-        "append": f'"${{{name}:+${name}:}}"{value}',
-    }
-    return f"export {name}={forms[variable.how]}"
+    if variable.how == "set":
+        return f"export {name}={value}"
+    if variable.how == "prepend":
+        return f'export {name}={value}"${{{name}:+:${name}}}"'
+    return f'export {name}="${{{name}:+${name}:}}"{value}'
 
 
-def _start(plan: p.Plan, script: Script) -> Iterator[str]:
-    steps = [step for step in script.stages[-1].instructions if isinstance(step, p.Env)]
+def _config(plan: p.Plan, program: Program) -> Iterator[str]:
+    """Yield the closing sections, which say how the image starts."""
+    steps = [step for step in program.stages[-1].instructions if isinstance(step, p.Env)]
     exports = [_export(v) for step in steps for v in step.variables if v.name not in environment.APPTAINER_KEEPS]
     yield from _section("%environment", [*exports, shell.export(environment.MARKER, "declared")])
-    runtime = script.runtime
+    runtime = program.runtime
     if plan.entrypoint != "keep":
         yield from _section("%runscript", shell.runscript(runtime.entrypoint, runtime.cmd, runtime.workdir))
     elif runtime.cmd:

@@ -1,277 +1,320 @@
-"""A plan reduced to the five instructions that both formats can express.
+"""A plan lowered to instructions. What a step means is decided here, so that the two renderers cannot disagree.
 
-Everything that a step means is decided here or in `step.sh`, so the two renderers cannot disagree.
+There are two forms. The plain one, for `generate`, is written for people: plain shell, and files where that will not
+do. The private one, for `build`, passes every script untouched to step.sh, which brings the host's settings with it.
 """
 
-from __future__ import annotations
-
-import functools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import assert_never
 
-from imgbuild import environment
+from imgbuild import environment, shell
 from imgbuild import plan as p
-from imgbuild.oci.image import Runtime
+from imgbuild.oci.image import RuntimeConfig
+from imgbuild.render import plain
+from imgbuild.render.instructions import (
+    ROOT,
+    Command,
+    ContextFile,
+    Copy,
+    Exec,
+    Instruction,
+    Program,
+    Shell,
+    Source,
+    Stage,
+)
 
-STEP = f"{environment.HOME}/step"
-DOWNLOAD = f"{environment.HOME}/download"
-FETCHED = f"{environment.HOME}/fetched"
+HELPERS = Path(__file__).with_name("helpers")
+BUILD_DIRECTORY = f"{environment.HOME}/build"
+"""For helpers and scripts that only the build needs. Baking removes it."""
 RECORD = f"{environment.HOME}/recipe.json"
 HOST_SECRET = "imgbuild-host"
-ROOT = "0"
-SHELL = ("/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh")
+"""The build secret that holds the host's settings, followed by step.sh."""
+STEP = ("/bin/sh", f"/run/secrets/{HOST_SECRET}")
+DEFAULT_COMMAND = ("/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh")
+MAX_INLINE_COMMANDS = 20
+MODULE_FUNCTION = "/etc/profile.d/modules.sh"
+"""The MPI blocks' BASH_ENV. It defines only `module`, which plain commands never call."""
 
 
 @dataclass(frozen=True)
-class Supplied:
+class BuildInputs:
     """What `imgbuild build` knows and a generated file cannot."""
 
-    base: Runtime | None = None
+    private: bool = False
+    base: RuntimeConfig | None = None
     archives: Mapping[str, Path] = field(default_factory=dict)
     """Docker archives that hold bases, by name."""
     downloads: Mapping[str, Path] = field(default_factory=dict)
-    """Checked copies of fetched files, by sha256."""
+    """Verified copies of fetched files, by sha256."""
     secrets: tuple[str, ...] = ()
-    """What `run` steps find in /run/secrets, HOST_SECRET included."""
+    """The names of the user's secrets, which `run` steps find in /run/secrets."""
     record: bytes | None = None
-    """For RECORD."""
+    """The resolved recipe, which goes into the image as /.imgbuild/recipe.json."""
 
 
-@dataclass(frozen=True)
-class Call:
-    """Run a program. `lines` are more arguments, which read best one to a line."""
-
-    origin: p.Origin | None
-    words: tuple[str, ...]
-    lines: tuple[str, ...] = ()
-    user: str = ROOT
-    secrets: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Put:
-    """Copy a file, or what a folder holds, from the context or from a stage."""
-
-    origin: p.Origin | None
-    source: str
-    to: str
-    stage: str | None = None
-    mode: int | None = None
-    owner: str | None = None
-
-
-Instruction = Call | Put | p.Env | p.Workdir | p.Labels
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    instructions: tuple[Instruction, ...]
-    base: str | None = None
-
-
-@dataclass(frozen=True)
-class ContextFile:
-    content: bytes | Path
-    executable: bool = False
-
-
-@dataclass(frozen=True)
-class Script:
-    """The last stage is the image. Every stage starts as root in `/`, with `tools` done."""
-
-    tools: tuple[Put, ...]
-    stages: tuple[Stage, ...]
-    bake: Call
-    """Ends the image's stage. The renderer adds the base's entrypoint, when that is to be baked."""
-    last: tuple[Put, ...]
-    """Follows `bake`, so that a change to it runs nothing again."""
-    runtime: Runtime
-    files: Mapping[str, ContextFile]
-
-
-@functools.cache
-def scripts() -> tuple[Path, ...]:
-    """What every image gets: step.sh, and then those that bake."""
-    baking = (path for path in sorted(environment.SCRIPTS.glob("*.sh")) if path.name != "survey.sh")
-    return Path(__file__).with_name("step.sh"), *baking
-
-
-def lower(plan: p.Plan, supplied: Supplied) -> Script:
-    lowering = _Lowering(supplied)
+def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
+    lowering = _Lowering(plan, inputs)
     for stage in plan.stages:
-        lowering.stage(stage.name, stage.steps, stage.base)
-    step, *baking = scripts()
-    tools = (lowering.tool("step", step),)
-    lowering.files |= {f"imgbuild/bake/{path.name}": ContextFile(path) for path in baking}
-    lowering.stage("image", plan.steps, None, Put(None, "imgbuild/bake/", f"{environment.HOME}/", mode=0o755))
-    runtime = _runtime(plan, supplied.base or Runtime())
-    last = (lowering.tool(posixpath.basename(RECORD), supplied.record, 0o644),) if supplied.record else ()
-    return Script(tools, tuple(lowering.stages), _bake(plan, runtime), last, runtime, lowering.files)
+        _StageLowering(lowering, stage.base).add_steps(stage.steps).finish(stage.name)
+    image = _StageLowering(lowering, None).add_steps(plan.steps)
+    scripts = {f"/{path.name}": script_file(path, inputs.private) for path in environment.BAKING_SCRIPTS}
+    image.instructions.append(Copy(None, lowering.source("imgbuild/bake", scripts), f"{environment.HOME}/", mode=0o755))
+    image.finish("image")
+    after_bake = []
+    if inputs.record:
+        source = lowering.source("imgbuild/recipe.json", {"": ContextFile(inputs.record)})
+        after_bake.append(Copy(None, source, RECORD, mode=0o644))
+    runtime = _runtime(plan, inputs.base or RuntimeConfig())
+    return Program(tuple(lowering.stages), _bake(plan, runtime), tuple(after_bake), runtime, private=inputs.private)
 
 
-def _runtime(plan: p.Plan, base: Runtime) -> Runtime:
-    """How the image starts. What the recipe leaves open stays as in the base, where that is known."""
+def script_file(path: Path, private: bool) -> ContextFile:
+    """Return one of imgbuild's own scripts as a file for the context."""
+    return ContextFile(environment.without_comments(path) if private else path)
+
+
+def _runtime(plan: p.Plan, base: RuntimeConfig) -> RuntimeConfig:
+    """Work out how the image starts. What the recipe leaves open stays as in the base, where that is known."""
     users = [step.name for step in plan.steps if isinstance(step, p.User)]
     entrypoint = plan.entrypoint if isinstance(plan.entrypoint, tuple) else ()
     cmd = plan.cmd or ()
     if not cmd and plan.entrypoint in ("strip", "bake"):
         # Under a stripped entrypoint, the base's CMD was only that program's arguments.
-        cmd = (base.cmd if plan.entrypoint == "bake" or not base.entrypoint else ()) or SHELL
+        cmd = (base.cmd if plan.entrypoint == "bake" or not base.entrypoint else ()) or DEFAULT_COMMAND
     user, workdir = [base.user or ROOT, *users][-1], plan.workdir or base.workdir or "/"
-    return Runtime(entrypoint=entrypoint, cmd=cmd, user=user, workdir=workdir)
+    return RuntimeConfig(entrypoint=entrypoint, cmd=cmd, user=user, workdir=workdir)
 
 
-def _bake(plan: p.Plan, runtime: Runtime) -> Call:
+def _bake(plan: p.Plan, runtime: RuntimeConfig) -> Exec:
     variables = [variable for step in plan.steps if isinstance(step, p.Env) for variable in step.variables]
-    words = ["/bin/sh", f"{environment.HOME}/bake.sh"]
+    argv = ["/bin/sh", f"{environment.HOME}/bake.sh"]
     if runtime.user != ROOT:
-        words += ["--user", runtime.user]
-    if not plan.bake.enabled:
-        words.append("--no-files")
-    for option, names in (
-        ("--file", plan.bake.files if plan.bake.enabled else ()),
-        ("--exclude", plan.bake.exclude),
-        ("--declared", [" ".join(dict.fromkeys(v.name for v in variables if v.how == "set"))]),
-    ):
-        words += [word for name in names if name for word in (option, name)]
-    return Call(None, tuple(words))
+        argv += ["--user", runtime.user]
+    argv += [word for name in plan.bake.files for word in ("--file", name)] if plan.bake.enabled else ["--no-files"]
+    argv += [word for name in plan.bake.exclude for word in ("--exclude", name)]
+    if declared := dict.fromkeys(variable.name for variable in variables if variable.how == "set"):
+        argv += ["--declared", *declared]
+    return Exec(None, tuple(argv))
 
 
+@dataclass
 class _Lowering:
-    def __init__(self, supplied: Supplied) -> None:
-        self.supplied = supplied
-        self.stages: list[Stage] = []
-        self.files: dict[str, ContextFile] = {}
-        self.folders: set[str] = set()
+    """What the stages of one plan share."""
 
-    def tool(self, name: str, source: Path | bytes, mode: int = 0o755) -> Put:
-        self.files[f"imgbuild/{name}"] = ContextFile(source)
-        return Put(None, f"imgbuild/{name}", f"{environment.HOME}/{name}", mode=mode)
+    plan: p.Plan
+    inputs: BuildInputs
+    stages: list[Stage] = field(default_factory=list)
+    sources: set[Source] = field(default_factory=set)
+    scripts: set[str] = field(default_factory=set)
 
-    def stage(self, name: str, steps: Iterable[p.Step], base: str | None, *last: Instruction) -> None:
-        instructions: list[Instruction] = []
-        user, aliases_first, has_aliases = ROOT, False, False
-        for step in steps:
-            # Not among the tools, or variants with and without aliases could share no layer.
-            if isinstance(step, p.Alias) and not has_aliases:
-                has_aliases = True
-                instructions.append(
-                    replace(self.tool("alias.sh", environment.SCRIPTS / "alias.sh"), origin=step.origin)
-                )
-            instructions += self._step(step, user)
-            if isinstance(step, p.User):
-                user = ROOT if step.name == "root" else step.name
-            elif isinstance(step, p.Env) and any(v.name == "PATH" and v.how != "append" for v in step.variables):
-                aliases_first = False
-            elif isinstance(step, p.Alias) and not aliases_first:
-                aliases_first = True
-                instructions.append(p.Env(step.origin, (p.Variable("PATH", environment.ALIAS_FOLDER, "prepend"),)))
-        self.stages.append(Stage(name, (*instructions, *last), base))
+    def source(self, name: str, files: Mapping[str, ContextFile]) -> Source:
+        """Add files to the context under their own name. If that is taken, `files/x` becomes `files-2/x`."""
+        # No builder must take a part of the name for a pattern, a variable or two words.
+        top, *rest = (re.sub(r"[^A-Za-z0-9_.+-]+", "-", part)[-100:] for part in name.split("/"))
+        source, number = Source("/".join([top, *rest]), frozenset(files.items())), 1
+        while any(map(source.conflicts_with, self.sources)):
+            number += 1
+            source = replace(source, name="/".join([f"{top}-{number}", *rest]))
+        self.sources.add(source)
+        return source
 
-    def _step(self, step: p.Step, user: str) -> Iterator[Instruction]:
-        origin = step.origin
+
+class _StageLowering:
+    def __init__(self, lowering: _Lowering, base: str | None) -> None:
+        self.instructions: list[Instruction] = []
+        self._lowering, self._inputs, self._own_base = lowering, lowering.inputs, base
+        self._base = base or lowering.plan.base
+        self._user = ROOT
+        self._helpers: set[str] = set()
+        self._variables: dict[str, str] = {}
+        self._aliases_come_first = False
+
+    def finish(self, name: str) -> str:
+        name = p.unused_name(name, [stage.name for stage in self._lowering.stages])
+        self._lowering.stages.append(Stage(name, tuple(self.instructions), self._own_base))
+        return name
+
+    def add_steps(self, steps: Sequence[p.Step]) -> "_StageLowering":
+        for number, step in enumerate(steps):
+            self._add(step, steps[number + 1 :])
+        return self
+
+    def _add(self, step: p.Step, later: Sequence[p.Step]) -> None:
+        origin, add = step.origin, self.instructions.append
         match step:
-            case p.Env() | p.Labels():
-                yield step
+            case p.Labels():
+                add(step)
+            case p.Env():
+                add(step)
+                self._variables |= {found.name: found.value for found in step.variables if found.how == "set"}
+                if any(variable.name == "PATH" and variable.how != "append" for variable in step.variables):
+                    self._aliases_come_first = False
             case p.Packages():
-                words = [w for manager, names in step.names for w in (f"--{manager}", *names) if w != "--any"]
-                yield Call(origin, (STEP, "packages", *words), secrets=(HOST_SECRET,))
+                self._packages(step)
             case p.Run():
-                secrets = self.supplied.secrets or (HOST_SECRET,)
-                yield Call(origin, (STEP, "run"), tuple(step.script.split("\n")), user, secrets)
+                self._run(step)
             case p.Alias():
-                for name, text in step.commands:
-                    yield Call(origin, (STEP, "alias", name), tuple(text.split("\n")))
+                self._alias(step)
             case p.User():
-                # Fails here, at the recipe's line, if there is no such user.
-                if not re.fullmatch(r"root|[0-9:]+", step.name):
-                    yield Call(origin, (STEP, "user", step.name))
+                self._user = ROOT if step.name == "root" else step.name
+                # So that a missing user fails at this line of the recipe, and not at a later one.
+                if self._inputs.private and not re.fullmatch(r"root|[0-9:]+", step.name):
+                    self._system(origin, plain.rows([self._helper(origin, "user.sh"), "check", step.name]))
             case p.Workdir():
-                # Builders differ in when they make this folder, and for whom.
-                yield Call(origin, (STEP, "workdir", step.path, *([user] if user != ROOT else [])))
-                yield step
+                self._workdir(step, later)
             case p.File():
-                yield self._put_file(origin, ContextFile(step.content.encode()), step.path, step.mode)
+                name = f"inline/{self._author(origin)}/{posixpath.basename(step.path)}"
+                source = self._lowering.source(name, {"": ContextFile(step.content.encode())})
+                add(Copy(origin, source, step.path, mode=step.mode))
             case p.Copy():
-                yield from self._copy(step)
-            case p.Take():
-                yield Put(origin, step.source, step.to, step.stage, step.mode, step.owner)
-            case p.Fetch():
-                yield self._fetch(step)
+                self._copy(step)
+            case p.CopyFromStage():
+                add(Copy(origin, step.source, step.to, stage=step.stage, mode=step.mode, owner=step.owner))
             case p.Outputs():
-                yield from (Put(origin, path, path, step.stage) for path in step.paths)
+                self.instructions += (Copy(origin, path, path, stage=step.stage) for path in step.paths)
+            case p.Fetch():
+                add(self._fetch(step))
             case _:
                 assert_never(step)
 
-    def _folder(self, origin: p.Origin, to: str) -> str:
-        """A new folder in the context, named so that other steps coming and going leave its name alone."""
-        name = p.unused_name(_plain("-".join([origin.block or "", to.strip("/")])), self.folders)
-        self.folders.add(name)
-        return f"files/{name}"
+    def _author(self, origin: p.Origin) -> str:
+        return origin.block or self._lowering.plan.name
 
-    def _put_file(self, origin: p.Origin, file: ContextFile, to: str, mode: int, name: str = "") -> Put:
-        source = f"{self._folder(origin, to)}/{_plain(name or posixpath.basename(to))}"
-        self.files[source] = file
-        return Put(origin, source, to, mode=mode)
+    def _helper(self, origin: p.Origin, name: str) -> str:
+        """Copy one of our scripts into the stage, unless it is there already, and return its path."""
+        if (HELPERS / name).exists():
+            path, in_context, to = HELPERS / name, f"imgbuild/{name}", f"{BUILD_DIRECTORY}/{name}"
+        else:
+            path, in_context, to = environment.SCRIPTS / name, f"imgbuild/bake/{name}", f"{environment.HOME}/{name}"
+        if name not in self._helpers:
+            self._helpers.add(name)
+            source = self._lowering.source(in_context, {"": script_file(path, self._inputs.private)})
+            self.instructions.append(Copy(origin, source, to, mode=0o755))
+        return to
 
-    def _copy(self, step: p.Copy) -> Iterator[Instruction]:
+    def _script(self, origin: p.Origin, text: str) -> str:
+        """Copy a script into the stage as a file, and return its path."""
+        self._lowering.scripts.add(name := p.unused_name(self._author(origin), self._lowering.scripts))
+        source = self._lowering.source(f"inline/{name}.sh", {"": ContextFile(f"{text}\n".encode())})
+        self.instructions.append(Copy(origin, source, to := f"{BUILD_DIRECTORY}/{name}.sh", mode=0o644))
+        return to
+
+    def _system(self, origin: p.Origin, *commands: Command) -> None:
+        """Add commands of imgbuild's own, which run as root."""
+        text = "\n".join(" ".join(rows) for rows in commands)
+        # A RUN line can hold no line break, and some builders take << for a heredoc wherever it stands.
+        if len(commands) > MAX_INLINE_COMMANDS or text.count("\n") >= len(commands) or "<<" in text:
+            text = f"/bin/sh -e {self._script(origin, text)}"
+            commands = ((text,),)
+        if self._inputs.private:
+            self.instructions.append(Exec(origin, (*STEP, "system", *text.split("\n")), secrets=(HOST_SECRET,)))
+        elif "PATH" in self._variables:
+            commands = (("export PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH",), *commands)
+            self.instructions.append(Shell(origin, commands, in_own_shell=True))
+        else:
+            self.instructions.append(Shell(origin, commands))
+
+    def _packages(self, step: p.Packages) -> None:
+        if not self._inputs.private and (commands := plain.package_commands(step, self._base)):
+            self._system(step.origin, *commands)
+        else:
+            words = [word for manager, names in step.names for word in (f"--{manager}", *names) if word != "--any"]
+            self._system(step.origin, plain.rows([self._helper(step.origin, "install-packages.sh"), *words]))
+
+    def _run(self, step: p.Run) -> None:
+        origin, stock = step.origin, plain.is_stock(self._base)
+        if self._inputs.private:
+            argv, secrets = (*STEP, "recipe", *step.script.split("\n")), (HOST_SECRET, *self._inputs.secrets)
+            self.instructions.append(Exec(origin, argv, user=self._user, secrets=secrets))
+        elif commands := plain.script_commands(step.script):
+            comments = [origin.comment, *re.findall(r"(?m)^[ \t]*#(?!!) ?(.*)", step.script)]
+            origin = replace(origin, comment="\n".join(filter(None, comments)))
+            reads_bash_env = not stock or self._variables.get("BASH_ENV", MODULE_FUNCTION) != MODULE_FUNCTION
+            self.instructions.append(
+                Shell(origin, commands, self._user, in_own_shell=True, reads_bash_env=reads_bash_env)
+            )
+        else:
+            command = f"{'/bin/bash' if stock else plain.BASH_OR_SH} -e {self._script(origin, step.script)}"
+            self.instructions.append(Shell(origin, ((command,),), self._user, in_own_shell=True))
+
+    def _alias(self, step: p.Alias) -> None:
+        self._helper(step.origin, "alias.sh")
+        make = self._helper(step.origin, "make-command.sh")
+        self._system(step.origin, *(plain.rows([make, name, text]) for name, text in step.commands))
+        if not self._aliases_come_first:
+            self._aliases_come_first = True
+            self.instructions.append(p.Env(step.origin, (p.Variable("PATH", environment.ALIAS_DIRECTORY, "prepend"),)))
+
+    def _workdir(self, step: p.Workdir, later: Sequence[p.Step]) -> None:
+        # Builders differ in whom WORKDIR makes its directory for, and buildah makes it only when a command runs there.
+        path = shell.quote(step.path)
+        following = next((other for other in later if isinstance(other, p.Run | p.Packages | p.Workdir | p.User)), None)
+        if self._user != ROOT:
+            chown = shell.join([self._helper(step.origin, "user.sh"), "chown", self._user, step.path])
+            self._system(step.origin, (f"if [ ! -d {path} ]; then mkdir -p {path} && {chown}; fi",))
+        elif self._inputs.private or not isinstance(following, p.Run | p.Packages):
+            self._system(step.origin, (f"mkdir -p {path}",))
+        self.instructions.append(step)
+
+    def _copy(self, step: p.Copy) -> None:
+        origin = step.origin
+        name = posixpath.normpath(f"{'blocks' if origin.block else 'files'}/{step.name}")
         if step.members is None:
             file = _host_file(step.source)
             mode = (0o755 if file.executable else 0o644) if step.mode is None else step.mode
-            yield replace(self._put_file(step.origin, file, step.to, mode, step.source.name), owner=step.owner)
+            source = self._lowering.source(name, {"": file})
+            self.instructions.append(Copy(origin, source, step.to, mode=mode, owner=step.owner))
             return
-        # git keeps no empty folder and Apptainer follows links, so the context holds plain files only.
-        folder, links, copied = self._folder(step.origin, step.to), [], False
-        for member in step.members:
-            path = step.source / member
-            if path.is_symlink() or path.is_dir():
-                links += [posixpath.join(step.to, member), str(path.readlink()) if path.is_symlink() else ""]
-            else:
-                self.files[f"{folder}/{member}"], copied = _host_file(path), True
-        if copied:
-            yield Put(step.origin, f"{folder}/", step.to.rstrip("/") + "/", None, step.mode, step.owner)
-        if links or not copied:
-            yield Call(step.origin, (STEP, "links", *(links or [step.to, ""])))
+        # git keeps no empty directory and Apptainer follows links, so the context holds plain files only.
+        paths = {member: step.source / member for member in step.members}
+        special = {member: path for member, path in paths.items() if path.is_symlink() or path.is_dir()}
+        if files := {f"/{member}": _host_file(path) for member, path in paths.items() if member not in special}:
+            source = self._lowering.source(name, files)
+            self.instructions.append(Copy(origin, source, step.to.rstrip("/") + "/", mode=step.mode, owner=step.owner))
+        if special or not files:
+            made = {posixpath.join(step.to, member): path for member, path in special.items()} or {step.to: step.source}
+            commands = list(dict.fromkeys(_remake(made)))
             if step.owner:
-                yield Call(step.origin, (STEP, "own", step.owner, *(links[::2] or [step.to])))
+                commands += (plain.rows([self._helper(origin, "user.sh"), "chown", step.owner, to]) for to in made)
+            self._system(origin, *commands)
 
-    def _fetch(self, step: p.Fetch) -> Put:
-        """A stage of its own keeps the archive, curl and the unpacking tools out of the image."""
-        instructions: list[Instruction] = []
-        if cached := self.supplied.downloads.get(step.sha256):
-            source = f"downloads/{step.sha256}/fetched"
-            self.files[source] = ContextFile(cached)
+    def _fetch(self, step: p.Fetch) -> Copy:
+        """Fetch in a stage of its own, which keeps the archive, curl and the unpacking tools out of the image."""
+        origin, stage = step.origin, _StageLowering(self._lowering, None)
+        if cached := self._inputs.downloads.get(step.sha256):
+            source = self._lowering.source(f"downloads/{step.sha256}/fetched", {"": ContextFile(cached)})
             if not step.unpack:
-                return Put(step.origin, source, step.to, mode=step.mode)
-            instructions.append(Put(step.origin, source, DOWNLOAD, mode=0o644))
-        words = (STEP, "fetch", step.url, step.sha256, *([str(step.strip)] if step.unpack else []))
-        instructions.append(Call(step.origin, words, secrets=(HOST_SECRET,)))
-        name = p.unused_name(f"fetch-{step.sha256[:8]}", [stage.name for stage in self.stages])
-        self.stages.append(Stage(name, tuple(instructions)))
-        return Put(step.origin, FETCHED, step.to, name, None if step.unpack else step.mode)
+                return Copy(origin, source, step.to, mode=step.mode)
+            stage.instructions.append(Copy(origin, source, f"{environment.HOME}/download", mode=0o644))
+        stage._helper(origin, "install-packages.sh")
+        if step.strip:
+            stage._helper(origin, "place.sh")
+        words = [stage._helper(origin, "fetch.sh"), step.url, step.sha256]
+        stage._system(origin, plain.rows([*words, str(step.strip)] if step.unpack else words))
+        name = stage.finish(
+            "fetch-" + (re.sub(r"[^a-z0-9]+", "-", posixpath.basename(step.to).lower())[-40:] or "root")
+        )
+        return Copy(origin, f"{environment.HOME}/fetched", step.to, stage=name, mode=None if step.unpack else step.mode)
 
 
-def licence_call(licence: p.Licence) -> Call:
-    """Fails unless the licence's build argument is in the environment, and true."""
-    return Call(licence.origin, (STEP, "licence", licence.argument, licence.terms))
+def licence_check(licence: p.Licence) -> Command:
+    """Return a command that fails unless the licence's build argument is in the environment, and true."""
+    message = f"Read this licence, and if you accept it, pass --build-arg {licence.argument}=true: {licence.terms}"
+    return f'[ "${licence.argument}" = true ] ||', f"{{ printf '%s\\n' {shell.quote(message)} >&2; exit 1; }}"
+
+
+def _remake(paths: Mapping[str, Path]) -> Iterator[Command]:
+    """Yield the commands that make these symbolic links and empty directories in the image."""
+    for to, path in paths.items():
+        yield plain.rows(["mkdir", "-p", posixpath.dirname(to) if path.is_symlink() else to])
+        if path.is_symlink():
+            yield plain.rows(["ln", "-sfn", "--", str(path.readlink()), to])
 
 
 def _host_file(path: Path) -> ContextFile:
-    return ContextFile(path, bool(path.stat().st_mode & 0o100))
-
-
-def _plain(text: str) -> str:
-    """A file name that no builder takes for a pattern, a variable or two words."""
-    return re.sub(r"[^A-Za-z0-9_.+]+", "-", text)[-100:].strip("-") or "root"
-
-
-def credit(origin: p.Origin | None, plan: p.Plan) -> str:
-    """What a generated file says a part came from."""
-    if origin is None:
-        return "the same environment on every way into the container"
-    return f"block {origin.block}" if origin.block else f"recipe {plan.name}"
+    return ContextFile(path, executable=bool(path.stat().st_mode & 0o100))

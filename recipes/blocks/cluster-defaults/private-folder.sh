@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# private-folder.sh NAME: makes a node-local folder that only this user can enter, and prints its path.
+# private-folder.sh NAME: makes a node-local directory that only this user can enter, and prints its path.
 PATH=/usr/bin:/bin
 umask 077
 uid=$(id -u)
@@ -12,13 +12,13 @@ if [ -r /proc/self/uid_map ]; then
     done </proc/self/uid_map
 fi
 
-# Anybody may have taken the name first, with a folder or a link. TMPDIR is not used: it may be shared storage.
-for folder in "/tmp/imgbuild-$outside" "/var/tmp/imgbuild-$outside" "/dev/shm/imgbuild-$outside" ''; do
-    [ -n "$folder" ] || folder=$(mktemp -d "/tmp/imgbuild-$outside.XXXXXX" 2>/dev/null) || exit 1
-    mkdir "$folder" 2>/dev/null
+# Anybody may have taken the name first, with a directory or a link. TMPDIR is not used: it may be shared storage.
+for directory in "/tmp/imgbuild-$outside" "/var/tmp/imgbuild-$outside" "/dev/shm/imgbuild-$outside" ''; do
+    [ -n "$directory" ] || directory=$(mktemp -d "/tmp/imgbuild-$outside.XXXXXX" 2>/dev/null) || exit 1
+    mkdir "$directory" 2>/dev/null
     # shellcheck disable=SC3067
-    if [ -d "$folder" ] && [ ! -L "$folder" ] && [ -O "$folder" ] && chmod 700 "$folder" && mkdir -p "$folder/$1"; then
-        echo "$folder/$1"
+    if [ -d "$directory" ] && [ ! -L "$directory" ] && [ -O "$directory" ] && chmod 700 "$directory" && mkdir -p "$directory/$1"; then
+        echo "$directory/$1"
         exit 0
     fi 2>/dev/null
 done

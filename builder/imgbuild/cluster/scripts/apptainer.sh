@@ -17,7 +17,7 @@ fetch_image() {
 # Sets `launch`, the words between srun and the command.
 prepare_launch() {
     local name mount
-    launch=("$apptainer" exec ${gpu:+--nv} --home "$work/links/home:$home_inside" --pwd "$folder_inside")
+    launch=("$apptainer" exec ${gpu:+--nv} --home "$work/links/home:$home_inside" --pwd "$directory_inside")
     for mount in "${mounts[@]}"; do launch+=(--bind "$mount"); done
     launch+=("$work/image")
     for name in "${inherited[@]}"; do

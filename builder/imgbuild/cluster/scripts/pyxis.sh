@@ -10,7 +10,7 @@ prepare_launch() {
     mounts+=("$work/links/home:$home_inside")
     # The real home's .profile would run in the container, and PMIx refuses a user who is remapped to root.
     launch=(--no-container-mount-home --no-container-remap-root)
-    launch+=("--container-mounts=${mounts[*]}" "--container-workdir=$folder_inside")
+    launch+=("--container-mounts=${mounts[*]}" "--container-workdir=$directory_inside")
     [[ $kind == reference ]] || image=$work/image
     launch+=("--container-image=$image")
     ((${#inherited[@]} == 0)) || launch+=("--container-env=${inherited[*]}")

@@ -7,13 +7,13 @@ work=${SLURM_TMPDIR:-${TMPDIR:-/tmp}}
 [[ -d $work && $work != *[,:\"\'\`\$\\]* ]] || work=/tmp
 work=$(mktemp -u "$work/job-$SLURM_JOB_ID.XXXXXXXX")
 
-# Runtimes cannot mount every path. So they get links with plain names, and an awkward folder gets another place.
+# Runtimes cannot mount every path. So they get links with plain names, and an awkward directory gets another place.
 place_for() { if [[ $1 == / || $1 == *[,:\"\'\`\$\\$'\n']* ]]; then echo "$2"; else echo "$1"; fi; }
 home=${home:-$work/home}
 home_inside=$(place_for "$home" /home/job)
-folder_inside=$(place_for "$PWD" /workdir)
+directory_inside=$(place_for "$PWD" /workdir)
 binds=("$results" /final_log rw "${binds[@]}")
-[[ $folder_inside == "$home_inside" ]] || binds=("$PWD" "$folder_inside" rw "${binds[@]}")
+[[ $directory_inside == "$home_inside" ]] || binds=("$PWD" "$directory_inside" rw "${binds[@]}")
 mounts=("$work/tmp_log:/tmp_log")
 [[ " ${binds[*]} " == *" /dataset r"[ow]" "* ]] || mounts+=("$work/dataset:/dataset")
 for i in "${!writable[@]}"; do mounts+=("$work/writable$i:${writable[i]}"); done
@@ -32,7 +32,7 @@ prepare_node() {
     [[ -z $stage ]] || cp -RH --preserve=timestamps "$stage" "$work/dataset/"
 }
 
-# Ranks on other nodes may have used the same names, so each of those nodes gets a folder.
+# Ranks on other nodes may have used the same names, so each of those nodes gets a directory.
 collect_node() {
     local to=$results
     ((${SLURM_NODEID:-0} == 0)) || to+=/$SLURMD_NODENAME
@@ -76,7 +76,7 @@ prepare_launch
 (
     srun=$(command -v srun)
     unset "${host_only[@]}"
-    # Open MPI dies without a word if it cannot make the folder that Slurm names, and containers have only /tmp.
+    # Open MPI dies without a word if it cannot make the directory that Slurm names, and containers have only /tmp.
     export SLURM_PMIX_TMPDIR=/tmp
     unset -f module ml _module_raw
     exec "$srun" --export=ALL ${mpi:+"--mpi=$mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \

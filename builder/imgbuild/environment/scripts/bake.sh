@@ -7,7 +7,7 @@
 #   /.singularity.d/env/91-imgbuild.sh   the same, for Apptainer
 #   /.imgbuild/report                    KIND, NAME and TEXT, each ended by NUL, for imgbuild to read
 #
-#   bake.sh [--user USER] [--no-files | --file FILE...] [--exclude PATTERN]... [--declared NAME]...
+#   bake.sh [--user USER] [--no-files | --file FILE...] [--exclude PATTERN]... [--declared NAME...]
 #           [-- ENTRYPOINT...]
 set -eu
 umask 022
@@ -15,14 +15,16 @@ _path=${PATH-}
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$_path
 _here=/.imgbuild
 _user=0
+# shellcheck source-path=SCRIPTDIR source=rules.sh
+. "$_here/rules.sh"
 # shellcheck source-path=SCRIPTDIR source=observe.sh
 . "$_here/observe.sh"
 # shellcheck source-path=SCRIPTDIR source=judge.sh
 . "$_here/judge.sh"
 
-as_user() { PATH=$_path "$_here/step" --as "$_user" exec "$@"; }
+as_user() { PATH=$_path "$_here/user.sh" exec "$_user" "$@"; }
 
-make_command() { "$_here/step" bash-alias "$1" "$2"; }
+make_command() { "$_here/make-command.sh" "$1" "$2" "$(command -v bash || echo /bin/sh)"; }
 
 # What a base from imgbuild left out stays out.
 # shellcheck source=/dev/null
@@ -34,14 +36,15 @@ while [ "$#" -gt 0 ]; do
         --no-files) _read_files= ;;
         --file) _files=$_files$2$_newline && shift ;;
         --exclude) case "$_excluded " in *" $2 "*) ;; *) _excluded="$_excluded $2" ;; esac && shift ;;
-        --declared) _declared="$_declared$2 " && shift ;;
+        --declared) ;;
         --) shift && break ;;
-        *) fail "bake.sh: unknown option $1" ;;
+        -*) fail "bake.sh: unknown option $1" ;;
+        *) _declared="$_declared$1 " ;;
     esac
     shift
 done
 
-# Puts a line at the top of a start-up file, which hands the reading of that file to startup.sh.
+# Puts a line at the top of a start-up file, which lets startup.sh read that file instead.
 shield() {
     [ -f "$1" ] && ! grep -q "$_here/startup.sh" "$1" || return 0
     {
@@ -57,6 +60,7 @@ write_replay() {
     mkdir -p "${1%/*}"
     # The image's own scripts may change HOME, so they come before the values that follow it.
     {
+        echo "# Written by imgbuild: gives this process the image's environment."
         cat "$_here/replay.sh" "$_work/values"
         echo imgbuild_scripts
         cat "$_work/values-home"
@@ -90,4 +94,5 @@ cat "$_work/values" "$_work/values-home" >"$_here/values.sh"
 cp "$_work/report" "$_here/report"
 write_replay /etc/profile.d/00-imgbuild.sh
 write_replay /.singularity.d/env/91-imgbuild.sh
-rm -rf /var/lib/apt/lists/*
+# Earlier steps left their helpers and scripts in build/.
+rm -rf /var/lib/apt/lists/* "$_here/build"

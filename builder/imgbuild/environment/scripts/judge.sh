@@ -36,21 +36,43 @@ skip() {
 
 is_declared() { case $_declared in *" $1 "*) ;; *) false ;; esac }
 
-is_excluded() (
+# matches TEXT GLOBS
+matches() {
     set -f
-    for _pattern in $_excluded; do
+    for _pattern in $2; do
         # shellcheck disable=SC2254
-        case $1 in $_pattern) exit 0 ;; esac
+        case $1 in $_pattern) set +f && return 0 ;; esac
     done
-    exit 1
-)
+    set +f
+    return 1
+}
 
+is_excluded() { matches "$1" "$_excluded"; }
+
+belongs_to_the_shell() { matches "$1" "$_shell_variables"; }
+
+# is_secret NAME VALUE
 is_secret() {
-    case _$(printf %s "$1" | tr '[:lower:]' '[:upper:]')_ in
-        *_FILE_ | *_PATH_ | *_DIR_) false ;;
-        *_KEY_* | *APIKEY* | *TOKEN_* | *SECRET* | *PASSWORD* | *PASSWD* | *_PASS_ | *_CREDENTIALS_*) ;;
-        *) case $2 in *://*:*@*) ;; *) false ;; esac ;;
-    esac
+    _padded=_$(printf %s "$1" | tr '[:lower:]' '[:upper:]')_
+    ! matches "$_padded" "$_not_secret_names" && { matches "$_padded" "$_secret_names" || matches "$2" "$_secret_values"; }
+}
+
+# is_cosmetic PROGRAM
+is_cosmetic() {
+    case ${1#/usr} in /bin/* | /sbin/*) matches "${1##*/}" "$_cosmetic_programs" ;; *) false ;; esac
+}
+
+# is_wrapper ENTRYPOINT...: whether one of these words, or a script that one names, runs its arguments.
+is_wrapper() {
+    _launcher=$(printf %s "$_launchers" | tr '\n' '|')
+    _before="((([^ ]*/)?($_launcher)|-[^ ]*|[A-Za-z0-9_]+=[^ ]*) +)*"
+    for _word; do
+        _file=$(PATH=$_path command -v -- "$_word") || _file=$_word
+        if [ -f "$_file" ] && [ "$(head -c 2 "$_file")" = '#!' ]; then _word=$(cat "$_file"); fi
+        if printf '%s\n' "$_word" | sed -e '/^[[:space:]]*#/d' -e :a -e '/\\$/{N;s/\\\n//;ba' -e '}' |
+            grep -Eq "(^|[;&|]|^[^(]*[)]|then |else |do )[[:space:]]*$_before\"?[\$][{]?@"; then return 0; fi
+    done
+    return 1
 }
 
 names_this_machine() {
@@ -58,7 +80,7 @@ names_this_machine() {
     [ "$_host" != localhost ] && case -$1- in *[!A-Za-z0-9]"$_host"[!A-Za-z0-9]*) ;; *) false ;; esac
 }
 
-# tidy_search_path NAME VALUE OTHER: sets _value to VALUE without repeats, empty elements, and folders that
+# tidy_search_path NAME VALUE OTHER: sets _value to VALUE without repeats, empty elements, and directories that
 # do not exist and that another user, who got OTHER, would not have.
 tidy_search_path() {
     _rest=$2: _value=
@@ -69,7 +91,7 @@ tidy_search_path() {
         case :$3: in *:"$_entry":*) ;; *) [ -e "$_entry" ] || continue ;; esac
         _value=${_value:+$_value:}$_entry
     done
-    # To man and info, an empty element stands for the system's own folders.
+    # To man and info, an empty element stands for the system's own directories.
     case $1::$2: in MANPATH:*::* | INFOPATH:*::*) _value=$_value: ;; esac
 }
 
@@ -126,23 +148,14 @@ judge_alias() {
         return 0
     elif [ -z "$_value" ]; then
         skip "alias $1" "it does not name a program"
-    elif is_comfort "$_value"; then
-        skip "alias $1" "it is a comfort for terminals, and would surprise scripts"
+    elif is_cosmetic "$_value"; then
+        skip "alias $1" "it is cosmetic, and would surprise scripts"
     else
         make_command "$1" "$_text"
         record alias "$1"
         report command "$1" "$_text"
         _aliases=yes
     fi
-}
-
-is_comfort() {
-    case ${1#/usr} in /bin/* | /sbin/*) ;; *) return 1 ;; esac
-    case ${1##*/} in
-        ls | dir | vdir | tree | *grep | diff | rm | cp | mv | ln | mkdir | chmod | chown | chgrp) ;;
-        cat | less | more | tail | df | du | free | ps | ip | which | clear | sudo | vi | vim | nano) ;;
-        *) false ;;
-    esac
 }
 
 judge_variable() {

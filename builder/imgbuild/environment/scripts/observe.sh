@@ -25,7 +25,7 @@ without_apptainer_libs() {
     printf %s "$1" | sed 's|:*/\.singularity\.d/libs||g; s|^:||'
 }
 
-# Fills a folder with the image's environment, a file for each variable.
+# Fills a directory with the image's environment, a file for each variable.
 snapshot() {
     mkdir -m 777 "$1"
     as_user /bin/sh "$_here/snapshot.sh" "$1"
@@ -36,16 +36,7 @@ snapshot() {
     fi
 }
 
-belongs_to_the_shell() {
-    case $1 in
-        _ | PWD | OLDPWD | SHLVL | HOME | HOSTNAME | USER | LOGNAME | MAIL | SHELL | TERM | LINES | COLUMNS) ;;
-        PS[0-4] | PROMPT_COMMAND | PROMPT_DIRTRIM | HIST[A-Z]* | LS_COLORS | LESSOPEN | LESSCLOSE) ;;
-        GPG_TTY | SSH_AUTH_SOCK | SSH_AGENT_PID | which_declare | IMGBUILD_* | imgbuild_*) ;;
-        *) false ;;
-    esac
-}
-
-# observe FOLDER HOME [ENTRYPOINT...]: reads $_files in a shell that the entrypoint starts.
+# observe DIR HOME [ENTRYPOINT...]: reads $_files in a shell that the entrypoint starts.
 observe() {
     _out=$1 _as_home=$2
     shift 2

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Written by imgbuild. Gives this process the image's environment, however it came into the container.
+# Gives this process the image's environment, however it came into the container.
 # A value that the user passed in stays as it is.
 
 # /etc/profile has just reset PATH; startup.sh saved the one that came in.

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# snapshot.sh FOLDER: writes each variable of the environment to a file of its name.
+# snapshot.sh DIRECTORY: writes each variable of the environment to a file of its name.
 # It uses builtins only, because PATH may be anything.
 export -p | while read -r _ _name; do
     _name=${_name%%=*}

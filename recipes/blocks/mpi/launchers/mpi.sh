@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the launchers share. Each MPI in the image has a folder in /opt/mpi.
+# What the launchers share. Each MPI in the image has a directory in /opt/mpi.
 
 fail() {
     printf '%s: %s\n' "${0##*/}" "$1" >&2
@@ -14,11 +14,11 @@ need() {
 # load MPI
 load() {
     if [[ $1 == hpcx ]]; then
-        # HPC-X's script reads the arguments, and changes the folder.
-        local folder=$PWD
+        # HPC-X's script reads the arguments, and changes the directory.
+        local directory=$PWD
         set --
         # shellcheck source=/dev/null
-        source /opt/hpcx/hpcx-init.sh && hpcx_load && cd "$folder" || exit
+        source /opt/hpcx/hpcx-init.sh && hpcx_load && cd "$directory" || exit
         set -- hpcx
     fi
     PATH=/opt/mpi/$1/bin:$PATH

@@ -1,0 +1,84 @@
+"""`imgbuild adapt` from its SOURCE to its results: an engine, a registry, a .sqsh and a SIF."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from imgbuild.adapt.image import AdaptOptions, Changes, adapt_image
+from imgbuild.convert.merged import open_files
+from imgbuild.convert.outputs import Outputs
+from imgbuild.doctor.examine import examine
+from imgbuild.doctor.finding import Finding
+from imgbuild.doctor.image import of_image
+from imgbuild.engines.choose import STORES, candidates, stores
+from imgbuild.engines.stored import store
+from imgbuild.errors import bad_input
+from imgbuild.oci.reference import Reference, parse_reference
+from imgbuild.pipeline.publish import Destination, publish
+from imgbuild.progress import Progress
+from imgbuild.registry.credentials import Access
+from imgbuild.registry.upload import Uploader
+from imgbuild.sources import engine_name, open_source, refuse_overwriting, registry_name
+
+
+@dataclass(frozen=True)
+class Target:
+    outputs: Outputs
+    tag: str | None = None
+    push: bool = False
+    engine: str = "auto"
+    insecure: bool = False
+
+
+@dataclass(frozen=True)
+class Adapted:
+    image: str | None
+    digest: str
+    """Of the manifest after a push; otherwise the image's ID."""
+    engine: str | None
+    gpu: bool
+    changes: Changes
+    findings: list[Finding]
+    """What doctor still finds."""
+
+
+def adapt(source: str, platform: str | None, options: AdaptOptions, target: Target, progress: Progress) -> Adapted:
+    options.check()
+    name = _checked_name(source, target)
+    access = Access(name.host if name and target.push else "", target.insecure)
+    engine = None
+    if name and target.push:
+        Uploader(name, access, progress).check_rights()
+    elif name:
+        own = stored[0] if (stored := engine_name(source)) and target.engine == "auto" else STORES
+        engine = next(stores(candidates(target.engine, own)))
+    with open_source(source, platform, progress, access) as original:
+        image, changes = adapt_image(original, options, progress)
+        digest = image.config.digest
+        with open_files(image, progress, options.compression) as files:
+            findings = examine(of_image(image, files))
+        if manifest := publish(image, Destination(target.outputs, name if target.push else None, access), progress):
+            digest = manifest.digest
+        elif engine and name:
+            digest = store(engine, image, name, original.config, progress)
+    engine_used = engine.name if engine else None
+    return Adapted(str(name) if name else None, digest, engine_used, image.config.runtime.gpu, changes, findings)
+
+
+def _checked_name(source: str, target: Target) -> Reference | None:
+    target.outputs.check()
+    refuse_overwriting(source, target.outputs.paths)
+    if target.tag is None:
+        if target.push or not target.outputs.paths:
+            raise bad_input("--push needs --tag" if target.push else "say what to write: --tag, --sqsh or --sif")
+        return None
+    name = parse_reference(target.tag)
+    if name.digest:
+        raise bad_input("--tag takes a name without a digest")
+    if target.push and name.local:
+        raise bad_input(f"{name} is not in a registry, so it cannot be pushed")
+    name = replace(name, tag=name.version)
+    original = registry_name(source) if target.push else (engine_name(source) or (None, None))[1]
+    if original and (original.repository, original.tag or original.version) == (name.repository, name.tag):
+        raise bad_input(f"{name} is the source, which adapt never changes", advice=f"Try --tag {name}-cluster")
+    return name

@@ -1,1 +1,0 @@
-"""Publishing from CI: the lock file's contents, what has changed, a bake file, and the workflow."""

@@ -1,0 +1,85 @@
+"""The options that choose variants, and the plans that they lead to."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from imgbuild.cli.options import RecipeFile, items, option
+from imgbuild.errors import Error, bad_input
+
+if TYPE_CHECKING:
+    from imgbuild.plan import Plan
+
+
+def _complete_variant(incomplete: str) -> list[str]:
+    from imgbuild.recipe.choose import find_recipes
+
+    try:
+        return [name for recipe in find_recipes(None) for name in recipe.variants if name.startswith(incomplete)]
+    except Error:
+        return []
+
+
+@dataclass(frozen=True)
+class Variant:
+    """For a command that takes one variant."""
+
+    recipe: RecipeFile = None
+    variant: Annotated[
+        list[str] | None, option("variant", "A variant or a glob; may be repeated.", "NAME", _complete_variant)
+    ] = None
+    settings: Annotated[list[str] | None, option("set", "Override a var, or BLOCK.PARAMETER.", "NAME=VALUE")] = None
+    base: Annotated[str | None, option("base", "Another base image, also for build stages.", "REF")] = None
+    context: Annotated[Path | None, option("context", "Let copy steps reach all of this directory.", "DIR")] = None
+
+    def patterns(self) -> list[str]:
+        return items(self.variant)
+
+    def plans(self, platform: str | None = None, *, default_all: bool = False) -> "list[Plan]":
+        """Return a plan for each variant and platform."""
+        from imgbuild.oci.platform import parse_platform
+        from imgbuild.recipe.choose import choose, find_recipes
+        from imgbuild.recipe.resolve import Overrides
+
+        values = {}
+        for setting in self.settings or ():
+            name, equals, value = setting.partition("=")
+            if not equals or not name:
+                raise bad_input(f'--set takes NAME=VALUE, not "{setting}"')
+            if value != value.encode(errors="replace").decode():
+                raise bad_input(f"--set {name}: the value is not UTF-8 text")
+            values[name] = value
+        recipes, patterns = find_recipes(self.recipe), self.patterns() or (["*"] if default_all else [])
+        platforms = dict.fromkeys(str(parse_platform(name)) for name in items([platform or ""]) or [""])
+        overrides = (Overrides(vars=values, base=self.base, platform=name, context=self.context) for name in platforms)
+        return [plan for override in overrides for plan in choose(recipes, patterns, override)]
+
+
+@dataclass(frozen=True)
+class Variants(Variant):
+    """For a command that takes any number of them."""
+
+    everything: Annotated[bool, option("all", "Every variant.")] = False
+
+    def patterns(self) -> list[str]:
+        return [*items(self.variant), "*"] if self.everything else items(self.variant)
+
+    def licensed(self, plans: "list[Plan]", *, may_be_empty: bool = False) -> "list[Plan]":
+        """Leave out, with a warning, variants that need a licence accepted and were not named outright."""
+        named = {name.replace("+", "-") for name in items(self.variant)}
+        kept = [plan for plan in plans if not plan.licences or plan.variant in named]
+        if not kept and not may_be_empty:
+            return plans
+        for plan in plans:
+            if plan not in kept:
+                needed = " ".join(licence.setting for licence in plan.licences)
+                print(f"warning: leaving out {plan.variant}, which needs {needed}", file=sys.stderr)
+        return kept
+
+
+def with_lock(plans: "list[Plan]", locked: bool) -> "list[Plan]":
+    from imgbuild.cli.display import Lines
+    from imgbuild.recipe.lock import apply_lock
+
+    return apply_lock(plans, locked, Lines())

@@ -1,0 +1,29 @@
+from typing import Annotated
+
+from imgbuild.cli import options
+
+
+def list_(
+    recipe: options.RecipeFile = None,
+    blocks: Annotated[bool, options.option("blocks", "List blocks and their parameters instead.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List the variants, one a line.
+
+    \b
+    Example: imgbuild list --blocks
+    """
+    from imgbuild.recipe import describe
+    from imgbuild.recipe.choose import find_recipes
+
+    recipes = find_recipes(recipe)
+    found = describe.blocks(recipes[0]) if blocks else describe.variants(recipes)
+    if as_json:
+        options.print_json(found)
+        return
+    for item in found:
+        print(f"{item['name']:<18} {item['description']}".rstrip() if blocks else item["name"])
+        for parameter in item.get("params", ()):
+            default = "required" if parameter["default"] is None else f"default {parameter['default']!r}"
+            kind = " | ".join(parameter["choices"]) or parameter["type"]
+            print(f"    {parameter['name']:<14} {parameter['description']} ({kind}; {default})")

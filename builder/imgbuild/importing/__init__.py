@@ -1,1 +1,0 @@
-"""`init --from`: a Dockerfile or a definition file, written as a recipe."""

@@ -1,0 +1,67 @@
+"""A recipe with its schema, and a workflow. Nothing that exists is overwritten."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from imgbuild import ci
+from imgbuild.errors import Error, bad_input
+from imgbuild.init.draft import Remark
+from imgbuild.progress import Progress
+from imgbuild.recipe import schema
+from imgbuild.recipe.blocks import yaml_files
+from imgbuild.recipe.resolve import Overrides, Recipe
+from imgbuild.system import atomic
+
+WORKFLOW = Path(".github/workflows/images.yml")
+SCHEMA_LINE = f"# yaml-language-server: $schema={schema.NAME}\n"
+
+
+@dataclass(frozen=True)
+class Started:
+    recipe: Path | None
+    workflow: Path | None
+    remarks: Sequence[Remark]
+
+
+def start(recipe: Path, source: Path | None, context: Path | None, github: bool, progress: Progress) -> Started:
+    files, remarks = {}, list[Remark]()
+    if source or not github or not (recipe.exists() or yaml_files(Path("recipes"))):
+        name = re.sub(r"[^a-z0-9]+", "-", recipe.resolve().parent.name.lower())[:60].strip("-") or "myimage"
+        if source:
+            from imgbuild.init.translate import imported
+
+            text, remarks = imported(source, name, recipe.parent, context)
+        else:
+            text = Path(__file__).with_name("starter.yaml").read_text("utf-8")
+            text = text.replace("myimage".ljust(25), name.ljust(25), 1)
+        files[recipe] = SCHEMA_LINE + text
+    if github:
+        files[WORKFLOW] = Path(ci.__file__).with_name(WORKFLOW.name).read_text("utf-8")
+        if recipe != Path("imgbuild.yaml"):
+            files[WORKFLOW] = files[WORKFLOW].replace("\nenv:\n", f"\nenv:\n  IMGBUILD_RECIPE: {_quoted(recipe)}\n", 1)
+    for path in files:
+        if path.exists() or path.is_symlink():
+            advice = "Remove it" + (", or name another file with --recipe." if path == recipe else ".")
+            raise bad_input(f"{path} exists already", advice=advice)
+        atomic.check_writable(path)
+    if recipe in files and not recipe.with_name(schema.NAME).exists():
+        files[recipe.with_name(schema.NAME)] = schema.schema_text()
+    for path, text in files.items():
+        with atomic.replace(path) as file:
+            file.write(text.encode())
+    for remark in remarks:
+        progress.warn(str(remark))
+    if source:
+        try:
+            Recipe(recipe).plan("latest", Overrides(context=Path("/")))
+        except Error as error:
+            progress.warn(f"the recipe needs mending before it builds:\n{error}")
+    return Started(recipe if recipe in files else None, WORKFLOW if github else None, remarks)
+
+
+def _quoted(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"

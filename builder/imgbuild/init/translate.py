@@ -1,0 +1,65 @@
+"""From a Dockerfile or a definition file to the text of a recipe."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from imgbuild.engines.choose import STORES, stores
+from imgbuild.engines.protocol import Store
+from imgbuild.errors import Error, Place, bad_input, shown
+from imgbuild.init.copies import Context
+from imgbuild.init.definition import from_definition, is_definition
+from imgbuild.init.dockerfile import from_dockerfile
+from imgbuild.init.draft import Remark
+from imgbuild.oci.image import RuntimeConfig
+from imgbuild.oci.reference import parse_reference
+from imgbuild.recipe.document import read_text
+
+BAKE_OFF = "bake: false    # without this line, what .bashrc sets reaches jobs too"
+
+
+def imported(
+    source: Path, name: str, recipe_directory: Path, context_directory: Path | None
+) -> tuple[str, list[Remark]]:
+    """The recipe's text, and what it does not do as the source does."""
+    source = source / "Dockerfile" if source.is_dir() else source
+    if context_directory and not context_directory.is_dir():
+        raise bad_input(f"--context {context_directory} is not a directory")
+    text, label = read_text(source), shown(source)
+
+    def attempt(directory: Path) -> tuple[str, list[Remark]]:
+        context = Context(directory.resolve(), recipe_directory.resolve())
+        if is_definition(text):
+            draft = from_definition(label, text, context)
+        else:
+            draft = from_dockerfile(label, text, context, _base_runtime)
+        lines = [*draft.lines(name), *[BAKE_OFF] * ("bake" not in draft.keys)]
+        if any("from: ../" in line or "from: ..," in line for line in lines):
+            draft.remarks.append(
+                Remark(Place(label), f"it copies from outside the recipe's directory: pass --context {directory}")
+            )
+        if context.directory != context.recipe_directory and (directory / ".dockerignore").exists():
+            draft.remarks.append(Remark(Place(label), "only a .dockerignore beside the recipe is read"))
+        return "\n".join(lines) + "\n", sorted(draft.remarks, key=lambda remark: remark.at.line)
+
+    # `docker build -f docker/Dockerfile .` is as common as a Dockerfile in its context.
+    directories = [context_directory] if context_directory else dict.fromkeys([source.parent, recipe_directory])
+    return min(map(attempt, directories), key=lambda made: sum("there is no" in remark.text for remark in made[1]))
+
+
+@functools.cache
+def _engines() -> Sequence[Store]:
+    with contextlib.suppress(Error):
+        return list(stores(STORES))
+    return ()
+
+
+def _base_runtime(name: str) -> RuntimeConfig | None:
+    """No registry is asked."""
+    with contextlib.suppress(Error):
+        parse_reference(name)
+        return next((config.runtime for engine in _engines() if (config := engine.config(name))), None)
+    return None

@@ -1,0 +1,126 @@
+"""The build, in its order: what can be refused at once, then for each variant the image, checks, tag and delivery."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from imgbuild.engines.choose import candidates
+from imgbuild.engines.protocol import Store
+from imgbuild.errors import Error, bad_input
+from imgbuild.pipeline import sbom
+from imgbuild.pipeline.bases import check_bootstrappable
+from imgbuild.pipeline.checks import run_checks
+from imgbuild.pipeline.image import ImageBuilder
+from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.parallel import side_by_side
+from imgbuild.pipeline.publish import by_variant, check_publishing, planned, publish_variant
+from imgbuild.pipeline.result import Built
+from imgbuild.pipeline.shared import shared_parts
+from imgbuild.plan import Plan
+from imgbuild.progress import SILENT, Progress
+from imgbuild.registry.upload import Uploader
+from imgbuild.system import atomic, cache
+
+
+def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
+    """Check the request without starting anything, and say what it would make."""
+    options = options.for_plans(plans)
+    if options.engine == "apptainer":
+        _check_apptainer(options)
+        options = replace(options, formats=["sif"])
+    if options.jobs < 1:
+        raise bad_input("--jobs must be 1 or more")
+    if options.locked and options.bootstrap:
+        raise bad_input("--locked pins the bases in their registries, so it cannot go with --bootstrap")
+    candidates(options.engine)
+    cache.limit()
+    options.read_secrets()
+    for plan in plans:
+        for licence in plan.licences:
+            summary = f"{plan.variant} holds software whose licence only you can accept: {licence.terms}"
+            raise bad_input(summary, advice=f"Read it, and if you agree, pass {licence.setting}")
+        if options.bootstrap:
+            check_bootstrappable(plan)
+        for repository in filter(None, [*options.cache_from, options.cache_to]):
+            options.cache_reference(repository, plan)
+    results = [planned(plan, options) for plan in plans]
+    return [replace(built, image=None) for built in results] if options.engine == "apptainer" else results
+
+
+def build(plans: Sequence[Plan], options: BuildOptions | None = None, progress: Progress = SILENT) -> list[Built]:
+    """Build, bake, check and tag; then convert and push, if asked. Fails at the end if any variant has failed."""
+    results = list(build_each(plans, options or BuildOptions(), progress))
+    if failures := list(dict.fromkeys(built.error for built in results if built.error)):
+        raise Error("\n\n".join(failures))
+    return results
+
+
+def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> Iterator[Built]:
+    """Among several variants, one that fails has an `error`, and the others go on."""
+    preview(plans, options)
+    options, variants = options.for_plans(plans), by_variant(plans)
+    builder = _Builder(plans, options, progress)
+    for plan in plans:
+        builder.images.bases.check_tools(plan)
+    check_publishing(plans, options, progress)
+    if options.cache_to and plans:
+        Uploader(options.cache_reference(options.cache_to, plans[0]), options.access, progress).check_rights()
+    work = {name: functools.partial(builder.variant, own, len(variants) > 1) for name, own in variants.items()}
+    try:
+        for results in side_by_side(work, options.jobs, progress):
+            yield from results
+    finally:
+        cache.prune(cache.limit())
+
+
+def _check_apptainer(options: BuildOptions) -> None:
+    if options.push or "sqsh" in options.formats or options.cache_from or options.cache_to:
+        summary = "Apptainer builds only a SIF: it can neither push an image, nor write a .sqsh, nor use a cache"
+        raise bad_input(summary, advice="Docker, podman and buildah can.")
+    if options.network not in (None, "host") or options.compression != "gzip":
+        raise bad_input("Apptainer builds with the host's network and its own compression")
+
+
+class _Builder:
+    def __init__(self, plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> None:
+        self.options = options
+        self.images = ImageBuilder(options, progress)
+        sharing = options.jobs > 1 and not options.no_cache
+        self.parts = dict(zip(plans, shared_parts(plans), strict=True)) if sharing else {}
+        self.publishing = threading.Lock()
+        """One delivery keeps the cores and the network busy, and the next finds their common layers done."""
+
+    def variant(self, plans: Sequence[Plan], go_on: bool, progress: Progress) -> list[Built]:
+        """`plans` has one for each platform."""
+        started, engine = time.monotonic(), self.images.engine
+        try:
+            if isinstance(engine, Store):
+                images = [(plan, engine, self._image(engine, plan, progress)) for plan in plans]
+                with self.publishing:
+                    results = publish_variant(images, self.options, progress)
+            else:
+                results = [self._sif(plan, progress) for plan in plans]
+        except Error as error:
+            if not go_on:
+                raise
+            results = [Built(plan.variant, platform=str(plan.platform), error=str(error)) for plan in plans]
+        return [replace(built, engine=engine.name, seconds=time.monotonic() - started) for built in results]
+
+    def _image(self, engine: Store, plan: Plan, progress: Progress) -> str:
+        image, _ = self.images.build(plan, progress, shared=self.parts.get(plan, ()))
+        run_checks(engine, image, plan, progress)
+        engine.tag(image, self.options.platform_reference(plan))
+        return image
+
+    def _sif(self, plan: Plan, progress: Progress) -> Built:
+        built = planned(plan, replace(self.options, formats=["sif"]))
+        assert built.sif is not None
+        with atomic.staged(built.sif) as partial:
+            self.images.build(plan, progress, sif=partial)
+            run_checks(self.images.engine, str(partial), plan, progress)
+        sbom.write_sbom(built.sif, plan, self.options, progress)
+        return replace(built, image=None)

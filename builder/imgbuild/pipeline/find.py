@@ -1,0 +1,56 @@
+"""Finding a variant that was built earlier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from imgbuild.engines.choose import STORES, candidates, stores
+from imgbuild.engines.protocol import Store
+from imgbuild.errors import Error
+from imgbuild.oci.image import Config
+from imgbuild.pipeline import labels
+from imgbuild.pipeline.options import BuildOptions
+from imgbuild.plan import Plan
+from imgbuild.progress import Progress
+
+
+@dataclass(frozen=True)
+class Found:
+    engine: Store
+    name: str
+    config: Config
+
+
+def engines_for(options: BuildOptions) -> list[Store]:
+    return list(stores(candidates(options.engine, STORES)))
+
+
+def find_built(plan: Plan, options: BuildOptions, engines: Sequence[Store], progress: Progress) -> Found:
+    """The newest build, under the name asked for or under the default one."""
+    names = [str(way.platform_reference(plan)) for way in (options, replace(options, image=None, push=False))]
+    found = [Found(e, name, config) for name in dict.fromkeys(names) for e in engines if (config := e.config(name))]
+    if not found:
+        raise Error(f"{plan.variant} is not built yet", advice=f"Run: imgbuild build --variant {plan.variant}")
+    newest, inputs = (
+        max(found, key=lambda candidate: candidate.config.created),
+        labels.inputs(plan, labels.record(plan)),
+    )
+    if newest.config.runtime.labels.get(labels.INPUTS, inputs) != inputs:
+        progress.warn(
+            f"{newest.name} is not what a build would make now: the recipe, its files, --set, --base or imgbuild "
+            f"itself differ. To renew it, run: imgbuild build --variant {plan.variant}"
+        )
+    return newest
+
+
+def source_of(plan: Plan, options: BuildOptions, progress: Progress) -> str:
+    """A built variant as a SOURCE: its image in an engine, or else the SIF that Apptainer built."""
+    sif = replace(options, formats=["sif"]).outputs(plan).sif
+    try:
+        found = find_built(plan, options, engines_for(options), progress)
+    except Error:
+        if sif and sif.is_file():
+            return str(sif)
+        raise
+    return ("docker-daemon:" if found.engine.name == "docker" else "containers-storage:") + found.name

@@ -1,0 +1,65 @@
+"""What an image records about its build: labels, and the resolved recipe."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from imgbuild.oci.image import digest_of
+from imgbuild.oci.reference import parse_reference
+from imgbuild.plan import Labels, Plan
+from imgbuild.plan.describe import describe, fingerprint, without_credentials
+from imgbuild.render.lower import BuildInputs, lower
+from imgbuild.system import process
+
+OCI = "org.opencontainers.image."
+INPUTS = "imgbuild.inputs"
+BASE_CONTENTS = "imgbuild.base.contents"
+BOOTSTRAPPED = "bootstrapped"
+"""Stands for the contents of a bootstrapped base, which differ every time that it is made."""
+SUBSTITUTE = "imgbuild.base.substitutes"
+"""On an image whose base was bootstrapped during an outage; it names the base that was meant."""
+RECORD_FORMAT = 1
+
+
+def record(plan: Plan) -> bytes:
+    """Return the resolved recipe, as /.imgbuild/recipe.json holds it."""
+    return json.dumps({"format": RECORD_FORMAT, **describe(plan, portable=True)}, indent=1).encode() + b"\n"
+
+
+def inputs(plan: Plan, recorded: bytes) -> str:
+    """Return a digest of the plan, of all that it copies, and of the code in those of our scripts that it uses."""
+    sources = (
+        found for found in lower(plan, BuildInputs(private=True)).sources() if found.name.startswith("imgbuild/")
+    )
+    scripts = {name: file.content for source in sources for name, file in source.under(source.name).items()}
+    return fingerprint([digest_of(recorded), {name: repr(content) for name, content in scripts.items()}])
+
+
+def standard_labels(plan: Plan, tag: str, recorded: bytes, more: dict[str, str]) -> dict[str, str]:
+    """A label that the recipe sets is left to it. One that is empty hides the base's."""
+    base = parse_reference(plan.pinned(plan.base))
+    labels = {
+        f"{OCI}title": plan.name,
+        f"{OCI}version": tag,
+        f"{OCI}base.name": base.repository + (f":{base.tag or 'latest'}" if base.tag or not base.digest else ""),
+        f"{OCI}base.digest": base.digest,
+        f"{OCI}source": _web_address(_git(plan.recipe.parent, "config", "remote.origin.url")),
+        f"{OCI}revision": _git(plan.recipe.parent, "rev-parse", "--verify", "--quiet", "HEAD"),
+        INPUTS: inputs(plan, recorded),
+        BASE_CONTENTS: "",
+        **more,
+    }
+    own = {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}
+    return {name: text for name, text in labels.items() if name not in own}
+
+
+def _git(directory: Path, *words: str) -> str:
+    found = process.run(["git", "-C", str(directory), *words], timeout=10) if shutil.which("git") else None
+    return found.text if found and not found.status and found.text.isprintable() else ""
+
+
+def _web_address(remote: str) -> str:
+    """A remote may hold a token, or be a directory on this machine."""
+    url = re.sub(r"^(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/])", r"https://\1/", remote)
+    return without_credentials(url).removesuffix(".git") if re.match(r"https?://", url) else ""

@@ -1,0 +1,68 @@
+"""Which variants would be another image than the one that their registry holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from imgbuild.engines.bootstrap import distribution_of
+from imgbuild.errors import Error
+from imgbuild.oci.image import Config
+from imgbuild.oci.manifest import NoSuchPlatform
+from imgbuild.oci.reference import parse_reference
+from imgbuild.pipeline import labels
+from imgbuild.pipeline.find import engines_for
+from imgbuild.pipeline.once import Once
+from imgbuild.pipeline.options import BuildOptions
+from imgbuild.plan import Plan
+from imgbuild.progress import Progress
+from imgbuild.registry.repository import NotFound, Repository
+
+REQUESTS_AT_ONCE = 4
+
+
+def changed_plans(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> list[Plan]:
+    """All platforms of each variant that has changed on any. A registry that fails is an error, and no change."""
+    options, bases = replace(options, push=True), Once[Config]()
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        reasons = list(pool.map(lambda plan: _change(plan, options, bases, progress), plans))
+    for plan, reason in zip(plans, reasons, strict=True):
+        progress.note(f"{plan.variant}, {plan.platform}: {reason or 'up to date'}")
+    variants = {plan.variant for plan, reason in zip(plans, reasons, strict=True) if reason}
+    return [plan for plan in plans if plan.variant in variants]
+
+
+def local_base(name: str, options: BuildOptions) -> Config:
+    if config := next(filter(None, (engine.config(name) for engine in engines_for(options))), None):
+        return config
+    raise Error(f"no engine has the base {name}, and localhost is no registry")
+
+
+def _change(plan: Plan, options: BuildOptions, bases: Once[Config], progress: Progress) -> str | None:
+    try:
+        published = Repository(options.reference(plan), options.access, progress).image(plan.platform).config
+    except (NotFound, NoSuchPlatform):
+        return "not published yet"
+    if not plan.platform.accepts(published.platform):
+        return "not published yet"
+    found = published.runtime.labels
+    if found.get(labels.INPUTS) != labels.inputs(plan, labels.record(plan)):
+        return "its recipe, blocks or files have changed"
+
+    def current(name: str) -> Config:
+        if (reference := parse_reference(plan.pinned(name))).local:
+            return local_base(name, options)
+        return Repository(reference, options.access, progress).image(plan.platform).config
+
+    made = {name for name in plan.bases if options.bootstrap and distribution_of(parse_reference(name), plan.platform)}
+    configs = {
+        name: bases.get((plan.pinned(name), plan.platform), current, name) for name in plan.bases if name not in made
+    }
+    if stated := found.get(labels.BASE_CONTENTS):
+        contents = (labels.BOOTSTRAPPED if name in made else configs[name].contents for name in plan.bases)
+        same = stated == " ".join(contents)
+    else:  # A bake file cannot say what its builder will pull.
+        layers = configs[plan.base].diff_ids if plan.base in configs else None
+        same = layers == published.diff_ids[: len(layers or ())]
+    return None if same else "its base has changed"

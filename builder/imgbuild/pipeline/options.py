@@ -1,0 +1,128 @@
+"""What a build is asked to do, and the names that follow from it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from imgbuild.convert.outputs import Outputs
+from imgbuild.errors import bad_input, suggest
+from imgbuild.oci.reference import TAG, TAG_RULE, Reference, parse_reference
+from imgbuild.plan import Plan
+from imgbuild.registry.credentials import Access
+from imgbuild.render.lower import HOST_SECRET
+
+FORMATS = ("sqsh", "sif")
+SBOMS = {"cyclonedx": "cdx.json", "spdx": "spdx.json"}
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """The options of `imgbuild build`."""
+
+    image: str | None = None
+    """The repository; `localhost/<name>` if there is none."""
+    tag_suffix: str = ""
+    engine: str = "auto"
+    bootstrap: bool = False
+    pull: bool = False
+    push: bool = False
+    formats: Sequence[str] = ()
+    output: Path = Path("out")
+    compression: str = "gzip"
+    keep_owners: bool = False
+    network: str | None = None
+    secrets: Sequence[str] = ()
+    no_cache: bool = False
+    locked: bool = False
+    """The plans have a lock file's pins, and the build must agree with them."""
+    insecure: bool = False
+    jobs: int = 1
+    cache_from: Sequence[str] = ()
+    cache_to: str | None = None
+    sbom: str | None = None
+    """cyclonedx or spdx"""
+    named_base: str | None = None
+    """A base that the user has named outside the recipe, whose registry may therefore get IMGBUILD_PASSWORD."""
+    several_platforms: bool = False
+    """Follows from the plans; each platform's image and files then have its name in theirs."""
+
+    def for_plans(self, plans: Sequence[Plan]) -> BuildOptions:
+        return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)
+
+    @property
+    def access(self) -> Access:
+        names = filter(None, [self.image, self.named_base, self.cache_to, *self.cache_from])
+        hosts = (reference.host for reference in map(parse_reference, names) if not reference.local)
+        return Access(next(hosts, ""), self.insecure)
+
+    def reference(self, plan: Plan) -> Reference:
+        repository = parse_reference(f"localhost/{plan.name}" if self.image is None else self.image)
+        if repository.tag or repository.digest:
+            advice = f"The tag is the variant's name. Write --image {repository.repository}, and use --tag-suffix."
+            raise bad_input(f'--image takes a repository without a tag, not "{self.image}"', advice=advice)
+        tag = plan.variant + self.tag_suffix
+        if not TAG.fullmatch(tag):
+            raise bad_input(f'with --tag-suffix the tag would be "{tag}", which is not valid', advice=TAG_RULE)
+        if self.push and repository.local:
+            advice = "Name one with --image, such as --image registry.example.org/team/app."
+            raise bad_input(f"{repository.repository} is not in a registry, so it cannot be pushed", advice=advice)
+        return replace(repository, tag=tag)
+
+    def platform_reference(self, plan: Plan) -> Reference:
+        """The name of one platform's image, in the engine."""
+        reference = self.reference(plan)
+        return _tagged(reference, f"-{plan.platform.architecture}{plan.platform.variant}" * self.several_platforms)
+
+    def artifact_reference(self, plan: Plan, kind: str) -> Reference:
+        return _tagged(self.platform_reference(plan), f"-{kind}")
+
+    def cache_reference(self, repository: str, plan: Plan) -> Reference:
+        found = parse_reference(repository)
+        if found.tag or found.digest or found.local:
+            raise bad_input(f'a cache is a repository in a registry, without a tag, and "{repository}" is not one')
+        return replace(found, tag=f"cache-{plan.variant[:100]}-{plan.platform.architecture}")
+
+    def sbom_path(self, plan: Plan) -> Path | None:
+        if self.sbom is not None and self.sbom not in SBOMS:
+            raise bad_input(f'unknown SBOM format "{self.sbom}"', advice=suggest(self.sbom, SBOMS, "Formats"))
+        return self._file(plan, SBOMS[self.sbom]) if self.sbom else None
+
+    def _file(self, plan: Plan, suffix: str) -> Path:
+        return self.output / f"{plan.name}-{self.platform_reference(plan).tag}.{suffix}"
+
+    def outputs(self, plan: Plan) -> Outputs:
+        for name in self.formats:
+            if name not in FORMATS:
+                raise bad_input(f'unknown format "{name}"', advice=suggest(name, FORMATS, "Formats"))
+        sqsh, sif = (self._file(plan, name) if name in self.formats else None for name in FORMATS)
+        return Outputs(sqsh, sif, self.compression, self.keep_owners)
+
+    def read_secrets(self) -> dict[str, bytes]:
+        return dict(map(_secret, self.secrets))
+
+
+def _tagged(reference: Reference, suffix: str) -> Reference:
+    if not TAG.fullmatch(tag := reference.tag + suffix):
+        raise bad_input(f'the tag would be "{tag}", which is not valid', advice=TAG_RULE)
+    return replace(reference, tag=tag)
+
+
+def _secret(text: str) -> tuple[str, bytes]:
+    fields = {key: value for key, _, value in (field.partition("=") for field in text.split(","))}
+    name, source = fields.get("id", ""), fields.get("src") or fields.get("source")
+    known = set(fields) <= {"id", "src", "source", "env", "type"}
+    if not known or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name == HOST_SECRET:
+        raise bad_input("--secret takes id=NAME,src=FILE or id=NAME,env=VARIABLE")
+    if source:
+        try:
+            return name, Path(source).expanduser().read_bytes()
+        except OSError as error:
+            raise bad_input(f"cannot read the secret {name} from {source}: {error.strerror}") from error
+    variable = fields.get("env") or name
+    if variable not in os.environ:
+        raise bad_input(f"cannot read the secret {name}: the variable {variable} is not set")
+    return name, os.fsencode(os.environ[variable])

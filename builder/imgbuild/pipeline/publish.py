@@ -1,0 +1,130 @@
+"""Publishing a finished image: converting it, writing its SBOM, and pushing the image and its files."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from imgbuild.convert.metadata import warn_of_uncarried
+from imgbuild.convert.outputs import Outputs, convert_image
+from imgbuild.engines.protocol import Store
+from imgbuild.engines.stored import open_stored
+from imgbuild.errors import Error
+from imgbuild.oci.image import Image, parse_config
+from imgbuild.oci.manifest import Descriptor
+from imgbuild.oci.reference import Reference, parse_reference
+from imgbuild.pipeline import labels, sbom
+from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.result import Built
+from imgbuild.plan import Plan
+from imgbuild.progress import Progress
+from imgbuild.registry.artifact import push_artifact
+from imgbuild.registry.credentials import Access
+from imgbuild.registry.push import push_image, push_index
+from imgbuild.registry.repository import Repository
+from imgbuild.registry.upload import Uploader
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where an image goes: into files, into a registry, or both."""
+
+    outputs: Outputs
+    push_to: Reference | None = None
+    access: Access = field(default_factory=Access)
+    file_tags: Mapping[str, Reference] = field(default_factory=dict)
+    """Where to push the "sif" and the "sqsh", if they are to be pushed too."""
+    tagged: bool = True
+    """False for one platform of several, where only the index gets the tag."""
+
+
+def by_variant(plans: Sequence[Plan]) -> dict[str, list[Plan]]:
+    """Each variant's plans, one for each platform."""
+    found: dict[str, list[Plan]] = {}
+    several_recipes = len({plan.name for plan in plans}) > 1
+    for plan in plans:
+        found.setdefault(f"{plan.name}:{plan.variant}" if several_recipes else plan.variant, []).append(plan)
+    return found
+
+
+def planned(plan: Plan, options: BuildOptions) -> Built:
+    """Return the names that a plan's image and files will have. Raise an Error if one is not valid or not writable."""
+    destination = _destination(plan, options)
+    destination.outputs.check()
+    return Built(
+        variant=plan.variant,
+        image=str(destination.push_to or options.platform_reference(plan)),
+        sqsh=destination.outputs.sqsh,
+        sif=destination.outputs.sif,
+        platform=str(plan.platform),
+        sbom=options.sbom_path(plan),
+        artifacts=tuple(map(str, destination.file_tags.values())),
+    )
+
+
+def check_publishing(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> None:
+    """What would otherwise fail only after the build."""
+    if options.sbom:
+        sbom.require_syft()
+    if options.push and plans:
+        Uploader(options.reference(plans[0]), options.access, progress).check_rights()
+
+
+def publish(image: Image, destination: Destination, progress: Progress) -> Descriptor | None:
+    """Convert an image, push the files, and push the image. Return its manifest if it was pushed.
+
+    The image tag is pushed last, so whoever sees the new tag finds its SIF and .sqsh already there.
+    """
+    if destination.outputs.paths:
+        convert_image(image, destination.outputs, progress)
+    else:
+        warn_of_uncarried(image.config.runtime, progress)
+    if destination.push_to is None:
+        return None
+    for kind, name in destination.file_tags.items():
+        push_artifact(destination.outputs.kinds[kind], kind, Uploader(name, destination.access, progress), progress)
+    uploader = Uploader(destination.push_to, destination.access, progress)
+    return push_image(image, uploader, progress, _base(image, destination.access), destination.tagged)
+
+
+def publish_variant(
+    images: Sequence[tuple[Plan, Store, str]], options: BuildOptions, progress: Progress
+) -> list[Built]:
+    """Publish one variant. `images` has a plan, an engine and an image ID for each platform."""
+    results, manifests, reference = [], [], options.reference(images[0][0])
+    for plan, engine, image_id in images:
+        if (config := engine.config(image_id)) is None:
+            raise Error(f"{reference} was removed from {engine.name} meanwhile")
+        destination = _destination(plan, options, tagged=len(images) == 1)
+        with open_stored(engine, config, progress) as image:
+            if options.push:  # The files name their image by the ID that it has for those who pull it.
+                image = replace(image, config=parse_config(config.data))
+            sbom.write_sbom(image, plan, options, progress)
+            if manifest := publish(image, destination, progress):
+                manifests.append((manifest, plan.platform))
+        gpu = bool(destination.outputs.paths) and config.runtime.gpu
+        built = planned(plan, options)
+        results.append(replace(built, digest=image_id, engine=engine.name, pushed=options.push, gpu=gpu))
+    if not manifests:
+        return results
+    top = push_index(manifests, Uploader(reference, options.access, progress)) if manifests[1:] else manifests[0][0]
+    return [replace(built, digest=top.digest) for built in results]
+
+
+def _destination(plan: Plan, options: BuildOptions, *, tagged: bool = True) -> Destination:
+    outputs = options.outputs(plan)
+    if not options.push:
+        return Destination(outputs)
+    file_tags = {kind: options.artifact_reference(plan, kind) for kind in outputs.kinds}
+    return Destination(outputs, options.reference(plan), options.access, file_tags=file_tags, tagged=tagged)
+
+
+def _base(image: Image, access: Access) -> Iterator[Image]:
+    """If it is in the same registry, its layers need no upload."""
+    found = image.config.runtime.labels
+    with contextlib.suppress(Error):
+        name = parse_reference(found.get(f"{labels.OCI}base.name", ""))
+        if name.host == access.host:
+            name = replace(name, digest=found.get(f"{labels.OCI}base.digest", ""))
+            yield Repository(name, access).image(image.config.platform)

@@ -1,0 +1,35 @@
+"""`imgbuild push`: publishing variants that were built earlier."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from imgbuild.errors import Error
+from imgbuild.pipeline import labels
+from imgbuild.pipeline.find import engines_for, find_built
+from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.publish import by_variant, check_publishing, planned, publish_variant
+from imgbuild.pipeline.result import Built
+from imgbuild.plan import Plan
+from imgbuild.progress import SILENT, Progress
+
+
+def push(plans: Sequence[Plan], options: BuildOptions, progress: Progress = SILENT) -> Iterator[Built]:
+    """Push variants that are built already, under the name asked for or under their default one."""
+    options = replace(options.for_plans(plans), push=True)
+    for plan in plans:
+        planned(plan, options)
+    engines = engines_for(options)
+    built = {plan: find_built(plan, options, engines, progress) for plan in plans}
+    for plan, found in built.items():
+        if meant := found.config.runtime.labels.get(labels.SUBSTITUTE):
+            raise Error(
+                f"{plan.variant} was built on a bootstrapped base, because {meant} could not be pulled",
+                advice="Build it again, with --bootstrap if that base is what you want to publish.",
+            )
+    check_publishing(plans, options, progress)
+    for plan, found in built.items():
+        found.engine.tag(found.config.digest, options.platform_reference(plan))
+    for own in by_variant(plans).values():
+        yield from publish_variant(
+            [(plan, built[plan].engine, built[plan].config.digest) for plan in own], options, progress
+        )

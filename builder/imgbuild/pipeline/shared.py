@@ -1,0 +1,52 @@
+"""What variants have in common. Built side by side, each would miss the cache and build it for itself."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from imgbuild import plan as p
+from imgbuild.plan.describe import describe_steps, fingerprint
+
+
+def shared_parts(plans: Sequence[p.Plan]) -> list[list[tuple[str, p.Plan]]]:
+    """For each plan, the partial plans to build first, each with a key that is the same for the same work."""
+    chains = [list(_chains(plan)) for plan in plans]
+    users: dict[str, set[int]] = defaultdict(set)
+    for number, own in enumerate(chains):
+        for key, _ in (link for chain in own for link in chain):
+            users[key].add(number)
+    parts = []
+    for plan, own in zip(plans, chains, strict=True):
+        # A part ends where fewer plans go on together.
+        ends = {
+            key: steps
+            for chain in own
+            for (key, steps), following in zip(chain, [*(users[key] for key, _ in chain[1:]), set()], strict=False)
+            if len(users[key]) > 1 and users[key] != following
+        }
+        bare = replace(plan, bake=p.Bake(enabled=False), entrypoint="keep", captured=None)
+        parts.append([(key, replace(bare, steps=steps)) for key, steps in ends.items()])
+    return parts
+
+
+def _chains(plan: p.Plan) -> Iterator[list[tuple[str, tuple[p.Step, ...]]]]:
+    """No step at all; each step that copies from a stage, alone; then the image's steps, one more at a time."""
+    stages: dict[str, str] = {}
+
+    def keys(base: str, steps: Sequence[p.Step]) -> list[str]:
+        found = [fingerprint([plan.pinned(base), str(plan.platform)])]
+        for step, described in zip(steps, describe_steps(steps, portable=True), strict=True):
+            source = stages[step.stage] if isinstance(step, p.Outputs | p.CopyFromStage) else None
+            found.append(fingerprint([found[-1], described, source]))
+        return found
+
+    yield [(keys(plan.base, ())[0], ())]
+    for stage in plan.stages:
+        stages[stage.name] = keys(stage.base or plan.base, stage.steps)[-1]
+    for step in plan.every_step:
+        if isinstance(step, p.Outputs | p.CopyFromStage):
+            alone = replace(step, owner=None) if isinstance(step, p.CopyFromStage) else step
+            yield [(stages[step.stage], (alone,))]
+    yield [(key, plan.steps[:count]) for count, key in enumerate(keys(plan.base, plan.steps)) if count]

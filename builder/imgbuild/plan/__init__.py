@@ -1,0 +1,238 @@
+"""A `Plan`: one variant with every block, variable and condition resolved.
+
+Renderers, engines and the build read plans and know nothing of YAML. Paths inside the image are absolute.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from imgbuild.errors import Place
+from imgbuild.oci.platform import Platform
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step or check was written, and the block that holds it, if any."""
+
+    at: Place
+    block: str | None = None
+    file: str = ""
+    """The file's name in generated files, which is the same on every machine."""
+    comment: str = ""
+    """The YAML comment above the step."""
+
+
+@dataclass(frozen=True)
+class Packages:
+    origin: Origin
+    names: tuple[tuple[str, tuple[str, ...]], ...]
+    """Package names by manager; the manager "any" fits every base."""
+
+
+@dataclass(frozen=True)
+class Fetch:
+    origin: Origin
+    url: str
+    sha256: str
+    to: str
+    unpack: bool = False
+    strip: int = 0
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Workdir:
+    origin: Origin
+    path: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One file, which becomes `to`, or the contents of a directory, which go into `to`."""
+
+    origin: Origin
+    source: Path
+    name: str
+    """The path of `source` from its recipe or block, without any leading ".."."""
+    to: str
+    members: tuple[str, ...] | None = None
+    """For a directory: its files, links and empty directories, relative to `source`."""
+    mode: int | None = None
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class CopyFromStage:
+    """A file, or the contents of a directory, from a build stage. A `to` that ends with "/" is a directory."""
+
+    origin: Origin
+    stage: str
+    source: str
+    to: str
+    mode: int | None = None
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class File:
+    origin: Origin
+    path: str
+    content: str
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Run:
+    origin: Origin
+    script: str
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    value: str
+    how: Literal["set", "prepend", "append"] = "set"
+    comment: str = ""
+
+
+@dataclass(frozen=True)
+class Env:
+    origin: Origin
+    variables: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class Alias:
+    origin: Origin
+    commands: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class User:
+    origin: Origin
+    name: str
+
+
+@dataclass(frozen=True)
+class Labels:
+    origin: Origin
+    labels: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Paths that a block's build stage made, copied to the same places."""
+
+    origin: Origin
+    stage: str
+    paths: tuple[str, ...]
+
+
+Step = Packages | Fetch | Workdir | Copy | CopyFromStage | File | Run | Env | Alias | User | Labels | Outputs
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    steps: tuple[Step, ...]
+    base: str | None = None
+    """None for the plan's own."""
+
+
+@dataclass(frozen=True)
+class Check:
+    origin: Origin
+    run: str
+    expect: str | None = None
+
+
+ACCEPT_LICENCE = "accept_licence"
+
+
+@dataclass(frozen=True)
+class Licence:
+    """A block's terms, which the user has not accepted."""
+
+    origin: Origin
+    terms: str
+
+    @property
+    def setting(self) -> str:
+        return f"--set {self.origin.block}.{ACCEPT_LICENCE}=true"
+
+    @property
+    def argument(self) -> str:
+        """The build argument that accepts them in a generated file."""
+        return re.sub(r"\W", "_", f"{ACCEPT_LICENCE}_{self.origin.block}").upper()
+
+
+@dataclass(frozen=True)
+class Bake:
+    enabled: bool = True
+    files: tuple[str, ...] = ()
+    """Start-up files to read; none means those of an interactive bash."""
+    exclude: tuple[str, ...] = ()
+
+
+Entrypoint = Literal["strip", "keep", "bake"] | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One variant of a recipe, for one platform."""
+
+    name: str
+    variant: str
+    recipe: Path
+    base: str
+    platform: Platform
+    stages: tuple[Stage, ...] = ()
+    """Build stages, each before any stage that copies from it."""
+    steps: tuple[Step, ...] = ()
+    entrypoint: Entrypoint = "strip"
+    cmd: tuple[str, ...] | None = None
+    bake: Bake = Bake()
+    checks: tuple[Check, ...] = ()
+    blocks: tuple[str, ...] = ()
+    """All that it uses, also in build stages."""
+    licences: tuple[Licence, ...] = ()
+    pins: tuple[tuple[str, str], ...] = ()
+    """From a lock file: a digest for each base."""
+    captured: tuple[tuple[str, str], ...] | None = None
+    """From a lock file: the variables that baking found."""
+    upgraded: bool = False
+    """imgbuild has changed since the lock file was written, so baking may rightly find other variables."""
+    own_parts: tuple[Step | Check | str, ...] = ()
+    """What the user wrote, in order. A bundled block or a stage's edge is there as a line of text."""
+
+    @property
+    def bases(self) -> list[str]:
+        """Its own, then those of its stages."""
+        return list(dict.fromkeys([self.base, *(stage.base for stage in self.stages if stage.base)]))
+
+    def pinned(self, base: str) -> str:
+        """The name to build from. An engine finds no image of its own by a digest."""
+        digest = dict(self.pins).get(base)
+        return f"{base}@{digest}" if digest and "@" not in base and not base.startswith("localhost/") else base
+
+    @property
+    def workdir(self) -> str | None:
+        """The last one that the steps enter."""
+        return next((step.path for step in reversed(self.steps) if isinstance(step, Workdir)), None)
+
+    @property
+    def every_step(self) -> list[Step]:
+        """Those of the build stages too."""
+        return [*(step for stage in self.stages for step in stage.steps), *self.steps]
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    """`stem`, or else the first of `stem-2`, `stem-3`... that is free."""
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)

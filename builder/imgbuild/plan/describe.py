@@ -1,0 +1,130 @@
+"""A plan as plain data: for `show`, for the record inside an image, and to tell whether it has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, assert_never
+
+from imgbuild import plan as p
+from imgbuild.errors import shown
+from imgbuild.oci.image import digest_of
+
+
+def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
+    """In the recipe's own words, with where each step was written.
+
+    The `portable` form is the same on every machine, and tells the contents of what is copied. Lock files hold
+    its digest, so a plan that could be written before must keep the form that it had.
+    """
+    bake = {"files": list(plan.bake.files), "exclude": list(plan.bake.exclude)}
+    return {
+        "name": plan.name,
+        "variant": plan.variant,
+        "base": plan.base,
+        "platform": str(plan.platform),
+        "stages": [
+            {
+                "name": stage.name,
+                **({"base": stage.base} if stage.base else {}),
+                "steps": describe_steps(stage.steps, portable),
+            }
+            for stage in plan.stages
+        ],
+        "steps": describe_steps(plan.steps, portable),
+        "entrypoint": plan.entrypoint if isinstance(plan.entrypoint, str) else list(plan.entrypoint),
+        "cmd": None if plan.cmd is None else list(plan.cmd),
+        "bake": plan.bake.enabled and bake,
+        "checks": [
+            {"run": check.run, "expect": check.expect, **_origin(check.origin, portable)} for check in plan.checks
+        ],
+    }
+
+
+def describe_own_parts(plan: p.Plan) -> list[object]:
+    """Describe what the user wrote, in a form that no change to a bundled block alters. Lock files hold its digest."""
+
+    def part(found: p.Step | p.Check | str) -> object:
+        if isinstance(found, p.Check):
+            return [found.run, found.expect]
+        return found if isinstance(found, str) else _step(found, portable=True)
+
+    return list(map(part, plan.own_parts))
+
+
+def fingerprint(described: object) -> str:
+    return digest_of(json.dumps(described, sort_keys=True).encode())
+
+
+def _origin(origin: p.Origin, portable: bool) -> dict[str, str]:
+    return {} if portable else {"at": f"{origin.at.file}:{origin.at.line}"}
+
+
+def describe_steps(steps: Iterable[p.Step], portable: bool) -> list[dict[str, Any]]:
+    return [{**_step(step, portable), **_origin(step.origin, portable)} for step in steps]
+
+
+def _target(step: p.Copy | p.CopyFromStage) -> dict[str, str]:
+    mode = {} if step.mode is None else {"mode": f"{step.mode:04o}"}
+    return {"to": step.to, **mode, **({"owner": step.owner} if step.owner else {})}
+
+
+def _step(step: p.Step, portable: bool) -> dict[str, Any]:
+    match step:
+        case p.Packages():
+            names = {manager: list(names) for manager, names in step.names}
+            return {"packages": names["any"] if list(names) == ["any"] else names}
+        case p.Fetch():
+            how = {"unpack": True, "strip": step.strip} if step.unpack else {"mode": f"{step.mode:04o}"}
+            url = without_credentials(step.url) if portable else step.url
+            return {"fetch": {"url": url, "sha256": step.sha256, "to": step.to, **how}}
+        case p.Workdir():
+            return {"workdir": step.path}
+        case p.Copy():
+            source = {"contents": _contents(step)} if portable else {"from": shown(step.source)}
+            return {"copy": {**source, **_target(step)}}
+        case p.CopyFromStage():
+            return {"copy": {"stage": step.stage, "from": step.source, **_target(step)}}
+        case p.File():
+            return {"file": {"path": step.path, "content": step.content, "mode": f"{step.mode:04o}"}}
+        case p.Run():
+            return {"run": step.script}
+        case p.Env():
+            variables: dict[str, Any] = {}
+            for variable in step.variables:
+                change = variable.value if variable.how == "set" else {variable.how: variable.value}
+                earlier = variables.get(variable.name)
+                both = isinstance(earlier, dict) and isinstance(change, dict)
+                variables[variable.name] = earlier | change if both else change  # type: ignore[operator]
+            return {"env": variables}
+        case p.Alias():
+            return {"alias": dict(step.commands)}
+        case p.User():
+            return {"user": step.name}
+        case p.Labels():
+            return {"labels": dict(step.labels)}
+        case p.Outputs():
+            return {"outputs": {"stage": step.stage, "paths": list(step.paths)}}
+        case _:
+            assert_never(step)
+
+
+def without_credentials(url: str) -> str:
+    """A password, or the query of a signed URL, is a secret."""
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
+
+
+def _contents(step: p.Copy) -> str:
+    if step.members is None:
+        return fingerprint([step.source.name, _content(step.source)])
+    return fingerprint({member: _content(step.source / member) for member in step.members})
+
+
+def _content(path: Path) -> list[object]:
+    if path.is_symlink() or path.is_dir():
+        return [str(path.readlink())] if path.is_symlink() else []
+    with path.open("rb") as file:
+        return [hashlib.file_digest(file, "sha256").hexdigest(), bool(path.stat().st_mode & 0o100)]

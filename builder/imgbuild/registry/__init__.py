@@ -1,0 +1,1 @@
+"""The registry client: credentials, pulling and pushing."""

@@ -1,0 +1,111 @@
+"""The few instructions that a Dockerfile and a definition file can both express."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from imgbuild import plan as p
+from imgbuild.oci.image import RuntimeConfig
+
+ROOT = "0"
+
+Command = tuple[str, ...]
+"""One shell command, as the rows over which a generated file continues it."""
+
+
+@dataclass(frozen=True)
+class ContextFile:
+    content: bytes | Path
+    executable: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or a directory in the build context."""
+
+    name: str
+    files: frozenset[tuple[str, ContextFile]]
+    """By their paths below `name`, each starting with "/". A single file has the path ""."""
+
+    @property
+    def is_directory(self) -> bool:
+        return any(path for path, _ in self.files)
+
+    def under(self, name: str) -> dict[str, ContextFile]:
+        """Return its files by their paths in a context where it is called `name`."""
+        return {name + path: file for path, file in self.files}
+
+    def conflicts_with(self, other: "Source") -> bool:
+        """Whether one of the two would change what the other holds, if both were in one context."""
+        outer, inner = sorted((self, other), key=lambda source: len(source.name))
+        if not f"{inner.name}/".startswith(f"{outer.name}/"):
+            return False
+        overlap = {
+            name: file for name, file in outer.under(outer.name).items() if f"{name}/".startswith(f"{inner.name}/")
+        }
+        return overlap != inner.under(inner.name)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Copy a file, or what a directory holds, from the context or from a path in a stage."""
+
+    origin: p.Origin | None
+    source: Source | str
+    to: str
+    stage: str | None = None
+    mode: int | None = None
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class Shell:
+    """Run commands that mean the same to every POSIX shell, until one fails."""
+
+    origin: p.Origin | None
+    commands: tuple[Command, ...]
+    user: str = ROOT
+    in_own_shell: bool = False
+    """They start in the workdir, and may change their shell's state."""
+    reads_bash_env: bool = False
+    """BASH_ENV may be set, and only bash would read it."""
+
+
+@dataclass(frozen=True)
+class Exec:
+    """Run a program with exactly these arguments, in the workdir."""
+
+    origin: p.Origin | None
+    argv: tuple[str, ...]
+    user: str = ROOT
+    secrets: tuple[str, ...] = ()
+
+
+Instruction = Copy | Shell | Exec | p.Env | p.Workdir | p.Labels
+
+
+@dataclass(frozen=True)
+class Stage:
+    """It starts as root in `/`. A `base` of None is the plan's own."""
+
+    name: str
+    instructions: tuple[Instruction, ...]
+    base: str | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plan as instructions. The last stage is the image."""
+
+    stages: tuple[Stage, ...]
+    bake: Exec
+    """Follows the last stage's instructions. A renderer adds the base's entrypoint, when that is to be baked."""
+    after_bake: tuple[Copy, ...]
+    runtime: RuntimeConfig
+    private: bool
+    """It is for `imgbuild build`, and not for people to read."""
+
+    def sources(self) -> Iterator[Source]:
+        for instruction in (*(found for stage in self.stages for found in stage.instructions), *self.after_bake):
+            if isinstance(instruction, Copy) and isinstance(instruction.source, Source):
+                yield instruction.source

@@ -1,0 +1,54 @@
+"""A Docker daemon, and the client that talks to it."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import docker
+import docker.errors
+
+from imgbuild.runtimes import Unavailable
+from imgbuild.system import process, web
+
+PING_SECONDS = 10
+REQUEST_SECONDS = 600
+FAILURES = (docker.errors.DockerException, *web.FAILURES)
+
+
+class Daemon:
+    """The daemon of DOCKER_HOST or of the current context. Raises Unavailable if none answers."""
+
+    def __init__(self, network: str | None = None) -> None:
+        on_path = (Path(directory, "docker") for directory in os.get_exec_path())
+        self.clients = [str(path) for path in on_path if path.is_file() and os.access(path, os.X_OK)]
+        if not self.clients:
+            raise Unavailable("it is not installed")
+        self.client = self.clients[0]
+        host = os.environ.get("DOCKER_HOST") or self._current_endpoint()
+        self.is_local = host.startswith("unix://")
+        try:
+            self.api = docker.from_env(timeout=PING_SECONDS, environment={**os.environ, "DOCKER_HOST": host}).api
+            self.api.timeout = REQUEST_SECONDS
+            self.version = self.api.version()["Version"]
+            self.uses_containerd = "containerd" in str(self.api.info().get("DriverStatus"))
+            self.lacks_bridge = not network and not any(found["Name"] == "bridge" for found in self.api.networks())
+        except FAILURES as error:
+            raise Unavailable(f"no daemon answers at {host}: {web.reason(error)}") from error
+        network = "host" if self.lacks_bridge else network
+        self.network_options = ["--network", network] if network else []
+
+    def _current_endpoint(self) -> str:
+        found = process.run([self.client, "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"])
+        return found.text if found.status == 0 and found.text else "unix:///var/run/docker.sock"
+
+    @contextlib.contextmanager
+    def container(self, image: str, options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+        """Yield a container's name and the command that starts it. It is removed afterwards, even if it runs."""
+        name = f"imgbuild-{os.urandom(6).hex()}"
+        common = ["--rm", "--name", name, "--pull=never", "--no-healthcheck", "--sig-proxy=false"]
+        try:
+            yield name, [self.client, "run", *common, *self.network_options, *options, image]
+        finally:
+            with contextlib.suppress(*FAILURES):
+                self.api.remove_container(name, v=True, force=True)

@@ -1,0 +1,1 @@
+"""The operating system: processes, atomic files, the cache directory and HTTP."""

@@ -1,0 +1,152 @@
+"""The user's cache directory.
+
+Homes are often on NFS, where locks hang, so nothing here is locked: entries appear by an atomic rename
+and never change afterwards. An entry's modification time says when it was last used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from imgbuild.errors import Error, bad_input
+
+DEFAULT_LIMIT = "20GB"
+PARTS = {
+    "layers": r"[0-9a-f]{64}\.(gzip|zstd)\d+",
+    "downloads": r"[0-9a-f]{64}",
+    "bases": r"(debian|ubuntu)-[a-z]+(-slim)?-\w+\.tar",
+    "logs": r".+\.build\.log",
+    "outputs": r"[0-9a-f]{64}",
+    "pushed": r"[0-9a-f]{64}",
+}
+"""The names of each part's entries. Nothing else is ever removed: IMGBUILD_CACHE may name a directory in other use."""
+PARTIAL = re.compile(r"\.imgbuild-[0-9a-f]+\.partial")
+SCRATCH = re.compile(r"imgbuild-(?P<process>\d{1,9})@(?P<place>.+)-\w{8}")
+ABANDONED_SECONDS = 48 * 3600
+
+
+@dataclass(frozen=True)
+class Item:
+    part: str
+    path: Path
+    size: int
+    used: float
+
+
+def root() -> Path:
+    return Path(os.environ.get("IMGBUILD_CACHE") or platformdirs.user_cache_dir("imgbuild")).expanduser().absolute()
+
+
+def directory(name: str) -> Path:
+    """One part of the cache, made private to its user on first use."""
+    path = root() / name
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"cannot use the cache directory {path.parent}: {error.strerror}",
+            advice="Set IMGBUILD_CACHE to a directory that you can write to.",
+        ) from error
+    return path
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A short-lived directory on the cache's filesystem, so that cached files can be linked into it."""
+    prefix = f"imgbuild-{os.getpid()}@{_place()}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=directory("tmp"), ignore_cleanup_errors=True) as path:
+        yield Path(path)
+
+
+def is_ours(entry: BinaryIO) -> bool:
+    """In a directory that others can write to, their entry would become the content of our image."""
+    return os.fstat(entry.fileno()).st_uid in (os.geteuid(), 0)
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def limit() -> int:
+    return parse_size(os.environ.get("IMGBUILD_CACHE_LIMIT") or DEFAULT_LIMIT, "IMGBUILD_CACHE_LIMIT")
+
+
+def parse_size(text: str, what: str) -> int:
+    if not (match := re.fullmatch(r"(?ai)(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip())):
+        raise bad_input(f'{what} is "{text}", not a size such as 500MB or 20GB')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+
+
+def items() -> list[Item]:
+    """The entries, from the one that was used longest ago."""
+    found = (
+        Item(part, path, status.st_size, status.st_mtime)
+        for part, pattern in PARTS.items()
+        for path, status in _listing(part)
+        if re.fullmatch(pattern, path.name) and stat.S_ISREG(status.st_mode)
+    )
+    return sorted(found, key=lambda item: item.used)
+
+
+def prune(keep: int) -> list[Item]:
+    """Remove what killed processes left, and the oldest entries until `keep` bytes remain. Returns those entries."""
+    _remove_abandoned()
+    present, removed = items(), []
+    total = sum(item.size for item in present)
+    for item in present:
+        if total > keep or not keep:
+            with contextlib.suppress(OSError):
+                item.path.unlink(missing_ok=True)
+                total -= item.size
+                removed.append(item)
+    return removed
+
+
+def _remove_abandoned() -> None:
+    for part in (*PARTS, "tmp"):
+        for path, status in _listing(part):
+            old = time.time() - status.st_mtime > ABANDONED_SECONDS
+            if PARTIAL.fullmatch(path.name) and old:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            elif part == "tmp" and (maker := SCRATCH.fullmatch(path.name)):
+                abandoned = not _is_running(int(maker["process"])) if maker["place"] == _place() else old
+                if abandoned:
+                    shutil.rmtree(path, ignore_errors=True)
+
+
+def _listing(part: str) -> Iterator[tuple[Path, os.stat_result]]:
+    with contextlib.suppress(OSError):
+        for path in list((root() / part).iterdir()):
+            with contextlib.suppress(OSError):  # Another process may be pruning too.
+                yield path, path.lstat()
+
+
+def _place() -> str:
+    """Where our process numbers hold: this machine, and on Linux this PID namespace."""
+    namespace = Path("/proc/self/ns/pid")
+    host = re.sub(r"[^\w.]", ".", socket.gethostname())
+    return f"{host}.{namespace.stat().st_ino if namespace.exists() else 0}"
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True

@@ -1,0 +1,104 @@
+"""HTTP, as registries and downloads both need it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import ssl
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+import urllib3
+
+from imgbuild.system.hosts import is_loopback
+
+TIMEOUT = (15, 120)
+"""Seconds to connect, and between two reads."""
+FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError)
+BUSY = (408, 429, 500, 502, 503, 504)
+ATTEMPTS = 5
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 60
+
+
+class Session(requests.Session):
+    """Streams every answer, and reaches this machine without a proxy."""
+
+    def __init__(self, trust: str | bool | None = None) -> None:
+        """`trust` is a file of certificate authorities, or False to check no certificate."""
+        super().__init__()
+        self._trust = (certificate_bundle() or True) if trust is None else trust
+        if trust is False:
+            warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        # A checksum is of the file as stored, so no server may compress it on the way.
+        self.headers.update({"Accept-Encoding": "identity", "User-Agent": "imgbuild"})
+
+    def once(self, method: str, url: str, **options: Any) -> requests.Response:
+        if is_loopback(urlsplit(url).netloc.rpartition("@")[2]):
+            options["proxies"] = {"no_proxy": "*", "http": "", "https": "", "all": ""}
+        return self.request(method, url, stream=True, verify=self._trust, **{"timeout": TIMEOUT, **options})
+
+    def fetch(self, method: str, url: str, **options: Any) -> requests.Response:
+        return patiently(lambda: self.once(method, url, **options))
+
+
+def patiently(attempt: Callable[[], requests.Response], say: Callable[[str], None] | None = None) -> requests.Response:
+    """Try again, after ever longer pauses, while the server is busy or drops the connection."""
+    for number in range(ATTEMPTS - 1):
+        pause = FIRST_PAUSE * 2**number
+        try:
+            response = attempt()
+        except FAILURES as error:
+            if not was_dropped(error):
+                raise
+            why = reason(error)
+        else:
+            if response.status_code not in BUSY:
+                return response
+            response.close()
+            why = f"{response.status_code} {response.reason}"
+            with contextlib.suppress(urllib3.exceptions.InvalidHeader, OverflowError):
+                asked = urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+                pause = min(max(pause, asked), LONGEST_PAUSE)
+        if say:
+            say(f"{why}; trying again in {pause:g} s")
+        time.sleep(pause)
+    return attempt()
+
+
+def was_dropped(error: BaseException) -> bool:
+    """Whether a connection was made and then lost. One that cannot be made would fail again."""
+    never_made = (urllib3.exceptions.ConnectTimeoutError, urllib3.exceptions.ProxyError)
+    causes = _causes(error)
+    lost = (ConnectionError, TimeoutError, ssl.SSLEOFError, urllib3.exceptions.ProtocolError)
+    return any(isinstance(c, lost) for c in causes) and not any(isinstance(c, never_made) for c in causes)
+
+
+def certificate_bundle() -> str | None:
+    """The file of certificate authorities that this machine trusts, a company's own included."""
+    named = [os.environ.get(name) for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")]
+    usual = [
+        "/etc/ssl/certs/ca-certificates.crt",
+        "/etc/pki/tls/certs/ca-bundle.crt",
+        "/etc/ssl/ca-bundle.pem",
+    ]
+    return next((path for path in (*named, *usual) if path and os.access(path, os.R_OK)), None)
+
+
+def reason(error: BaseException) -> str:
+    """The cause of a failed request in a few words, without the layers that requests wraps it in."""
+    error = _causes(error)[-1]
+    text = getattr(error, "strerror", None) or re.sub(r"<[^>]*>:? ?", "", str(error)) or type(error).__name__
+    return re.sub(r"\?\S+", "", text)  # A signed URL's query is a secret.
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    return causes

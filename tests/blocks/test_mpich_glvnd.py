@@ -1,0 +1,108 @@
+"""The bundled mpich-glvnd, from its recipe to two MPI ranks and a rendered picture on every runtime."""
+
+import functools
+import json
+import shutil
+
+import pytest
+
+from imgbuild.engines.host import host_settings
+from imgbuild.system.web import certificate_bundle
+from testbed.bases import docker_build
+from testbed.catalog import leftovers
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_directory, run, write
+from testbed.runtimes import apptainer, docker_run, enroot_container, mounted, needs_enroot
+
+
+def selftests_pass(start):
+    assert sorted(start("mpiexec", "-n", "2", "mpi-selftest").stdout.splitlines()) == ["rank 0 of 2", "rank 1 of 2"]
+    return start("gl-selftest").stdout.startswith("renderer: ")
+
+
+@pytest.fixture(scope="module", params=["docker", pytest.param("buildah", marks=pytest.mark.heavy)])
+def job(request, debian, registry):
+    directory = new_directory("main")
+    command = [
+        "build",
+        "--variant",
+        "mpich-glvnd",
+        "--bootstrap",
+        "--image",
+        f"{registry}/hpc-{request.param}",
+        "--push",
+    ]
+    command += ["--format", "sqsh,sif", "--output", directory, "--engine", request.param]
+    [built] = imgbuild_json(*command, cwd=directory)
+    return command, built
+
+
+def test_docker_runs_what_was_pushed(job):
+    _, built = job
+    image = f"{built['image']}@{built['digest']}"
+    run("docker", "pull", image)
+    assert selftests_pass(lambda *command: docker_run(image, *command))
+    assert "software rendering" in docker_run(image, "gl-selftest", "--gpu", status=1).stderr
+
+
+@pytest.mark.parametrize("user", [False, True])
+def test_apptainer_runs_the_sif(job, user):
+    assert selftests_pass(lambda *command: apptainer("exec", job[1]["sif"], *command, user=user))
+
+
+@needs_enroot
+def test_enroot_runs_the_sqsh(job):
+    with enroot_container(job[1]["sqsh"]) as start:
+        assert selftests_pass(start)
+
+
+def test_software_rendering_fails_the_selftest_where_a_gpu_is_present(job):
+    # Any device that opens stands in for the GPU.
+    image = f"{job[1]['image']}@{job[1]['digest']}"
+    run("docker", "pull", image)
+    start = functools.partial(docker_run, image, options=["--device=/dev/null:/dev/nvidia0"])
+    assert "software rendering" in start("gl-selftest", status=1).stderr and start("gl-selftest", "--any")
+
+
+def test_no_compiler_or_package_list_is_left(job):
+    with mounted(job[1]["sqsh"]) as root:
+        assert (root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json").is_file()
+    assert leftovers(job[1]["sqsh"]) == []
+
+
+def test_doctor_says_only_how_to_start_its_mpi(job):
+    for source in (f"docker://{job[1]['image']}", job[1]["sqsh"], job[1]["sif"]):
+        [finding] = imgbuild_json("doctor", source)["findings"]
+        assert finding["severity"] == "note" and "--mpi=pmi2" in finding["message"] and "has UCX" in finding["message"]
+
+
+def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
+    command, built = job
+    again = imgbuild(*command, "--json")
+    assert json.loads(again.stdout)[0]["digest"] == built["digest"]
+    assert "Up to date" in again.stderr and "Compressing" not in again.stderr and "Exporting" not in again.stderr
+
+
+def test_the_committed_dockerfile_builds_without_imgbuild(debian, work):
+    # Behind a proxy, pip needs this machine's certificates.
+    secret = write(work / "host", host_settings().script().encode())
+    options = ["--build-arg", f"BASE={debian}", "--secret", f"id=imgbuild-host,src={secret}"]
+    image = docker_build(CHECKOUT / "images/mpich-glvnd", "localhost/hpc:plain", *options)
+    assert selftests_pass(lambda *command: docker_run(image, *command))
+
+
+@pytest.mark.heavy
+def test_the_definition_file_builds_without_imgbuild(remote_debian, work):
+    imgbuild("generate", "--variant", "mpich-glvnd", "--base", remote_debian)
+    sif = work / "hpc.sif"
+    proxy = {"APPTAINERENV_PIP_CERT": shutil.copy(certificate_bundle(), work / "certificates.pem")}
+    words = ["apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def"]
+    run(*words, cwd="images/mpich-glvnd", user=True, env=proxy)
+    assert selftests_pass(lambda *command: apptainer("exec", sif, *command))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("variant", ["mpich-glvnd", "mpich-osmesa"])
+def test_a_bundled_variant_agrees_on_every_route(debian, cluster, variant, work):
+    imgbuild("build", "--variant", variant, "--bootstrap", "--engine", "docker")
+    table = run(*cluster(), *imgbuild_command(), "verify", "--variant", variant).stdout
+    assert " 0 differ" in table

@@ -1,0 +1,170 @@
+"""The commands that need no engine, and what the others refuse before they start one."""
+
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_json, write
+from testbed.runtimes import listing
+
+pytestmark = pytest.mark.usefixtures("work")
+RECIPE = "name: demo\nbase: localhost/base\nsteps: [copy: {from: conf, to: /conf}]\nvariants: {a: {}, b: {}}\n"
+
+
+def test_an_empty_directory_lists_the_bundled_variants():
+    names = imgbuild("list").stdout.split()
+    assert {"mpich", "mpich-glvnd"} <= set(names)
+    assert [variant["name"] for variant in imgbuild_json("list")] == names
+
+
+def test_recipes_are_looked_for_in_order():
+    write("recipes/x.yaml", "name: x\nbase: b\nvariants: {in-directory: {}}")
+    assert imgbuild("list").stdout == "in-directory\n"
+    write("imgbuild.yaml", "name: y\nbase: b")
+    assert imgbuild("list").stdout == "latest\n"
+    assert imgbuild("list", env={"IMGBUILD_RECIPE": "recipes/x.yaml"}).stdout == "in-directory\n"
+
+
+def test_blocks_are_listed_with_their_parameters():
+    blocks = {block["name"]: block for block in imgbuild_json("list", "--blocks")}
+    assert (blocks["mpich"]["params"][0]["name"], blocks["mpich"]["params"][0]["type"]) == ("compilers", "bool")
+    assert "compilers" in imgbuild("list", "--blocks").stdout
+
+
+def test_show_prints_the_same_plan_as_yaml_and_json():
+    [plan] = imgbuild_json("show", "--variant", "mpich+glvnd")
+    assert yaml.safe_load(imgbuild("show", "--variant", "mpich-glvnd").stdout) == plan
+    assert [stage["name"] for stage in plan["stages"]] == ["build-imb-binary", "build-mpich", "build-glvnd"]
+
+
+@pytest.mark.parametrize("command", ["--help", "list"])
+def test_the_quick_commands_load_no_heavy_library(command):
+    loaded = {
+        line.split("|")[-1].strip()
+        for line in imgbuild(command, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr.splitlines()
+    }
+    heavy = {"docker", "requests", "spython", "rich", "jinja2", "zstandard", "isal", "deflate", "lz4", "tree_sitter"}
+    assert "typer" in loaded and not loaded & (heavy | ({"pydantic", "yaml"} if command == "--help" else set()))
+
+
+def test_bash_completes_commands_options_and_variants():
+    for typed, expected in (("doc", "doctor"), ("build --boot", "--bootstrap"), ("build --variant pv-x", "pv-xvfb")):
+        words = {"COMP_WORDS": f"imgbuild {typed}", "COMP_CWORD": len(typed.split())}
+        assert imgbuild(env={"_IMGBUILD_COMPLETE": "complete_bash", **words}).stdout.split() == [expected]
+
+
+def test_a_recipe_gives_the_same_files_however_and_wherever_it_was_saved(work):
+    clean = "name: demo\nbase: b\nsteps:\n  - copy: {from: caf\u00e9 1.txt, to: /x}\n"
+    clean += "  - run: |\n      echo \u00e9\n      echo b\n"
+    other = (
+        '---\n"name": \'demo\'\nx-b: &b "b"\nbase: *b\nsteps:\n- copy:\n    from: "caf\u00e9 1.txt"\n    to: \'/x\'\n'
+    )
+    other += '- run: "echo \u00e9\\necho b"  \n'
+    saved = {"clean": clean.encode(), "Mes Donn\u00e9es (2)": other.replace("\n", "\r\n").encode("utf-8-sig")}
+    for directory, data in (saved | {"wide": clean.replace("\n", "\r\n").encode("utf-16")}).items():
+        write(f"{directory}/caf\u00e9 1.txt", "x")
+        imgbuild("generate", cwd=write(f"{directory}/imgbuild.yaml", data).parent)
+        assert listing(f"{directory}/images") == listing("clean/images") != {}
+
+
+def test_init_points_editors_to_the_schema():
+    imgbuild("init")
+    named = Path("imgbuild.yaml").read_text().splitlines()[0].partition("yaml-language-server: $schema=")[2]
+    assert Path(named).read_text() == imgbuild("schema").stdout
+
+
+def test_init_overwrites_nothing():
+    imgbuild("init")
+    assert imgbuild("list").stdout == "latest\n"
+    write("imgbuild.yaml", "mine")
+    assert "exists already" in imgbuild("init", status=2).stderr
+    assert Path("imgbuild.yaml").read_text() == "mine"
+
+
+def test_the_committed_images_match_the_recipes():
+    imgbuild("generate", "--check", cwd=CHECKOUT)
+
+
+@pytest.fixture
+def generated():
+    write("imgbuild.yaml", RECIPE)
+    write("conf/one", "1")
+    imgbuild("generate")
+    imgbuild("generate", "--check")
+
+
+@pytest.mark.parametrize(
+    ("change", "report"),
+    [
+        (lambda: write("conf/one", "2"), "images/a/files/conf/one: changed"),
+        (lambda: Path("conf/one").chmod(0o755), "images/a/files/conf/one: changed"),
+        (lambda: Path("conf/one").rename("conf/two"), "images/a/files/conf/one: left over"),
+        (lambda: Path("images/b/Dockerfile").unlink(), "images/b/Dockerfile: missing"),
+    ],
+)
+def test_check_finds_drift_and_generate_mends_it(generated, change, report):
+    change()
+    before = listing("images")
+    assert report in imgbuild("generate", "--check", status=1).stderr
+    assert listing("images") == before
+    imgbuild("generate")
+    imgbuild("generate", "--check")
+
+
+def test_check_finds_the_directory_of_a_removed_variant(generated):
+    write("imgbuild.yaml", RECIPE.replace(", b: {}", ""))
+    assert "images/b" in imgbuild("generate", "--check", status=1).stderr
+
+
+def test_generate_keeps_what_a_person_wrote(generated):
+    write("images/a/README", "mine")
+    write("images/b/Dockerfile", "FROM mine")
+    assert "would be overwritten" in imgbuild("generate", status=2).stderr
+    imgbuild("generate", "--variant", "a")
+    assert (Path("images/a/README").read_text(), Path("images/b/Dockerfile").read_text()) == ("mine", "FROM mine")
+
+
+def test_the_context_can_be_widened(work):
+    write("common/file", "x")
+    write("app/imgbuild.yaml", "name: a\nbase: b\nsteps: [copy: {from: ../common, to: /s}]")
+    imgbuild("generate", "--recipe", "app", status=2)
+    imgbuild("generate", "--recipe", "app", "--context", work)
+    assert Path("images/latest/files/s/file").read_text() == "x"
+
+
+def test_a_dry_run_names_the_results_and_makes_nothing(work):
+    options = ["--image", "127.0.0.1:1/hpc", "--tag-suffix", "-v1", "--format", "sqsh,sif", "--dry-run"]
+    [built] = imgbuild_json("build", "--variant", "mpich", *options)
+    assert (built["image"], built["sif"]) == ("127.0.0.1:1/hpc:mpich-v1", "out/hpc-mpich-v1.sif")
+    assert not list(work.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--variant", "mpich-glnvd"], 'Did you mean "mpich-glvnd"?'),
+        (["--image", "MyAcr.azurecr.io/Team/App"], '"myacr.azurecr.io/team/app"'),
+        (["--image", "127.0.0.1:1/app:v1"], "--tag-suffix"),
+        (["--tag-suffix", " v1"], '"mpich v1"'),
+        (["--format", "sqsh,sif,tar"], 'unknown format "tar"'),
+        (["--compression", "xz"], 'unknown compression "xz"'),
+        (["--engine", "dokcer"], 'Did you mean "docker"?'),
+        (["--engine", "apptainer", "--format", "sqsh"], "only a SIF"),
+        (["--platform", "windows/amd64"], "unknown platform"),
+        (["--set", "nothing=1"], 'no var "nothing"'),
+        (["--secret", "id=a,src=nowhere"], "nowhere"),
+        (["--push"], "--image"),
+        (["openmpi"], "--variant openmpi"),
+        (["--bootstrap", "--base", "localhost/alpine:3"], "cannot make the base"),
+        (["--format", "sif", "--output", "/etc/passwd/x"], "not a directory"),
+    ],
+)
+def test_bad_usage_is_refused_before_an_engine_is_looked_for(options, words):
+    assert words in imgbuild("build", "--variant", "mpich", *options, env={"PATH": os.devnull}, status=2).stderr
+
+
+def test_a_machine_with_no_engine_is_told_why():
+    message = imgbuild("build", "--variant", "mpich", env={"PATH": os.devnull}, status=1).stderr
+    assert all(f"{name}: it is not installed" in message for name in ("docker", "podman", "buildah", "apptainer"))

@@ -1,0 +1,221 @@
+"""`imgbuild init --from`: the recipe gives what building its source directly gives."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from imgbuild import Recipe
+from imgbuild.plan.describe import describe
+from testbed.bases import derive, docker_build
+from testbed.machine import imgbuild, imgbuild_json, new_directory, run, write
+from testbed.runtimes import apptainer, docker_config, listing
+
+pytestmark = pytest.mark.usefixtures("work")
+OURS = (".imgbuild", ".singularity.d", "etc/profile", "etc/bash.bashrc", "root/.", "run", "var/lib/apt/lists")
+STAGES = r"""
+ARG BASE=@BUSYBOX@
+ARG VERSION=1.10
+FROM ${BASE} AS tools
+ARG VERSION
+WORKDIR /build
+COPY src/*.c ./
+RUN mkdir -p out/bin && cat *.c >out/bin/tool && echo "$VERSION" >out/version; false; chmod 750 out/bin/tool
+
+FROM tools AS more
+RUN echo extra >/build/extra.txt
+
+FROM @DEBIAN@ AS unused
+RUN exit 1
+
+FROM @DEBIAN@
+ARG VERSION
+ARG NOTE="it's $VERSION, \"quoted\""
+COPY --from=tools /build/out /opt/tool
+COPY --from=1 /build/*.txt /opt/
+COPY --from=@BUSYBOX@ /bin/busybox /usr/local/bin/
+ENV PATH=/opt/tool/bin:$PATH TOOL=/opt/tool-${VERSION}
+ENV DATA=$TOOL/data FALLBACK=${UNSET:-none}
+RUN echo '${{ not ours }}' >/text && echo "$NOTE\tdash" >/note
+LABEL version="$VERSION" "with.quotes"='a $b'
+ENTRYPOINT ["/opt/tool/bin/tool", "--x"]
+CMD ["a b"]
+"""
+OLD_STYLE = r"""
+from @DEBIAN@
+MAINTAINER nobody
+env GREETING hello  there "you"
+env LD_LIBRARY_PATH /opt/lib:$LD_LIBRARY_PATH
+run useradd --uid 1500 app && \
+    # a comment in the middle
+    mkdir /srv/app && \
+
+    chown app /srv/app
+workdir /srv
+workdir app
+add data.tar.gz unpacked/
+copy ["with space.txt", "private.key", "./"]
+copy --chown=app:app src /srv/app/src
+shell ["/bin/bash", "-o", "pipefail", "-c"]
+user app
+run false | true || echo pipefail >seen; echo {a,b} >>seen
+run ["touch", "no $expansion"]
+expose 80
+cmd echo "$GREETING"
+"""
+INHERITING = """# escape=`
+FROM @VENDOR@
+ENV APP=$VENDOR_HOME/app `
+    PATH=$PATH:$VENDOR_HOME/bin
+COPY --chmod=700 src/a.c .
+RUN id -u >owner `
+ && pwd >>owner
+ENTRYPOINT exec sleep 1
+"""
+
+
+@pytest.fixture
+def context(work, debian, busybox):
+    for name in ("src/a.c", "src/b.c", "src/deep/c.h", "with space.txt"):
+        write(name, f"{name}\n")
+    write("private.key", "key", 0o600)
+    (work / "src/link").symlink_to("a.c")
+    with tarfile.open("data.tar.gz", "w:gz") as archive:
+        archive.add("src")
+
+    def dockerfile(text):
+        if "@VENDOR@" in text:
+            settings = "RUN mkdir -m 777 /vendor\nENV VENDOR_HOME=/vendor\nWORKDIR /vendor\nUSER nobody"
+            text = text.replace("@VENDOR@", derive("vendor", f"FROM {busybox}\n{settings}"))
+        return write("Dockerfile", text.replace("@DEBIAN@", debian).replace("@BUSYBOX@", busybox))
+
+    return dockerfile
+
+
+def files_of(image):
+    container, directory = run("docker", "create", "--pull=never", image).stdout.strip(), new_directory("files")
+    run("sh", "-c", f"docker export {container} | tar -C {directory} --numeric-owner -xp && docker rm {container}")
+    return {path: found for path, found in listing(directory, owners=True).items() if not path.startswith(OURS)}
+
+
+def settings_of(image):
+    config = docker_config(image)
+    labels = {name: text for name, text in config["Labels"].items() if "." not in name or name == "with.quotes"}
+    env = {text for text in config["Env"] if not text.startswith("IMGBUILD_ENV=")}
+    return env, labels, config["Entrypoint"], config["Cmd"], config["User"] or "0", config["WorkingDir"] or "/"
+
+
+@pytest.mark.parametrize(
+    ("text", "remarks"),
+    [(STAGES, {12: "the stage unused is left out"}), (OLD_STYLE, {19: "EXPOSE is left out"}), (INHERITING, {})],
+    ids=["stages", "old style", "inheriting"],
+)
+def test_an_imported_dockerfile_gives_the_same_files_and_config(context, text, remarks):
+    context(text + "LABEL last=1\n")
+    direct = docker_build(".", "localhost/imported:direct")
+    said = imgbuild_json("init", "--from", "Dockerfile")["remarks"]
+    assert [remark["line"] for remark in said] == list(remarks)
+    assert all(remarks[remark["line"]] in remark["text"] in Path("imgbuild.yaml").read_text() for remark in said)
+    [built] = imgbuild_json("build", "--engine", "docker")
+    assert settings_of(built["image"]) == settings_of(direct)
+    assert files_of(built["image"]) == files_of(direct)
+
+
+def test_stages_and_owners_mean_the_same_in_a_definition_file(remote_debian, remote_busybox):
+    steps = [
+        {"copy": {"stage": "tools", "from": "/out", "to": "/opt/tool", "owner": "1500:0"}},
+        {"copy": {"stage": "tools", "from": "/out/*.txt", "to": "/opt/texts/"}},
+        {"copy": {"stage": "bare", "from": "/bin/busybox", "to": "/opt/", "mode": "711"}},
+    ]
+    stages = {"tools": {"steps": [{"run": "mkdir /out; echo $0 >/out/a.txt", "shell": "/bin/sh -c"}]}}
+    stages["bare"] = {"base": remote_busybox}
+    write("imgbuild.yaml", json.dumps({"name": "staged", "base": remote_debian, "stages": stages, "steps": steps}))
+    [built] = imgbuild_json("build", "--engine", "apptainer", user=True)
+    shown = apptainer("exec", built["sif"], "sh", "-c", "cat /opt/tool/a.txt /opt/texts/a.txt; stat -c %a /opt/busybox")
+    assert shown.stdout.split() == ["/bin/sh", "/bin/sh", "711"]
+
+
+def steps_from(name, text):
+    write(name, text)
+    said = imgbuild_json("init", "--from", name)["remarks"]
+    described = describe(Recipe(Path("imgbuild.yaml")).plan("latest"), portable=True)
+    return described, {remark["line"]: remark["text"] for remark in said}
+
+
+def test_what_cannot_be_carried_over_is_named_by_its_line():
+    plan, remarks = steps_from(
+        "Dockerfile",
+        """
+        FROM localhost/unknown:1
+        ENV PATH=/opt/bin:$PATH A=1 B=$FROM_THE_BASE/x
+        ADD http://127.0.0.1:1/a.tar /opt/
+        RUN --mount=type=bind,target=/x make
+        VOLUME /data
+        HEALTHCHECK CMD true
+        ONBUILD RUN x
+        COPY missing* /x/
+        RUN <<EOF
+        echo one
+        EOF
+        COPY <<EOF /etc/motd
+        A is $A
+        EOF
+        """,
+    )
+    assert list(remarks) == [1, 2, 3, 4, 5, 6, 7, 8] and "$FROM_THE_BASE comes from the base" in remarks[2]
+    assert plan["steps"][0] == {"env": {"PATH": {"prepend": "/opt/bin"}, "A": "1"}}
+    assert "echo one" in plan["steps"][-2]["run"] and plan["steps"][-1]["file"]["content"] == "A is 1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("RUN x", "FROM must come first"), ("FROM a\nRNU x", 'Did you mean "RUN"'), ("FROM scratch", "needs a shell")],
+)
+def test_a_bad_source_writes_nothing(text, words):
+    write("Dockerfile", text)
+    assert words in imgbuild("init", "--from", "Dockerfile", status=2).stderr and not Path("imgbuild.yaml").exists()
+
+
+def test_an_imported_definition_runs_as_apptainers_own_build_does(remote_debian):
+    write("conf/a.ini", "a\n")
+    definition = f"""
+        Bootstrap: docker
+        From: {remote_debian}
+        Stage: first
+
+        %post
+            echo built >/made
+
+        Bootstrap: docker
+        From: {remote_debian}
+
+        %arguments
+            LEVEL=3
+        %environment
+            export APP=/opt/app  # where it is
+            export PATH="$APP/bin:$PATH"
+        %files
+            conf /opt
+        %files from first
+            /made /opt/made
+        %post
+            cd /opt
+            echo {{{{ LEVEL }}}} >level
+            echo 'export LATE=yes' >>$APPTAINER_ENVIRONMENT
+        %labels
+            Owner the lab
+        %runscript
+            echo "$APP ${{PATH%%:*}} $LATE $1"; cat /opt/level /opt/made /opt/conf/a.ini
+        %test
+            test -f /opt/level
+        %help
+            Run it.
+        """
+    plan, remarks = steps_from("app.def", definition)
+    assert list(remarks.values()) == ["%help is left out: recipes have none"] and plan["checks"]
+    run("apptainer", "build", "--fakeroot", "--no-https", "direct.sif", "app.def", user=True)
+    [built] = imgbuild_json("build", "--engine", "docker", "--format", "sif")
+    expected = "/opt/app /opt/app/bin yes x\n3\nbuilt\na\n"
+    assert apptainer("run", built["sif"], "x").stdout == apptainer("run", "direct.sif", "x").stdout == expected
+    assert docker_config(built["image"])["Labels"]["Owner"] == "the lab"
