@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from convert import describe_machine, measure, publish, table
-
 from testbed.machine import clean_up, imgbuild_command, new_directory, prepared
 from testbed.services import docker_daemon, docker_registry
 

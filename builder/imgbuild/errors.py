@@ -1,7 +1,5 @@
 """The one error type: what went wrong, where, and what to do about it."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import difflib

@@ -1,7 +1,5 @@
 """How long work says where it is. The base class says nothing; the command line draws it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

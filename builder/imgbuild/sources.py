@@ -1,7 +1,5 @@
 """SOURCE: an image in a registry, an engine, a directory or a file, spelled as skopeo or enroot spell it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`imgbuild adapt` from its SOURCE to its results: an engine, a registry, a .sqsh and a SIF."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from imgbuild.adapt.image import AdaptOptions, Changes, adapt_image

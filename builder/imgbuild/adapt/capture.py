@@ -1,7 +1,5 @@
 """A plan's steps and the baking, carried out in an unpacked image. What they wrote is read back."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import stat

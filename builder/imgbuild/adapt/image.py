@@ -1,7 +1,5 @@
 """From an `Image` to a new one that works on a cluster."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The one layer that `adapt` adds."""
 
-from __future__ import annotations
-
 import io
 import os
 import tarfile

@@ -1,7 +1,5 @@
 """The plan of an adaptation: which blocks, variables and start-up files this image needs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

@@ -4,8 +4,6 @@ Most of a large image is in a few large files, which start-up files seldom touch
 inotify tells whether one was opened after all.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` stays quick."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import signal

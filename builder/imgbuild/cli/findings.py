@@ -1,7 +1,5 @@
 """`doctor`'s findings as text."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence

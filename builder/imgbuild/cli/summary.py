@@ -1,7 +1,5 @@
 """The closing summary: what was made, how large it is, and the commands that run it."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence

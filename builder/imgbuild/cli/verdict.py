@@ -1,7 +1,5 @@
 """`verify`'s tables."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ This calls setns itself. Through nsenter, the container's LD_PRELOAD and LD_LIBR
 program of the host.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -3,8 +3,6 @@
 The container universe would leave the mounts to the pool's administrator.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """From the choices of `imgbuild job` to the text that it prints."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

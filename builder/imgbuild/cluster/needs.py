@@ -1,7 +1,5 @@
 """What a job must know about its image, read from the image itself."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A job as the user asked for it, checked, and the same for every scheduler."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

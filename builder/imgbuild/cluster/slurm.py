@@ -1,7 +1,5 @@
 """A job for Slurm: a batch script made of the request's settings and the shipped scripts, or one srun line."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

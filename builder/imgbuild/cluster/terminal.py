@@ -1,7 +1,5 @@
 """Connecting our own input and output to a pseudo-terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

@@ -1,7 +1,5 @@
 """The data area of a squashfs: the live blocks of cached layers, copied without being decompressed."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The two compressors of a squashfs. Both release the GIL, so threads use all cores."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Parts of files, copied inside the kernel where the filesystems allow it."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -5,8 +5,6 @@ index      the entries and runs, marshalled and deflated
 trailer    where the index starts, the CRC-32 of all before the trailer, and MAGIC
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import marshal

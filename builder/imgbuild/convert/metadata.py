@@ -1,7 +1,5 @@
 """The files through which enroot and Apptainer learn an image's config."""
 
-from __future__ import annotations
-
 import json
 import stat
 from pathlib import Path

@@ -1,7 +1,5 @@
 """One image to a .sqsh, a SIF or both."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

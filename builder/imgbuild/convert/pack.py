@@ -3,8 +3,6 @@
 A file of a block or more becomes a run of data blocks. Smaller files share fragment blocks.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """A .sqsh or SIF that was published as it is, and so needs no conversion."""
 
-from __future__ import annotations
-
 from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.outputs import Converted, Outputs
 from imgbuild.errors import bad_input

@@ -1,7 +1,5 @@
 """An image's config, as far as a .sqsh or SIF records it, whichever tool wrote that."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

@@ -6,8 +6,6 @@
 ...     partition     the squashfs, at the next multiple of 4096
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import struct

@@ -13,8 +13,6 @@ Metadata is a stream cut into 8 KiB blocks, each compressed alone behind a 16-bi
 is the position of a block in its table, and an offset in that block once decompressed.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 import struct

@@ -1,7 +1,5 @@
 """What an entrypoint does with the command that it is given."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterator

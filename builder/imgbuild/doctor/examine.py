@@ -1,7 +1,5 @@
 """Every rule, in turn."""
 
-from __future__ import annotations
-
 from imgbuild.doctor import gpu
 from imgbuild.doctor.entrypoint import entrypoint, read_entrypoint
 from imgbuild.doctor.finding import SEVERITIES, Finding

@@ -1,7 +1,5 @@
 """The rules for GPUs and OpenGL: cuda-cache, gpu-vars, egl-vendor and gl-shadow."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The rule home-files: what a job needs from under a home directory."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import stat

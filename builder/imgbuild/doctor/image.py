@@ -1,7 +1,5 @@
 """The image that is examined, in whatever form it came, and what several rules need to know of it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import posixpath

@@ -1,7 +1,5 @@
 """The rule mpi-launch: how an image's MPI is started, and what it talks through."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from imgbuild.doctor.finding import Finding

@@ -1,7 +1,5 @@
 """The rule format: compression and platforms that common clusters cannot run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from imgbuild.doctor.finding import EVERY_RUNTIME, Finding

@@ -1,7 +1,5 @@
 """The rules for start-up files: bashrc-env, bashrc-alias and path-reset."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable, Iterator

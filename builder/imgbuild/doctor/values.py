@@ -1,7 +1,5 @@
 """The rule env-value: names and values that do not survive a runtime's own converter."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

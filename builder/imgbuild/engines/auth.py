@@ -1,7 +1,5 @@
 """Lending imgbuild's login to an engine, in a private file: a command line is for every user to read."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """Debian and Ubuntu bases made with mmdebstrap from the distribution's signed archive, with no registry."""
 
-from __future__ import annotations
-
 import re
 import tarfile
 import time

@@ -1,7 +1,5 @@
 """buildah and podman: no daemon, one store, and nearly one command line."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Picking an engine that works on this machine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from imgbuild.engines.apptainer import Apptainer

@@ -1,7 +1,5 @@
 """An image's config, written again from what Docker or podman says of it. Neither gives the document itself."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

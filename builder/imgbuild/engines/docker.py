@@ -1,7 +1,5 @@
 """Docker: BuildKit through the command line, since the library has none, and the library for the rest."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

@@ -1,7 +1,5 @@
 """The host's proxy, certificates and package mirrors, which a build borrows and the image never holds."""
 
-from __future__ import annotations
-
 import configparser
 import contextlib
 import os

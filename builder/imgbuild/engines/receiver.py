@@ -6,8 +6,6 @@ and the next layer to report progress is that one. Uploads of lower layers are t
 work: what counts is the digest of what arrived.
 """
 
-from __future__ import annotations
-
 import contextlib
 import http.server
 import queue

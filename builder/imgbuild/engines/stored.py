@@ -1,7 +1,5 @@
 """An engine's image as an `Image`. Layers are exported only when read, and only from that one upwards."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Following a builder's output, to know which step of the recipe it is at and which one failed."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict, deque
 

@@ -1,7 +1,5 @@
 """What baking found, or would find, read back from a container."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 

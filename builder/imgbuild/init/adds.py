@@ -1,7 +1,5 @@
 """A Dockerfile's COPY and ADD as steps."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import tarfile

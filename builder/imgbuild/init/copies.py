@@ -1,7 +1,5 @@
 """Files from a build context, as `copy` steps."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import stat

@@ -1,7 +1,5 @@
 """An Apptainer or Singularity definition file as a recipe's steps."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import shlex

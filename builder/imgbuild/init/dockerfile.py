@@ -1,7 +1,5 @@
 """A Dockerfile's instructions as a recipe's steps."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """A recipe while it is put together, and its YAML text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field

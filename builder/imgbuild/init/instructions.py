@@ -1,7 +1,5 @@
 """A Dockerfile's text as instructions."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

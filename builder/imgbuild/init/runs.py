@@ -1,7 +1,5 @@
 """A Dockerfile's RUN as a `run` step."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 

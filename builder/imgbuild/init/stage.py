@@ -1,7 +1,5 @@
 """What a Dockerfile's instructions have made of one stage so far."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """A recipe with its schema, and a workflow. Nothing that exists is overwritten."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

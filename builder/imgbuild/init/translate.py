@@ -1,7 +1,5 @@
 """From a Dockerfile or a definition file to the text of a recipe."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Sequence

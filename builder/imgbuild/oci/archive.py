@@ -1,7 +1,5 @@
 """Images on disk: OCI layouts, their tar files, and what `docker save` writes."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import posixpath

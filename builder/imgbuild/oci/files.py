@@ -1,7 +1,5 @@
 """An image's files by their paths, as a process inside it would find them."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 import posixpath

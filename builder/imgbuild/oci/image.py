@@ -1,7 +1,5 @@
 """An `Image`: a config and its layers, wherever they are stored."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Reading one layer as it streams in: decompressed, checked against its digests, entry by entry."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Manifests and indexes: read into an `Image`, from any store that serves blobs by digest, and written."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

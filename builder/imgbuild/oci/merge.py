@@ -1,7 +1,5 @@
 """Layers merged into one tree, in memory: whiteouts, hard links and writes through symbolic links."""
 
-from __future__ import annotations
-
 import stat
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar

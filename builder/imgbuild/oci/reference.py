@@ -1,7 +1,5 @@
 """Image names: `[HOST[:PORT]/]PATH[:TAG][@DIGEST]`."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -6,8 +6,6 @@ the entry that follows them: x (PAX records, each "LENGTH KEY=VALUE\\n"), L (its
 A sparse file stores only its extents; their map is in the header (type S), in PAX records, or before the content.
 """
 
-from __future__ import annotations
-
 import stat
 import struct
 import zlib

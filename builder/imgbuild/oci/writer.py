@@ -1,7 +1,5 @@
 """An `Image` written as a docker archive, which every engine can load."""
 
-from __future__ import annotations
-
 import io
 import json
 import tarfile

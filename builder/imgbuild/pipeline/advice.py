@@ -1,7 +1,5 @@
 """Steps that are valid, but seldom what their writer meant, and advice for those that fail."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

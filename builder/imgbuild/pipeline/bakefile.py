@@ -1,7 +1,5 @@
 """A file for `docker buildx bake`, in its JSON form."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace

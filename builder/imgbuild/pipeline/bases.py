@@ -1,7 +1,5 @@
 """Getting a plan's bases: from the engine, from a registry, or by bootstrapping them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path

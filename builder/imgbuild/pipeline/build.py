@@ -1,7 +1,5 @@
 """The build, in its order: what can be refused at once, then for each variant the image, checks, tag and delivery."""
 
-from __future__ import annotations
-
 import functools
 import threading
 import time

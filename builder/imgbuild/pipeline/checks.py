@@ -1,7 +1,5 @@
 """A recipe's checks, run in the image that was just built."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from imgbuild.engines.protocol import Engine

@@ -1,7 +1,5 @@
 """Finding a variant that was built earlier."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

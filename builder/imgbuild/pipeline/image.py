@@ -1,7 +1,5 @@
 """One plan made into an image: bases, downloads, steps, baking and labels."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

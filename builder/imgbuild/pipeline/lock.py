@@ -1,7 +1,5 @@
 """`imgbuild lock`: each base's digest as it is now, and the environment that baking finds on it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Which variants would be another image than the one that their registry holds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Work that several variants need, done by the first that asks while the others wait."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future

@@ -1,7 +1,5 @@
 """Variants side by side, each with its name before what it says."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping

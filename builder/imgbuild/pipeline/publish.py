@@ -1,7 +1,5 @@
 """Publishing a finished image: converting it, writing its SBOM, and pushing the image and its files."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

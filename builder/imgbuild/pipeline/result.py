@@ -1,7 +1,5 @@
 """What a build or a push has made."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

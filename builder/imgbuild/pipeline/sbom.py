@@ -1,7 +1,5 @@
 """An image's bill of materials, written by syft."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from imgbuild.oci.image import Image

@@ -1,7 +1,5 @@
 """What variants have in common. Built side by side, each would miss the cache and build it for itself."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

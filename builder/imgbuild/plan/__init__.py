@@ -3,8 +3,6 @@
 Renderers, engines and the build read plans and know nothing of YAML. Paths inside the image are absolute.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Container

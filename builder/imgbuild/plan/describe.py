@@ -1,7 +1,5 @@
 """A plan as plain data: for `show`, for the record inside an image, and to tell whether it has changed."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """Finding blocks, and binding their typed parameters."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finding the recipes that a command is about, and the variants that it names."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections.abc import Sequence
 from pathlib import Path

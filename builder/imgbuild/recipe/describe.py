@@ -1,7 +1,5 @@
 """Recipes and blocks as plain data, for `list`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -3,8 +3,6 @@
 No scalar is ever interpreted here: `4.10`, `no` and `007` stay as they were typed.
 """
 
-from __future__ import annotations
-
 import bisect
 import codecs
 import contextlib

@@ -1,7 +1,5 @@
 """`${{ }}` expressions, each evaluated alone. All other text passes untouched."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which files a `copy` step takes from beside its recipe or block."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One variant of a recipe, resolved into a `Plan`."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re

@@ -1,7 +1,5 @@
 """One expression, evaluated in Jinja's sandbox. It reaches the names that it is given, and nothing else."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping

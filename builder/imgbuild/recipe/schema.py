@@ -1,7 +1,5 @@
 """A JSON Schema of recipes and blocks, made from the models, for editors."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

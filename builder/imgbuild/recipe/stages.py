@@ -1,7 +1,5 @@
 """A variant's steps with its blocks inserted, and the build stages that they copy from."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """One written step, expanded and checked, as a step of a plan."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

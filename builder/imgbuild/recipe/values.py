@@ -1,7 +1,5 @@
 """Expanded values read as the types that their keys declare."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import shlex

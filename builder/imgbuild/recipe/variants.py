@@ -1,7 +1,5 @@
 """Which variants a recipe has, and the sections that make up each."""
 
-from __future__ import annotations
-
 import fnmatch
 import itertools
 import math

@@ -1,7 +1,5 @@
 """The values that expressions work with."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A SIF or a .sqsh in a registry: an OCI manifest with an empty config, and the file as its one layer."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from imgbuild.errors import Error

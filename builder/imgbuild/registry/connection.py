@@ -1,7 +1,5 @@
 """Requests to one repository of a registry: TLS, and the logins and tokens that it asks for."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """An `Image` sent to a registry. Only the layers that the registry lacks are read."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

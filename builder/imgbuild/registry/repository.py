@@ -1,7 +1,5 @@
 """Reading from a registry: manifests and blobs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Writing blobs and manifests to a registry."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

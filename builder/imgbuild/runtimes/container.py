@@ -1,7 +1,5 @@
 """A running container, found from one of its processes through /proc."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections import deque

@@ -1,7 +1,5 @@
 """Running a script in an unpacked image, with no network, and none of the user's files or variables."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Quoting for POSIX shells. Every script that imgbuild writes gets its words from here."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """One word of a shell script or a Dockerfile, with its quotes removed and its variables filled in."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

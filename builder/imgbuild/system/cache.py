@@ -4,8 +4,6 @@ Homes are often on NFS, where locks hang, so nothing here is locked: entries app
 and never change afterwards. An entry's modification time says when it was last used.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

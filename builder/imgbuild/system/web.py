@@ -1,7 +1,5 @@
 """HTTP, as registries and downloads both need it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """One command timed on a route, beside the route's start-up time and what else used the CPU meanwhile."""
 
-from __future__ import annotations
-
 import os
 import statistics
 from dataclasses import dataclass

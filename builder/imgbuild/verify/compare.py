@@ -1,7 +1,5 @@
 """What one route showed, against what is expected."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What every route should show: the image's ENV, and all that baking it would add."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 

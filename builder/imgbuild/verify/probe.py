@@ -1,7 +1,5 @@
 """Running probe.sh by one route, and reading what it says."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time

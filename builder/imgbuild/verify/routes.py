@@ -1,7 +1,5 @@
 """The ways into a container, each with the runtime's own command."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

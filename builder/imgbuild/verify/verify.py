@@ -1,7 +1,5 @@
 """Every route in turn: look, run the recipe's checks, and time a command if asked."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
