@@ -4,10 +4,8 @@ The names in `__all__` are the Python interface; everything else is private. The
 use, so that the command line starts quickly.
 """
 
-from __future__ import annotations
-
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from imgbuild.convert.outputs import Converted, Outputs, convert_image
@@ -53,9 +51,10 @@ _MODULES = {
     "sources": ["open_source"],
 }
 
+if not TYPE_CHECKING:  # To mypy, a module with __getattr__ has every name.
 
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild import ci
 from imgbuild.errors import Error, bad_input
 from imgbuild.init.draft import Remark
 from imgbuild.progress import Progress
@@ -38,7 +37,7 @@ def start(recipe: Path, source: Path | None, context: Path | None, github: bool,
             text = text.replace("myimage".ljust(25), name.ljust(25), 1)
         files[recipe] = SCHEMA_LINE + text
     if github:
-        files[WORKFLOW] = Path(ci.__file__).with_name(WORKFLOW.name).read_text("utf-8")
+        files[WORKFLOW] = Path(__file__).with_name(WORKFLOW.name).read_text("utf-8")
         if recipe != Path("imgbuild.yaml"):
             files[WORKFLOW] = files[WORKFLOW].replace("\nenv:\n", f"\nenv:\n  IMGBUILD_RECIPE: {_quoted(recipe)}\n", 1)
     for path in files:
