@@ -7,20 +7,24 @@ WORKERS := --numprocesses=auto --maxprocesses=2 --dist=loadgroup
 # The tests start a Docker daemon, mount filesystems and act as a second user.
 AS_ROOT := $(shell [ "$$(id -u)" -eq 0 ] || echo sudo --preserve-env env "'PATH=$$PATH'")
 
-.PHONY: image test test-heavy lint bench bench-commands
+.PHONY: image check test test-heavy lint bench bench-commands
 
 image:
 	@scripts/setup.sh image
 	$(BIN)/imgbuild build --variant $(VARIANT) --bootstrap --format sqsh,sif
 
 lint:
-	@scripts/setup.sh lint
+	@scripts/setup.sh check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	find builder recipes scripts -name '*.sh' -exec shellcheck --external-sources .ci/run {} +
+	find builder recipes scripts -name '*.sh' -exec .venv/tools/bin/shellcheck --external-sources .ci/run {} +
+	$(BIN)/hadolint images/*/Dockerfile
 	$(BIN)/imgbuild generate --check
+
+check: lint
+	$(BIN)/python -B -m pytest --numprocesses=auto --maxprocesses=8 -m 'not testbed and not heavy' $(PYTEST)
 
 test: lint
 	@scripts/setup.sh test

@@ -1,7 +1,6 @@
 """Times the commands that should be quick, each beside its yardstick, for docs/performance.md."""
 
 import statistics
-import sys
 from pathlib import Path
 
 from convert import describe_machine, measure, publish, table
@@ -9,7 +8,6 @@ from testbed.machine import clean_up, imgbuild_command, new_directory, prepared
 from testbed.services import docker_daemon, docker_registry
 
 ROUNDS = 11
-LIBRARIES = "import jinja2.sandbox, pydantic, typer, yaml; pydantic.create_model('A', a=int)"
 
 
 def in_turns(title, commands):
@@ -31,7 +29,6 @@ def starting():
             "--output",
             new_directory("new"),
         ],
-        "loading typer, pydantic, PyYAML and Jinja2, and nothing else": lambda: [sys.executable, "-c", LIBRARIES],
     }
     in_turns("Starting", commands)
 

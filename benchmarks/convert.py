@@ -52,7 +52,7 @@ def ours(source, directory, zstd):
 
 
 def apptainer(source, directory, zstd):
-    options = ["--force", "--no-https", *["--mksquashfs-args", ZSTD] * zstd]
+    options = ["--force", "--no-https", *(["--mksquashfs-args", ZSTD] if zstd else [])]
     env = {"APPTAINER_CACHEDIR": directory / "cache"}
     return measure("apptainer", "build", *options, directory / "a.sif", source, env=env)
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# setup.sh image|lint|test: installs what that make target needs and this machine lacks.
+# setup.sh image|check|test: installs what that make target needs and this machine lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -52,6 +52,15 @@ python_environment() {
     [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
     .venv/bin/pip install -qq --editable ".${1-}"
     touch "$stamp"
+}
+
+# All of it goes into .venv, so that `make check` needs no root.
+check_tools() {
+    python_environment '[dev]'
+    [[ ! .venv/tools/installed -nt $0 ]] || return 0
+    echo "Installing shellcheck, actionlint and squashfs-tools from conda-forge into .venv/tools"
+    .venv/bin/python scripts/conda_install.py "$PWD/.venv/tools" 'shellcheck 0.11.*' actionlint squashfs-tools
+    touch .venv/tools/installed
 }
 
 builder() {
@@ -115,8 +124,8 @@ testbed() {
         as_root .venv/bin/python scripts/conda_install.py "$testbed/htcondor" htcondor-utils
     fi
     if [[ ! -x $testbed/ci/bin/syft ]]; then
-        echo "Installing syft and actionlint into $testbed/ci, as root"
-        as_root .venv/bin/python scripts/conda_install.py "$testbed/ci" syft actionlint
+        echo "Installing syft into $testbed/ci, as root"
+        as_root .venv/bin/python scripts/conda_install.py "$testbed/ci" syft
     fi
     if [[ ! -x $testbed/bin/docker-registry ]]; then
         # Installing the package would start a registry that listens on every address.
@@ -142,14 +151,10 @@ case ${1-} in
         install_missing
         python_environment
         ;;
-    lint)
-        need shellcheck shellcheck
-        install_missing
-        python_environment '[dev]'
-        ;;
+    check) check_tools ;;
     test)
-        python_environment '[dev]'
+        check_tools
         testbed
         ;;
-    *) echo "usage: $0 image|lint|test" >&2 && exit 2 ;;
+    *) echo "usage: $0 image|check|test" >&2 && exit 2 ;;
 esac

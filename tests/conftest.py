@@ -12,7 +12,9 @@ settings.load_profile("repeatable")
 SHARE_A_WORKER = {"test_launchers": "test_job"}
 
 
-@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+@pytest.hookimpl(tryfirst=True)  # Before xdist and -m read the marks.
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "machine" in item.fixturenames:
+            item.add_marker(pytest.mark.testbed)
         item.add_marker(pytest.mark.xdist_group(SHARE_A_WORKER.get(item.path.stem, item.path.stem)))

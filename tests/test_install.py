@@ -28,7 +28,7 @@ def test_an_installed_imgbuild_lists_and_builds_the_bundled_variants(way, work, 
     installed = work / "fresh/bin/imgbuild"
     assert run(installed, "list").stdout == imgbuild("list").stdout
     assert run(installed, "--version").stdout.startswith("imgbuild 0.")
-    run(installed, "generate")
+    run(installed, "generate", "--shared")
     files, committed = (
         {path: found[1] for path, found in listing(root).items()} for root in ("images", CHECKOUT / "images")
     )

@@ -9,6 +9,13 @@ permissions:
   contents: read
 
 jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - run: make check
+
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 40

@@ -67,7 +67,8 @@ ENV LEFT_OUT="open3d torch torchvision"
 # The constraints keep pip from replacing that PyTorch. With no lower bound, it takes a hydra-core that is too old.
 RUN pip install --no-cache-dir --no-deps /opt/wheels/isaaclab-*.whl \
  && python /src/requirements.py >/src/requirements.txt \
- && pip list --format=freeze | sed -n '/^torch/p' >/src/constraints.txt \
+ && pip list --format=freeze >/src/installed.txt \
+ && sed -n '/^torch/p' /src/installed.txt >/src/constraints.txt \
  && pip install --no-cache-dir -r /src/requirements.txt -c /src/constraints.txt 'hydra-core>=1.3' \
  && rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
 

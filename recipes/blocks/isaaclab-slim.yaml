@@ -22,7 +22,8 @@ build:
   - run: |
       pip install --no-cache-dir --no-deps /opt/wheels/isaaclab-*.whl
       python /src/requirements.py >/src/requirements.txt
-      pip list --format=freeze | sed -n '/^torch/p' >/src/constraints.txt
+      pip list --format=freeze >/src/installed.txt
+      sed -n '/^torch/p' /src/installed.txt >/src/constraints.txt
       pip install --no-cache-dir -r /src/requirements.txt -c /src/constraints.txt 'hydra-core>=1.3'
       rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
 outputs: [/opt/conda]

@@ -2,15 +2,16 @@
 
 import functools
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
-from imgbuild.engines.host import host_settings
 from imgbuild.system.web import certificate_bundle
-from testbed.bases import docker_build
+from testbed.bases import derive, docker_build
 from testbed.catalog import leftovers
-from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_directory, run, write
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_directory, run
 from testbed.runtimes import apptainer, docker_run, enroot_container, mounted, needs_enroot
 
 
@@ -82,21 +83,25 @@ def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
     assert "Up to date" in again.stderr and "Compressing" not in again.stderr and "Exporting" not in again.stderr
 
 
-def test_the_committed_dockerfile_builds_without_imgbuild(debian, work):
+def test_the_committed_dockerfile_builds_without_imgbuild(debian):
     # Behind a proxy, pip needs this machine's certificates.
-    secret = write(work / "host", host_settings().script().encode())
-    options = ["--build-arg", f"BASE={debian}", "--secret", f"id=imgbuild-host,src={secret}"]
-    image = docker_build(CHECKOUT / "images/mpich-glvnd", "localhost/hpc:plain", *options)
+    certificates = {"host.pem": Path(certificate_bundle()).read_bytes()}
+    base = derive("trusting", f"FROM {debian}\nCOPY host.pem /\nENV PIP_CERT=/host.pem", certificates)
+    options = ["--file", CHECKOUT / "images/mpich-glvnd/Dockerfile", "--build-arg", f"BASE={base}"]
+    image = docker_build(CHECKOUT / "images", "localhost/hpc:plain", *options)
     assert selftests_pass(lambda *command: docker_run(image, *command))
 
 
 @pytest.mark.heavy
-def test_the_definition_file_builds_without_imgbuild(remote_debian, work):
-    imgbuild("generate", "--variant", "mpich-glvnd", "--base", remote_debian)
+def test_the_committed_definition_file_builds_without_imgbuild(remote_debian, work):
+    # Its base is on Docker Hub, so the bootstrapped one takes its place.
+    definition = shutil.copytree(CHECKOUT / "images", work / "images") / "mpich-glvnd/Singularity.def"
+    definition.write_text(re.sub(r"(?m)^From: .*", f"From: {remote_debian}", definition.read_text()))
+    run("chmod", "-R", "a+rX", "images")
     sif = work / "hpc.sif"
     proxy = {"APPTAINERENV_PIP_CERT": shutil.copy(certificate_bundle(), work / "certificates.pem")}
-    words = ["apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def"]
-    run(*words, cwd="images/mpich-glvnd", user=True, env=proxy)
+    words = ["apptainer", "build", "--fakeroot", "--no-https", sif, "mpich-glvnd/Singularity.def"]
+    run(*words, cwd="images", user=True, env=proxy)
     assert selftests_pass(lambda *command: apptainer("exec", sif, *command))
 
 

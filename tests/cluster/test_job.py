@@ -33,6 +33,16 @@ def small(busybox_root):
     return files | {"layout": image}
 
 
+@pytest.fixture(scope="module")
+def empty():
+    """For tests that only read the script."""
+    directory = new_directory("empty")
+    files = {"sqsh": directory / "a.sqsh", "sif": directory / "a.sif"}
+    image = layout(directory / "image", [[entry("noise", os.urandom(200_000))]])
+    imgbuild("convert", image, "--sqsh", files["sqsh"], "--sif", files["sif"])
+    return files
+
+
 def job(*argv, **options):
     return imgbuild("job", *argv, **options).stdout
 
@@ -131,10 +141,10 @@ def test_the_interactive_line_runs(cluster, small, kind):
     assert "staged$B" in shown.stdout
 
 
-def test_it_requests_only_what_was_asked_for(small):
-    assert directives(job(small["sqsh"], "--", "true")) == ["--signal=B:USR1@120"]
+def test_it_requests_only_what_was_asked_for(empty):
+    assert directives(job(empty["sqsh"], "--", "true")) == ["--signal=B:USR1@120"]
     options = ["--gpus", "a100:2", "--mem=4G", "-Aproject", "--exclusive", "--qos", "high", "--signal", "TERM@5"]
-    text = job(small["sqsh"], *options, "--", "true")
+    text = job(empty["sqsh"], *options, "--", "true")
     assert directives(text) == [
         "--mem=4G",
         "--gpus=a100:2",
@@ -144,8 +154,8 @@ def test_it_requests_only_what_was_asked_for(small):
         "--signal=TERM@5",
     ]
     assert "export NVIDIA_VISIBLE_DEVICES=all" in text and "NVIDIA_DRIVER_CAPABILITIES=compute,utility" in text
-    assert " --nv " in job(small["sif"], "--gres=gpu:1", "--interactive")
-    assert " --nv " not in job(small["sif"], "--interactive")
+    assert " --nv " in job(empty["sif"], "--gres=gpu:1", "--interactive")
+    assert " --nv " not in job(empty["sif"], "--interactive")
 
 
 @pytest.mark.parametrize("compression", ["gzip", "lzo", "zstd"])
@@ -210,8 +220,8 @@ def test_a_reference_is_spelled_for_each_runtime_and_read_from_its_registry(regi
         (["a.sif", "--scheduler=htcondor", "--ntasks=2", "--", "true"], "one task on one node"),
     ],
 )
-def test_bad_usage_is_named(small, argv, words):
-    write("cut.sif", Path(shutil.copy(small["sif"], "a.sif")).read_bytes()[:100_000])
+def test_bad_usage_is_named(empty, argv, words):
+    write("cut.sif", Path(shutil.copy(empty["sif"], "a.sif")).read_bytes()[:100_000])
     failed = imgbuild("job", *argv, status=None)
     assert failed.returncode in (1, 2) and words in failed.stderr and not failed.stdout
 

@@ -64,6 +64,7 @@ def test_apptainer_runs_and_inspects_the_sif(runnable):
     assert run("siftool", "dump", "4", "a.sif", text=False).stdout == Path("a.sqsh").read_bytes()
 
 
+@pytest.mark.testbed
 def test_the_sif_can_be_signed():
     imgbuild("convert", layout("image", [["a=1"]]), "--sif", "a.sif")
     run("openssl", "genpkey", "-algorithm", "ed25519", "-out", "key.pem")
@@ -124,6 +125,7 @@ def test_layers_may_be_plain_or_zstd(compression):
     assert content_of("a.sif", "a") == "1"
 
 
+@pytest.mark.testbed
 def test_an_index_gives_the_platform_that_is_asked_for():
     images = [
         {**add_image("image", [[f"cpu={cpu}"]], architecture=cpu), "platform": {"os": system, "architecture": cpu}}
@@ -136,6 +138,7 @@ def test_an_index_gives_the_platform_that_is_asked_for():
     assert "no linux/ppc64le version; it has linux/amd64, linux/arm64" in message
 
 
+@pytest.mark.testbed
 def test_a_cached_layer_is_not_read_again():
     lower = [entry("big", os.urandom(1 << 20)), "a=1"]
     assert imgbuild_json("convert", layout("one", [lower]), *BOTH)["compressed"] == 1
@@ -146,6 +149,7 @@ def test_a_cached_layer_is_not_read_again():
     assert all(Path(f"a.{kind}").read_bytes() == Path(f"cold.{kind}").read_bytes() for kind in ("sqsh", "sif"))
 
 
+@pytest.mark.testbed
 def test_files_are_written_again_only_if_something_changed():
     layout("image", [["a=1"]])
     assert [imgbuild_json("convert", "image", *BOTH)["written"] for _ in range(2)] == [True, False]
@@ -211,6 +215,7 @@ def test_a_bad_source_is_named_and_leaves_the_old_files(make, words):
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file() and path.name != "image"} == before
 
 
+@pytest.mark.testbed
 def test_a_full_disk_leaves_both_old_files(work):
     (work / "small").mkdir()
     run("mount", "-t", "tmpfs", "-o", "size=550k", "tmpfs", "small")
@@ -224,9 +229,9 @@ def test_a_full_disk_leaves_both_old_files(work):
         run("umount", "--lazy", "small")
 
 
-def test_a_registry_with_tokens_gets_the_login_and_its_storage_does_not(work):
+def test_a_registry_with_tokens_gets_the_credentials_and_its_storage_does_not(work):
     layout("image", [["a=1"]])
-    login = base64.b64encode(b"ada:word").decode()
+    credentials = base64.b64encode(b"ada:word").decode()
 
     def storage(request):
         blob = blob_path("image", {"digest": request.path[1:]})
@@ -235,7 +240,7 @@ def test_a_registry_with_tokens_gets_the_login_and_its_storage_does_not(work):
     def registry(request):
         given = request.headers.get("Authorization")
         if request.path.startswith("/token"):
-            return (200, {}, b'{"token": "pass"}') if given == f"Basic {login}" else (401, {}, b"")
+            return (200, {}, b'{"token": "pass"}') if given == f"Basic {credentials}" else (401, {}, b"")
         if given != "Bearer pass":
             challenge = f'Bearer realm="http://{server.address}/token",service="s",scope="repository:app:pull,push"'
             return 401, {"WWW-Authenticate": challenge}, b""
@@ -246,6 +251,6 @@ def test_a_registry_with_tokens_gets_the_login_and_its_storage_does_not(work):
     with web_server(storage) as blobs, web_server(registry) as server:
         source = f"docker://{server.address}/app:1"
         assert "refused access" in imgbuild("convert", source, *BOTH, status=1).stderr
-        write("config.json", json.dumps({"auths": {server.address: {"auth": login}}}))
+        write("config.json", json.dumps({"auths": {server.address: {"auth": credentials}}}))
         imgbuild("convert", source, *BOTH, env={"DOCKER_CONFIG": work})
     assert content_of("a.sqsh", "a") == "1"

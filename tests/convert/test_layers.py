@@ -70,6 +70,7 @@ def test_layers_merge_to_the_right_tree(layers, tree):
         assert described(root) == tree
 
 
+@pytest.mark.testbed
 def test_writing_through_a_link_is_reported_and_needs_no_root():
     layout("image", [["u/", "lib -> u", entry("shadow=x", mode=0)], ["lib/new=1"]])
     assert "through the symbolic link /lib" in imgbuild("convert", "image", "--sqsh", "a.sqsh", user=True).stderr
@@ -116,6 +117,7 @@ def test_files_of_every_size_come_back_whole(compression):
         assert {path: content for path, (_, content) in own(listing(root)).items()} == files
 
 
+@pytest.mark.testbed
 def test_special_files_names_and_attributes_survive():
     capability = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0).decode(errors="surrogateescape")
     xattrs = {"SCHILY.xattr.security.capability": capability, "SCHILY.xattr.user.note": "é"}
@@ -140,6 +142,7 @@ def test_special_files_names_and_attributes_survive():
         assert ((root / "ping").stat().st_uid, (root / "ping").stat().st_gid) == (0, 0)
 
 
+@pytest.mark.testbed
 def test_every_name_in_a_huge_directory_can_be_looked_up():
     names = [f"d/file-{number}" for number in range(200_000)]
     with converted([[f"{name}={name}" for name in names]]) as root:
@@ -172,7 +175,7 @@ def test_every_format_of_gnu_tar_is_read(options):
             file.seek(number * 70_000 + 9000)
             file.write(b"%d" % number)
         file.truncate(5_000_000)
-    sparse = ["--sparse", "--owner=:3000000", "--mtime=@9000000000"] * (depth == 8)
+    sparse = ["--sparse", "--owner=:3000000", "--mtime=@9000000000"] if depth == 8 else []
     archive = run("tar", *f"--format={options}".split(), *sparse, "-cf", "-", "tree", text=False).stdout
     with converted([archive], keep_owners=True) as root:
         assert listing(root / "tree") == listing("tree")

@@ -1,4 +1,4 @@
-"""Each of doctor's rules, on what should make it speak and on the nearest thing that should not."""
+"""Each of doctor's rules, on an image that breaks it and on the nearest one that does not."""
 
 import json
 from pathlib import Path
@@ -116,7 +116,7 @@ def bashrc(text, **more):
         ({"architecture": "386"}, "error format"),
     ],
 )
-def test_a_rule_speaks_only_when_it_should(made, expected):
+def test_a_rule_reports_only_when_it_should(made, expected):
     assert ", ".join(f"{finding.severity} {finding.id}" for finding in diagnose(image(**made))) == expected
 
 

@@ -1,4 +1,4 @@
-"""An engine hands over only the layers that the cache lacks."""
+"""An engine exports only the layers that the cache lacks."""
 
 import os
 import random

@@ -26,9 +26,9 @@ def saved(engine, image):
 
 
 @pytest.mark.parametrize("engine", ["docker", "buildah"])
-def test_proxy_index_and_secret_are_lent_to_steps(busybox, engine, work):
+def test_proxy_index_and_secret_reach_steps_and_stay_out_of_the_image(busybox, engine, work):
     steps = """
-        name: lent
+        name: passed
         base: %s
         steps:
           - run: wget -O /page http://127.0.0.1:1/page
@@ -42,7 +42,7 @@ def test_proxy_index_and_secret_are_lent_to_steps(busybox, engine, work):
         host = {"http_proxy": f"http://ada:proxy-word@{proxy.address}", "PIP_CONFIG_FILE": work / "pip.conf"}
         host |= {"KEY": "key-word", "PIP_INDEX_URL": None, "no_proxy": None, "NO_PROXY": None}
         done = imgbuild("build", "--engine", engine, "--secret", "id=key,env=KEY", env=host)
-    image = saved(engine, "localhost/lent:latest") + done.stderr.encode()
+    image = saved(engine, "localhost/passed:latest") + done.stderr.encode()
     assert [word for word in (b"proxy-word", b"our-index", b"key-word") if word in image] == []
 
 

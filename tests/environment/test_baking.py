@@ -34,7 +34,7 @@ def test_the_build_says_what_it_did_with_each_and_shows_no_secret(baked_debian):
         ("Baked into ENV", "LAB_PATH"),
         ("each user's HOME", "DATA"),
         ("into commands", "pip, python3, trainer"),
-        ("comfort", "alias ls, alias rm"),
+        ("cosmetic", "alias ls, alias rm"),
         ("name of the machine", "NODE"),
         ("secret", "WANDB_API_KEY"),
         ("function", "module"),

@@ -48,7 +48,7 @@ def enter(cluster):
             given = ["--env", override] if override else []
             docker = [*given, *(["--user", "1457", "--env", "HOME=/home/other"] if user else [])]
             if route in ("docker run", "login shell"):
-                login = ["sh", "-lc", 'exec "$@"', "sh"] * (route == "login shell")
+                login = ["sh", "-lc", 'exec "$@"', "sh"] if route == "login shell" else []
                 return lambda *command: docker_run(built["image"], *login, *command, options=docker)
             if route == "docker exec":
                 name, _ = stack.enter_context(docker_container(built["image"]))
@@ -76,7 +76,7 @@ def enter(cluster):
                 return lambda *command: imgbuild("attach", pid, "--", *command, user=user)
             _, pid = stack.enter_context(docker_container(built["image"]))
             bare = ["env", "-i", "PATH=/usr/bin:/bin", f"HOME=/{'home/other' if user else 'root'}", *given[1:]]
-            nsenter = ["nsenter", "--target", pid, "--mount", "--pid", *["--setuid", "1457"] * user]
+            nsenter = ["nsenter", "--target", pid, "--mount", "--pid", *(["--setuid", "1457"] if user else [])]
             return lambda *command: run(*bare, *nsenter, "/bin/sh", "-lc", 'exec "$@"', "sh", *command)
 
         yield way

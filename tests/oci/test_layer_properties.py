@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,6 +53,7 @@ def own(root):
     return {path: facts for path, facts in listing(root).items() if path.split("/")[0] in NAMES}
 
 
+@pytest.mark.testbed
 @settings(max_examples=60)
 @given(st.lists(st.lists(CHANGES, min_size=1, max_size=8), min_size=2, max_size=4))
 def test_any_stack_gives_the_tree_that_umoci_unpacks(stack):

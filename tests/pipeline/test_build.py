@@ -15,6 +15,7 @@ from imgbuild import Recipe
 from imgbuild.engines.trace import Trace
 from imgbuild.progress import Task
 from imgbuild.render.context import render
+from imgbuild.render.lower import BuildInputs
 from testbed.bases import derive
 from testbed.layouts import tar
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
@@ -92,7 +93,7 @@ def test_a_stage_that_buildah_begins_after_a_failure_is_not_blamed(busybox, work
     write("imgbuild.yaml", f"name: late\nbase: {busybox}\nstages:\n  s:\n    steps: [run: 'echo why; false']\n{image}")
     said = imgbuild("build", "--engine", "buildah", status=1).stderr
     *log, error = Path(said.split()[-1]).read_text().splitlines()
-    trace = Trace(render(Recipe(work / "imgbuild.yaml").plan("latest")), Task())
+    trace = Trace(render(Recipe(work / "imgbuild.yaml").plan("latest"), BuildInputs(private=True)), Task())
     for line in [*log, f"[3/3] STEP 1/9: FROM {busybox}", error]:
         trace(line)
     assert trace.failed.at.line == 5 and "why" in trace.tail

@@ -46,12 +46,12 @@ def test_an_image_that_is_older_than_its_recipe_is_pushed_with_a_warning(registr
 
 
 @each_engine
-def test_a_refused_push_fails_and_a_login_mends_it(private_registry, engine, work):
+def test_a_refused_push_fails_and_credentials_mend_it(private_registry, engine, work):
     options = ["build", "--engine", engine, "--image", f"{private_registry}/pushed", "--push"]
     assert "cannot push" in imgbuild(*options, status=1).stderr
-    login = {"auths": {private_registry: {"auth": base64.b64encode(b"ada:secret-word").decode()}}}
-    write("login/config.json", json.dumps(login))
-    [built] = imgbuild_json(*options, env={"DOCKER_CONFIG": work / "login"})
+    credentials = {"auths": {private_registry: {"auth": base64.b64encode(b"ada:secret-word").decode()}}}
+    write("credentials/config.json", json.dumps(credentials))
+    [built] = imgbuild_json(*options, env={"DOCKER_CONFIG": work / "credentials"})
     assert built["digest"] == remote_digest(built["image"], "--creds", "ada:secret-word")
 
 

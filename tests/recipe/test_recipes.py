@@ -75,7 +75,7 @@ def test_only_dollar_double_braces_are_templating(written, expected):
 )
 def test_conditions_read_text_as_its_writer_means_it(condition, holds):
     recipe = load(f"vars: {{off: false, on: yes, n: 2}}\nsteps:\n  - run: x\n    when: {condition}")
-    assert scripts(recipe.plan("latest")) == ["x"] * holds
+    assert scripts(recipe.plan("latest")) == (["x"] if holds else [])
 
 
 MATRIX = """

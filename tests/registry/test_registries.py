@@ -1,4 +1,4 @@
-"""Logins, TLS and unreliable networks, against real registries. Neither Docker Hub nor ACR is reached."""
+"""Credentials, TLS and unreliable networks, against real registries. Neither Docker Hub nor ACR is reached."""
 
 import collections
 import json
@@ -56,20 +56,20 @@ def pulled_text(repository, env=ADA):
     return run("unsquashfs", "-cat", "a.sqsh", "v").stdout
 
 
-def docker_login(config):
-    return {"DOCKER_CONFIG": write("login/config.json", json.dumps(config)).parent.absolute()}
+def docker_credentials(config):
+    return {"DOCKER_CONFIG": write("credentials/config.json", json.dumps(config)).parent.absolute()}
 
 
 def test_real_clients_take_the_image_and_its_files(secured):
     name = f"{fresh(secured)}:latest"
     [pushed] = json.loads(push(name.removesuffix(":latest"), "--format", "sqsh,sif", "--json").stdout)
     assert pushed["artifacts"] == [f"{name}-sqsh", f"{name}-sif"] and pulled_text(name) == "hello\n"
-    login = docker_login({"auths": {secured: {"auth": basic(PASSWORD)}}})
+    credentials = docker_credentials({"auths": {secured: {"auth": basic(PASSWORD)}}})
     run("docker", "rmi", name)
-    run("docker", "pull", f"{name}@{pushed['digest']}", env=login)
+    run("docker", "pull", f"{name}@{pushed['digest']}", env=credentials)
     assert docker_run(f"{name}@{pushed['digest']}", "cat", "/v").stdout == "hello\n"
     for source, file in ((f"docker://{name}", "docker.sif"), (f"oras://{name}-sif", "oras.sif")):
-        run("apptainer", "pull", "--disable-cache", "--authfile", "login/config.json", file, source)
+        run("apptainer", "pull", "--disable-cache", "--authfile", "credentials/config.json", file, source)
         assert apptainer("exec", file, "cat", "/v").stdout == "hello\n"
     for kind in ("sqsh", "sif"):
         imgbuild("convert", f"docker://{name}-{kind}", f"--{kind}", "fetched", env=ADA)
@@ -106,7 +106,7 @@ def test_a_read_only_token_pulls_and_cannot_push(token_registry):
 
 
 @pytest.mark.parametrize("way", ["identity token", "helper", "store", "podman"])
-def test_every_stored_login_is_used(token_registry, work, way):
+def test_stored_credentials_of_every_kind_are_used(token_registry, work, way):
     answer = (
         {"Username": "<token>", "Secret": REFRESH_TOKEN} if way == "store" else {"Username": "ada", "Secret": PASSWORD}
     )
@@ -122,14 +122,14 @@ def test_every_stored_login_is_used(token_registry, work, way):
     if way == "podman":
         env["XDG_RUNTIME_DIR"] = write("run/containers/auth.json", json.dumps(config)).parents[1].absolute()
     else:
-        env |= docker_login(config)
+        env |= docker_credentials(config)
     push(repository := fresh(token_registry), env=env)
     assert pulled_text(repository, env) == "hello\n"
 
 
 def test_a_helper_that_fails_is_named_without_what_it_printed(token_registry, work):
     write("bin/docker-credential-test", f"#!/bin/sh\necho {PASSWORD}; exit 1\n", 0o755)
-    env = {"PATH": f"{work}/bin:{os.environ['PATH']}", **docker_login({"credsStore": "test"})}
+    env = {"PATH": f"{work}/bin:{os.environ['PATH']}", **docker_credentials({"credsStore": "test"})}
     assert "credential helper failed" in push(fresh(token_registry), env=env, status=1).stderr
 
 
@@ -210,13 +210,13 @@ def test_a_token_that_expires_midway_is_renewed(token_registry, authority):
         assert len(uses) > 4 and pulled_text(repository) == "hello\n"
 
 
-def test_another_port_gets_the_data_and_never_the_login(secured, authority):
-    held, logins = {}, []
+def test_another_port_gets_the_data_and_never_the_credentials(secured, authority):
+    held, received = {}, []
 
     def redirecting(request, forward):
         status, headers, body = forward()
         if status == 202 and request.command == "POST":
-            held["login"] = request.headers["Authorization"]
+            held["credentials"] = request.headers["Authorization"]
             headers["Location"] = f"https://{elsewhere.address}{headers['Location']}"
         elif status == 200 and request.command == "GET" and "/blobs/" in request.path:
             held[request.path] = body
@@ -224,13 +224,13 @@ def test_another_port_gets_the_data_and_never_the_login(secured, authority):
         return status, headers, body
 
     def stores(request, forward):
-        logins.append(request.headers.get("Authorization"))
-        return (200, {}, held[request.path]) if request.command == "GET" else forward(Authorization=held["login"])
+        received.append(request.headers.get("Authorization"))
+        return (200, {}, held[request.path]) if request.command == "GET" else forward(Authorization=held["credentials"])
 
     with in_front_of(secured, authority, stores) as elsewhere, in_front_of(secured, authority, redirecting) as proxy:
         push(repository := fresh(proxy.address))
         assert pulled_text(repository) == "hello\n"
-    assert {request.split()[0] for request in elsewhere.requests} >= {"PUT", "GET"} and set(logins) == {None}
+    assert {request.split()[0] for request in elsewhere.requests} >= {"PUT", "GET"} and set(received) == {None}
 
 
 def test_blobs_that_the_registry_has_are_neither_exported_nor_sent(token_registry, authority):
@@ -254,7 +254,7 @@ def test_a_push_keeps_the_history_and_every_setting(registry):
     assert remote["rootfs"]["diff_ids"] == local["RootFS"]["Layers"]
     assert all(remote["config"][key] == local["Config"][key] for key in ("Env", "Cmd", "Labels", "User"))
     with_layers = [step.get("created_by", "") for step in remote["history"] if not step.get("empty_layer")]
-    assert len(with_layers) == len(local["RootFS"]["Layers"]) and "echo hello" in with_layers[2]
+    assert len(with_layers) == len(local["RootFS"]["Layers"]) and "echo hello" in with_layers[1]
 
 
 @pytest.mark.parametrize("compression", ["+gzip", "+zstd"])

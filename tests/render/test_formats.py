@@ -4,17 +4,16 @@ import hashlib
 import io
 import json
 import lzma
+import re
 import zipfile
 
 import pytest
 
 from testbed.bases import docker_build
 from testbed.layouts import entry, tar
-from testbed.machine import imgbuild, new_directory, run, write
+from testbed.machine import imgbuild, imgbuild_json, new_directory, run, write
 from testbed.runtimes import apptainer, docker_config, docker_run, listing, mounted, parse_env
 from testbed.services import serving
-
-pytestmark = pytest.mark.heavy
 
 TRICKY = "%post\nBootstrap: x\nEOF\n# note\n\n{{ name }} ${HOME} `id` 'é' \\\n"
 VALUES = {
@@ -105,12 +104,16 @@ def built(remote_debian):
         image = docker_build(context, "localhost/every:plain")
         sif = directory / "every.sif"
         run("apptainer", "build", "--fakeroot", "--no-https", sif, "Singularity.def", cwd=context, user=True)
-    container = run("docker", "create", image).stdout.strip()
-    root = new_directory("exported")
+        [ours] = imgbuild_json("build", "--engine", "docker", cwd=directory)
+    return image, sif, files_of(image), files_of(ours["image"])
+
+
+def files_of(image):
+    container, directory = run("docker", "create", image).stdout.strip(), new_directory("exported")
     run("docker", "export", "--output", directory / "root.tar", container)
     run("docker", "rm", container)
-    run("tar", "-C", root, "-xpf", directory / "root.tar", "--numeric-owner")
-    return image, sif, listing(root, owners=True)
+    run("tar", "-C", directory, "--one-top-level", "-xpf", directory / "root.tar", "--numeric-owner")
+    return listing(directory / "root", owners=True)
 
 
 def comparable(files):
@@ -123,10 +126,19 @@ def comparable(files):
 
 
 def test_both_have_the_same_files(built):
-    _, sif, from_dockerfile = built
+    _, sif, from_dockerfile, _ = built
     with mounted(sif) as root:
         ours, theirs = comparable(from_dockerfile), comparable(listing(root, owners=True))
     assert [path for path in sorted({*ours, *theirs}) if ours.get(path) != theirs.get(path)] == []
+
+
+def test_imgbuilds_own_build_has_those_files_too(built):
+    plain, private = map(comparable, built[2:])
+    differing = {path for path in {*plain, *private} if plain.get(path) != private.get(path)}
+    # `build` records the recipe, and leaves the comments out of its own scripts.
+    assert {path for path in differing if not re.fullmatch(r"\.imgbuild/([\w-]+\.sh|recipe\.json)", path)} == {
+        "etc/profile.d/00-imgbuild.sh"
+    }
 
 
 def test_the_files_are_those_that_the_recipe_asks_for(built):
@@ -155,7 +167,7 @@ def test_the_files_are_those_that_the_recipe_asks_for(built):
 
 
 def test_both_have_the_same_environment(built):
-    image, sif, _ = built
+    image, sif, *_ = built
     # Plain Docker gives what .bashrc sets to shells only, as the Dockerfile's header says.
     docker = parse_env(docker_run(image, "-lc", "env -0", options=["--entrypoint", "sh"]).stdout)
     found = parse_env(apptainer("exec", sif, "env", "-0").stdout)
@@ -167,7 +179,7 @@ def test_both_have_the_same_environment(built):
 
 
 def test_both_start_the_same_way_and_have_the_same_labels(built):
-    image, sif, _ = built
+    image, sif, *_ = built
     assert docker_run(image).stdout == apptainer("run", sif).stdout == "<a b><$c>"
     assert docker_run(image, "$(id)", "").stdout == apptainer("run", sif, "$(id)", "").stdout == "<$(id)><>"
     labels = json.loads(run("apptainer", "inspect", "--json", sif).stdout)["data"]["attributes"]["labels"]

@@ -25,7 +25,7 @@ def own_cache(work, monkeypatch):
 
 
 @pytest.fixture
-def tmpfs(work):
+def tmpfs(work, machine):
     def mount(name, size):
         Path(name).mkdir()
         run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", name)
@@ -115,6 +115,7 @@ def test_it_may_be_on_another_filesystem_even_a_full_one(tmpfs, size):
     assert Path("a.sqsh").read_bytes() == reference_bytes()
 
 
+@pytest.mark.testbed
 def test_a_job_that_has_the_old_file_mounted_keeps_it():
     imgbuild("convert", layout("old", [["a=old"]]), *BOTH)
     with mounted("a.sif") as root:
@@ -160,6 +161,7 @@ def test_the_scratch_of_a_killed_process_goes_and_a_running_ones_stays():
     assert not scratch.exists()
 
 
+@pytest.mark.testbed
 def test_it_is_private_and_takes_no_entry_from_another_user():
     layout("image", [["a=1"]])
     imgbuild("convert", "image", "--sqsh", "theirs.sqsh", user=True, env={"IMGBUILD_CACHE": "cache"})

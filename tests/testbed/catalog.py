@@ -36,10 +36,17 @@ def bundled(debian, stand_ins):
     @functools.cache
     def build(variant, *options):
         from_source = "mpich-pmix" in variant or "mpich-hpcx" in variant or variant in ("pv-egl", "pv-osmesa")
-        blocks = ["mpich-pmix", "osu", "imb"] if from_source else ["osu"] * ("--set=osu=true" in options)
-        blocks += ["paraview"] * (variant in ("pv-egl", "pv-osmesa")) + ["hpcx"] * ("hpcx" in variant)
+        needed = {
+            "mpich-pmix": from_source,
+            "osu": from_source or "--set=osu=true" in options,
+            "imb": from_source,
+            "paraview": variant in ("pv-egl", "pv-osmesa"),
+            "hpcx": "hpcx" in variant,
+        }
+        blocks = [block for block, is_needed in needed.items() if is_needed]
         words = ["--variant", variant, "--base", debian, "--engine", "docker", *stand_ins(*blocks), *options]
-        words += ["--set=hpcx.accept_licence=true"] * ("hpcx" in variant)
+        if needed["hpcx"]:
+            words.append("--set=hpcx.accept_licence=true")
         directory = new_directory("variant")
         [built] = imgbuild_json("build", *words, "--format", "sqsh,sif", "--output", directory, timeout=3600)
         unpacked = int(run("docker", "image", "inspect", "--format={{.Size}}", built["image"]).stdout)

@@ -16,6 +16,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 TOOLS = Path("/opt/imgbuild-testbed")
+CHECK_TOOLS = Path(sys.prefix, "tools/bin")
 USER = "imgbuild-test"
 # Not under /tmp, which containers hide or share, and open to the second user.
 ROOT = Path(tempfile.mkdtemp(prefix="imgbuild-test-", dir="/var/tmp"))
@@ -35,6 +36,7 @@ def _identity(user, env):
     variables = {**(user_variables() if user else os.environ), **(env or {})}
     options = {"env": {name: str(value) for name, value in variables.items() if value is not None}}
     if user:
+        assert has_testbed(), "a test that acts as the second user must be marked `testbed`"
         account = pwd.getpwnam(USER)
         options |= {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
     return options
@@ -105,51 +107,69 @@ def clean_up():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def machine():
-    if os.getuid() != 0 or not (TOOLS / "installed").exists():
-        pytest.fail("the tests need root and the testbed; run `make test`", pytrace=False)
-    with prepared():
+def isolation(request):
+    """A run in which no test is marked `testbed` works for any user, and on any machine."""
+    with_testbed = any(item.get_closest_marker("testbed") for item in request.session.items)
+    if with_testbed and (os.getuid() != 0 or not (TOOLS / "installed").exists()):
+        pytest.fail("some of these tests need root and the testbed; run `make test` or `make check`", pytrace=False)
+    with prepared() if with_testbed else isolated():
         yield
 
 
+@pytest.fixture(scope="session")
+def machine(isolation):
+    """For a fixture that needs root or the testbed. Every test that comes to use it is marked `testbed`."""
+
+
+def has_testbed():
+    return (ROOT / "copy").exists()
+
+
 @contextlib.contextmanager
-def prepared():
+def isolated(**more):
     """Points every program at storage of its own under ROOT."""
     os.umask(0o022)
     # A run in the background ignores SIGINT, and so would the programs that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    ROOT.chmod(0o755)
-    # The checkout and its Python may lie where the second user cannot look.
-    for name in ("builder", "recipes"):
-        shutil.copytree(CHECKOUT / name, ROOT / "copy" / name)
-    run("chmod", "-R", "a+rX", ROOT / "copy")
-    (ROOT / "home/run").mkdir(0o700, parents=True)
-    run("chown", "-R", f"{USER}:", ROOT / "home")
     write(ROOT / "docker/config.json", "{}")
-    (ROOT / "docker/cli-plugins").mkdir()
-    (ROOT / "docker/cli-plugins/docker-buildx").symlink_to(TOOLS / "bin/docker-buildx")
-    storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{ROOT}/containers"\nrunroot = "{ROOT}/run"\n'
     settings = {
-        "PATH": f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin:{TOOLS}/ci/bin",
+        "PATH": f"{CHECK_TOOLS}:{os.environ['PATH']}",
         "IMGBUILD_CACHE": ROOT / "cache",
         # Hundreds of commands start, and each would compile the package again.
         "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONPYCACHEPREFIX": ROOT / "bytecode",
         "DOCKER_HOST": f"unix://{ROOT}/docker.sock",
         "DOCKER_CONFIG": ROOT / "docker",
-        "CONTAINERS_STORAGE_CONF": write(ROOT / "storage.conf", storage),
-        "APPTAINER_CACHEDIR": ROOT / "apptainer",
-        **{f"ENROOT_{name.upper()}_PATH": ROOT / "enroot" / name for name in ("data", "cache", "runtime")},
-        # Keeps enroot's hook from looking for a driver.
-        "NVIDIA_VISIBLE_DEVICES": "void",
     }
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("IMGBUILD_", "SOURCE_DATE", "DOCKER_"))]:
             patch.delenv(name)
-        for name, value in settings.items():
+        for name, value in (settings | more).items():
             patch.setenv(name, str(value))
         patch.chdir(ROOT)
         yield
+
+
+def prepared():
+    """Like `isolated`, with the testbed's programs and a second user."""
+    ROOT.chmod(0o755)
+    # The checkout and its Python may lie where the second user cannot look.
+    for name in ("builder", "recipes"):
+        shutil.copytree(CHECKOUT / name, ROOT / "copy" / name)
+    (ROOT / "home/run").mkdir(0o700, parents=True)
+    (ROOT / "docker/cli-plugins").mkdir(parents=True)
+    (ROOT / "docker/cli-plugins/docker-buildx").symlink_to(TOOLS / "bin/docker-buildx")
+    run("chmod", "-R", "a+rX", ROOT / "copy")
+    run("chown", "-R", f"{USER}:", ROOT / "home")
+    storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{ROOT}/containers"\nrunroot = "{ROOT}/run"\n'
+    return isolated(
+        PATH=f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin:{TOOLS}/ci/bin:{CHECK_TOOLS}",
+        CONTAINERS_STORAGE_CONF=write(ROOT / "storage.conf", storage),
+        APPTAINER_CACHEDIR=ROOT / "apptainer",
+        **{f"ENROOT_{name.upper()}_PATH": ROOT / "enroot" / name for name in ("data", "cache", "runtime")},
+        # Keeps enroot's hook from looking for a driver.
+        NVIDIA_VISIBLE_DEVICES="void",
+    )
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Real registries with TLS and logins, and a stand-in for the token services of Docker Hub and ACR."""
+"""Real registries with TLS and passwords, and a stand-in for the token services of Docker Hub and ACR."""
 
 import base64
 import contextlib
@@ -55,8 +55,8 @@ def token_registry(authority):
         if posted and (fields["grant_type"], fields["refresh_token"]) == (["refresh_token"], [REFRESH_TOKEN]):
             allowed = {"pull", "push"}
         else:
-            logins = {f"Basic {basic(PASSWORD)}": {"pull", "push"}, f"Basic {basic(READ_ONLY)}": {"pull"}, None: set()}
-            allowed = None if posted else logins.get(given)
+            scopes = {f"Basic {basic(PASSWORD)}": {"pull", "push"}, f"Basic {basic(READ_ONLY)}": {"pull"}, None: set()}
+            allowed = None if posted else scopes.get(given)
         if allowed is None:
             return 401, {}, b'{"details": "incorrect username or password"}'
         scopes = (scope.split(":") for scopes in fields.get("scope", ()) for scope in scopes.split())

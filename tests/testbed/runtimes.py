@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import new_directory, run, spawn
+from testbed.machine import has_testbed, new_directory, run, spawn
 
 needs_enroot = pytest.mark.skipif(not shutil.which("enroot"), reason="enroot is not installed")
 
@@ -73,12 +73,17 @@ def parse_env(output):
 
 @contextlib.contextmanager
 def mounted(path):
-    """A .sqsh or a SIF, mounted by the kernel."""
+    """A .sqsh or a SIF, mounted by the kernel. Without the testbed, unsquashfs unpacks it instead."""
+    directory, is_sif = new_directory("mount"), str(path).endswith(".sif")
+    if not has_testbed():
+        offset = Path(path).read_bytes().index(b"hsqs") if is_sif else 0
+        run("unsquashfs", "-offset", offset, "-force", "-dest", directory, path)
+        yield directory
+        return
     offset = 0
-    if str(path).endswith(".sif"):
+    if is_sif:
         line = next(line for line in run("siftool", "list", path).stdout.splitlines() if "Squashfs" in line)
         offset = int(line.split("|")[3].split("-")[0])
-    directory = new_directory("mount")
     run("mount", "-t", "squashfs", "-o", f"ro,loop,offset={offset}", path, directory)
     try:
         yield directory

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2317
+# shellcheck shell=sh disable=SC2317,SC2329
 # What `imgbuild verify` runs inside a container, as `sh -c TEXT imgbuild-probe MODE ARGUMENT...`.
 # It prints records of three fields, each ended by NUL, between two marks.
 #

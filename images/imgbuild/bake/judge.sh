@@ -118,7 +118,7 @@ keep_inherited() {
 # An image that is baked again starts from the values that it had before its first baking.
 undo_earlier_baking() {
     [ -f /.imgbuild/values.sh ] || return 0
-    # shellcheck disable=SC2317
+    # shellcheck disable=SC2317,SC2329
     imgbuild_value() {
         read_value "$_work/image/$2" || return 0
         case $1 in

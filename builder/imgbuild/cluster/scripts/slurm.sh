@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2034,SC2317
+# shellcheck shell=bash disable=SC2154,SC2034,SC2317,SC2329
 # The job: copy to every node, run, and copy /tmp_log back.
 
 : "${SLURM_JOB_ID:?submit this script with sbatch}"

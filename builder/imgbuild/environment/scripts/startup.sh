@@ -18,7 +18,7 @@ if [ -n "${imgbuild_capture-}" ]; then
     case ${imgbuild_seen-} in *"/$imgbuild_key/"*) imgbuild_read=yes && return 0 ;; esac
     imgbuild_seen=${imgbuild_seen-}/$imgbuild_key/
 elif [ -z "${imgbuild_stack-}" ] && [ -r /.imgbuild/values.sh ]; then
-    # shellcheck disable=SC2317
+    # shellcheck disable=SC2317,SC2329
     imgbuild_value() {
         case $1 in baked | home | overruled) eval "imgbuild_had_$2=\${$2+=\$$2}" ;; esac
     }
@@ -38,7 +38,7 @@ imgbuild_stack=${imgbuild_stack#*
 [ -z "${imgbuild_capture-}" ] || printf %s "$imgbuild_stack" >|"$imgbuild_capture/reading"
 
 if [ -z "$imgbuild_stack" ] && [ -r /.imgbuild/values.sh ]; then
-    # shellcheck disable=SC2317
+    # shellcheck disable=SC2317,SC2329
     imgbuild_value() {
         case $1 in
             baked | overruled) ;;

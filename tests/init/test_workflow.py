@@ -1,0 +1,53 @@
+"""The workflow that `init --github` writes."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, run, write
+from testbed.published import remote, unique
+from testbed.registries import PASSWORD
+
+pytestmark = pytest.mark.usefixtures("work")
+
+
+def test_the_workflow_is_valid_and_this_repository_has_the_same():
+    write("imgbuild.yaml", "mine")
+    imgbuild("init", "--github")
+    ours, theirs = CHECKOUT / ".github/workflows/images.yml", Path(".github/workflows/images.yml")
+    run("actionlint", theirs, *ours.parent.iterdir())
+    assert ours.read_text().replace(" || '.'", "") == theirs.read_text() and Path("imgbuild.yaml").read_text() == "mine"
+    assert "exists already" in imgbuild("init", "--github", status=2).stderr
+    for job in (job for name, job in yaml.safe_load(theirs.read_text())["jobs"].items() if name.startswith("try")):
+        assert not re.search(r"secrets\.|id-token|\bpush\b", json.dumps(job))
+
+
+def test_the_workflows_own_commands_publish_what_has_changed(busybox, password_registry, authority, work):
+    write("imgbuild.yaml", f"name: app\nbase: {busybox}\nvariants: {{a: {{}}}}\nchecks: ['true']")
+    imgbuild("init", "--github")
+    workflow, image = (
+        yaml.safe_load(Path(".github/workflows/images.yml").read_text()),
+        f"{password_registry}/{unique()}",
+    )
+    known = {"vars.IMGBUILD_IMAGE": image, "secrets.IMGBUILD_USERNAME": "ada", "secrets.IMGBUILD_PASSWORD": PASSWORD}
+    write("bin/imgbuild", f'#!/bin/sh\nexec {" ".join(imgbuild_command())} "$@"\n', 0o755)
+
+    def job(name, **given):
+        """Runs the steps that call imgbuild, as a runner would. Gives the matrix, if the job makes one."""
+        runner = {"GITHUB_OUTPUT": write("output", ""), "GITHUB_STEP_SUMMARY": "summary.md"}
+        runner |= {"PATH": f"{work}/bin:{os.environ['PATH']}", "SSL_CERT_FILE": authority.certificate}
+        for step in (step for step in workflow["jobs"][name]["steps"] if "imgbuild " in step.get("run", "")):
+            env = workflow["env"] | workflow["jobs"][name].get("env", {}) | step.get("env", {})
+            values = {key: (known | given).get(text.strip("${ }"), "") for key, text in env.items()}
+            run("bash", "-e", "-c", step["run"], env=runner | values)
+        return json.loads(Path("output").read_text().removeprefix("matrix=") or "null")
+
+    for plan, build in (("try-plan", "try"), ("plan", "publish")):
+        assert job(plan) == {"include": [{"variant": "a"}]}
+        job(build, **{"matrix.variant": "a"})
+    assert job("plan") == {"include": []} and f"{image}:a@sha256:" in Path("summary.md").read_text()
+    assert remote(f"{image}:a-sif", "--raw", "--creds", f"ada:{PASSWORD}")["layers"][0]["mediaType"].endswith(".sif")
