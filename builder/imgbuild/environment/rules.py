@@ -8,7 +8,7 @@ from imgbuild.environment import SCRIPTS
 
 _TABLE = dict(re.findall(r"(?m)^_(\w+)='([^']*)'", (SCRIPTS / "rules.sh").read_text()))
 _LAUNCHER = "|".join(_TABLE["launchers"].splitlines())
-_BEFORE_ARGUMENTS = re.compile(rf"((([^ ]*/)?({_LAUNCHER})|-[^ ]*|\w+=[^ ]*) )*+")
+_BEFORE_ARGUMENTS = re.compile(rf"(?>((([^ ]*/)?({_LAUNCHER})|-[^ ]*|\w+=[^ ]*) )*)")
 
 
 def _matches(text: str, rule: str) -> bool:

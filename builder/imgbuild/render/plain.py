@@ -11,12 +11,13 @@ WIDTH = 90
 BASH_OR_SH = '"$(PATH=/bin:$PATH; command -v bash || echo /bin/sh)"'
 
 # A small part of the shell's grammar: pipelines of words, with quotes, variables, $(...) and simple redirections.
+# Atomic groups keep matching linear. Possessive quantifiers would too, but are faulty in Python 3.11.
 _VARIABLE = r"\$(?:[A-Za-z_]\w*|\{[A-Za-z_]\w*(?::?[-+][\w./:$-]*)?\})"
 _BARE = rf"[\w@%+=:,./*?-]|(?<= )~|{_VARIABLE}|'[^'\n]*'"
-_SUBSTITUTION = rf"\$\((?:{_BARE}| )++\)"
-_WORD = rf'(?:{_BARE}|{_SUBSTITUTION}|"(?:[^"\\$`\n]|\\.|{_VARIABLE}|{_SUBSTITUTION})*+")++'
-_LINE = re.compile(rf"{_WORD}(?:{_WORD}| \\\n|(?<=\s)(?:\||&&)(?= )|[ \t]|[12]?(?:>>?|<)(?:&[12]|(?![<>|])))*+")
-_FIRST_WORD = re.compile(r"(?:^|\| |&& |\$\()[\s\\]*(?:\w+=\S*\s[\s\\]*)*+((\S*)[^|&]*)")
+_SUBSTITUTION = rf"\$\((?>(?:{_BARE}| )+)\)"
+_WORD = rf'(?>(?:{_BARE}|{_SUBSTITUTION}|"(?>(?:[^"\\$`\n]|\\.|{_VARIABLE}|{_SUBSTITUTION})*)")+)'
+_LINE = re.compile(rf"{_WORD}(?>(?:{_WORD}| \\\n|(?<=\s)(?:\||&&)(?= )|[ \t]|[12]?(?:>>?|<)(?:&[12]|(?![<>|])))*)")
+_FIRST_WORD = re.compile(r"(?:^|\| |&& |\$\()[\s\\]*(?>(?:\w+=\S*\s[\s\\]*)*)((\S*)[^|&]*)")
 # What bash and other shells read differently, or what a Dockerfile or a definition file would take for its own.
 _NOT_PORTABLE = re.compile(
     r"\$\{?(BASH\w*|EPOCH\w+|S?RANDOM|E?UID|GROUPS|HOSTNAME|\w+TYPE|SHELL|SHLVL|SECONDS|LINENO|PIPESTATUS|_)\b"
