@@ -20,7 +20,7 @@ from testbed.bases import derive
 from testbed.layouts import tar
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
 from testbed.runtimes import apptainer, docker_config, docker_run, mounted
-from testbed.services import free_port, serving, wait_until
+from testbed.services import free_port, serving, wait_until, web_server
 
 pytestmark = pytest.mark.usefixtures("work")
 STORES = ["docker", "podman", "buildah"]
@@ -159,6 +159,23 @@ def test_a_download_is_made_once_and_then_works_offline(busybox, engine):
     assert server.seen == ["/a.tar", "/b"]
     imgbuild("build", "--engine", engine, "--no-cache", "--format", "sif")
     assert read("a/file") == read("b") == engine
+
+
+def test_a_download_that_is_cut_resumes(busybox):
+    data, asked = os.urandom(3 << 20), []
+
+    def respond(request):
+        asked.append(request.headers["Range"])
+        if len(asked) > 1:
+            return 206, {}, data[int(asked[-1].removeprefix("bytes=").rstrip("-")) :]
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data[: 2 << 20]))
+        return None
+
+    digest = hashlib.sha256(data).hexdigest()
+    with web_server(respond) as server:
+        recipe(busybox, f"steps: [fetch: {{url: 'http://{server.address}/f', sha256: {digest}, to: /f}}]")
+        [built] = imgbuild_json("build", "--engine", "docker")
+    assert asked == [None, f"bytes={2 << 20}-"] and digest in docker_run(built["image"], "sha256sum", "/f").stdout
 
 
 @pytest.mark.parametrize(("path", "words"), [("/file", hashlib.sha256(b"other").hexdigest()), ("/gone", "404")])

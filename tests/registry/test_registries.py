@@ -93,8 +93,10 @@ def test_enroot_imports_what_was_pushed(registry):
 def test_a_wrong_password_stops_the_build_before_it_starts(secured):
     env = ADA | {"IMGBUILD_PASSWORD": "not-this-word"}
     said = imgbuild("build", "--push", "--image", fresh(secured), env=env, status=1).stderr
-    assert "the login from IMGBUILD_USERNAME is wrong" in said and "Building" not in said and "not-this" not in said
-    assert "there is no login" in push(fresh(secured), env={}, status=1).stderr
+    assert (
+        "the credentials from IMGBUILD_USERNAME are wrong" in said and "Building" not in said and "not-this" not in said
+    )
+    assert "there are no credentials" in push(fresh(secured), env={}, status=1).stderr
 
 
 def test_a_read_only_token_pulls_and_cannot_push(token_registry):
