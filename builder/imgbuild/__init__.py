@@ -8,34 +8,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from imgbuild.convert.outputs import Converted, Outputs, convert_image
-    from imgbuild.errors import Error
-    from imgbuild.pipeline.build import build
-    from imgbuild.pipeline.options import BuildOptions
-    from imgbuild.pipeline.result import Built
-    from imgbuild.plan import Plan
-    from imgbuild.progress import Progress
-    from imgbuild.recipe.lock import apply_lock
-    from imgbuild.recipe.resolve import Overrides, Recipe
-    from imgbuild.render.output import generate
-    from imgbuild.sources import open_source
-
-__all__ = [
-    "BuildOptions",
-    "Built",
-    "Converted",
-    "Error",
-    "Outputs",
-    "Overrides",
-    "Plan",
-    "Progress",
-    "Recipe",
-    "apply_lock",
-    "build",
-    "convert_image",
-    "generate",
-    "open_source",
-]
+    from imgbuild.convert.outputs import Converted as Converted
+    from imgbuild.convert.outputs import Outputs as Outputs
+    from imgbuild.convert.outputs import convert_image as convert_image
+    from imgbuild.errors import Error as Error
+    from imgbuild.pipeline.build import build as build
+    from imgbuild.pipeline.options import BuildOptions as BuildOptions
+    from imgbuild.pipeline.result import Built as Built
+    from imgbuild.plan import Plan as Plan
+    from imgbuild.progress import Progress as Progress
+    from imgbuild.recipe.lock import apply_lock as apply_lock
+    from imgbuild.recipe.resolve import Overrides as Overrides
+    from imgbuild.recipe.resolve import Recipe as Recipe
+    from imgbuild.render.output import generate as generate
+    from imgbuild.sources import open_source as open_source
 
 _MODULES = {
     "pipeline.build": ["build"],
@@ -51,7 +37,8 @@ _MODULES = {
     "sources": ["open_source"],
 }
 
-if not TYPE_CHECKING:  # To mypy, a module with __getattr__ has every name.
+if not TYPE_CHECKING:  # Hidden from mypy, which would accept any name in a module with __getattr__.
+    __all__ = sorted(name for names in _MODULES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import difflib
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 FAILED = 1
@@ -16,7 +16,7 @@ MAX_EXCERPT = 200
 
 @dataclass(frozen=True)
 class Place:
-    """A spot in a recipe or block. Lines and columns count from 1."""
+    """A position in a recipe or block. Lines and columns count from 1."""
 
     file: str
     line: int = 1
@@ -30,34 +30,30 @@ class Place:
         return f"{self.file}:{self.line}:{self.column}"
 
     def excerpt(self) -> list[str]:
+        """Return the source line and a line of carets under it. A long line is cut around the column."""
         if not self.source.strip():
             return []
-        number, start = str(self.line), max(self.column - 1 - MAX_EXCERPT // 2, 0) * (len(self.source) > MAX_EXCERPT)
+        number = str(self.line)
+        start = max(self.column - 1 - MAX_EXCERPT // 2, 0) if len(self.source) > MAX_EXCERPT else 0
         source = self.source[start : start + MAX_EXCERPT]
         pointer = (" " * (self.column - 1 - start) + "^" * max(self.width, 1))[:MAX_EXCERPT]
         return [f"  {number} | {source.expandtabs(1)}", f"  {' ' * len(number)} | {pointer}"]
 
 
+@dataclass(eq=False, repr=False)
 class Error(Exception):
-    """A failure that is the user's to read. `status` is the exit status that it stands for."""
+    """A failure to show to the user, without a traceback. `status` is the exit status."""
 
-    def __init__(
-        self,
-        summary: str,
-        *,
-        at: Place | None = None,
-        details: str = "",
-        advice: str = "",
-        status: int = FAILED,
-    ) -> None:
-        super().__init__(summary)
-        self.summary = summary
-        self.at = at
-        self.details = details
-        self.advice = advice
-        self.status = status
-        self.parts: list[Error] = []
-        """Where it stands for several faults: all of them."""
+    summary: str
+    _: KW_ONLY
+    at: Place | None = None
+    details: str = ""
+    advice: str = ""
+    status: int = FAILED
+
+    def __post_init__(self) -> None:
+        super().__init__(self.summary)
+        self.parts: list[Error] = []  # If several errors are reported as one: all of them.
 
     def __str__(self) -> str:
         if self.parts:
@@ -77,7 +73,7 @@ def bad_input(summary: str, at: Place | None = None, advice: str = "") -> Error:
 
 
 class Problems:
-    """The faults of a recipe, gathered so that one run reports them all."""
+    """The errors in a recipe, collected so that one run reports them all."""
 
     def __init__(self) -> None:
         self.errors: list[Error] = []
@@ -89,6 +85,7 @@ class Problems:
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
+        """Collect an Error that the block raises, and continue after the block."""
         try:
             yield
         except Error as error:
@@ -101,6 +98,12 @@ class Problems:
             first = copy.copy(ordered[0])
             first.parts = ordered
             raise first
+
+
+def check_choice(what: str, name: str, known: Collection[str]) -> None:
+    """Raise a usage error, with a suggestion, unless `name` is known."""
+    if name not in known:
+        raise bad_input(f'unknown {what} "{name}"', advice=suggest(name, known, f"{what.split()[-1].title()}s"))
 
 
 def suggest(word: str, known: Iterable[str], label: str = "Known") -> str:

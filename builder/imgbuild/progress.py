@@ -1,4 +1,4 @@
-"""How long work says where it is. The base class says nothing; the command line draws it."""
+"""Progress reporting. These base classes are silent; the command line's subclasses print."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Task:
 
 
 class Progress:
-    """Hears how work is going."""
+    """Receives messages and progress. Subclass it to show them."""
 
     def note(self, text: str) -> None:
         """Say something that the user should know."""
@@ -26,7 +26,7 @@ class Progress:
 
     @contextlib.contextmanager
     def task(self, title: str, total: int | None = None) -> Iterator[Task]:
-        """Frame one long step; `total` is its size in bytes, where that is known."""
+        """Wrap one long step. `total` is its size in bytes, if known."""
         yield Task()
 
 

@@ -1,7 +1,7 @@
 """SOURCE: an image in a registry, an engine, a directory or a file, spelled as skopeo or enroot spell it."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from imgbuild.errors import Error, bad_input
@@ -20,11 +20,11 @@ ENGINE_PREFIXES = {
 FILE_PREFIXES = ("docker-archive:", "oci-archive:", "oci:")
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_source(
     source: str, platform: str | None = None, progress: Progress = SILENT, access: Access | None = None
 ) -> Iterator[Image]:
-    """The image that a SOURCE names. Its layers can be read until the block ends."""
+    """Open the image that a SOURCE names. Its layers can be read until the block ends."""
     wanted = parse_platform(platform)
     with _open(source, wanted, progress, access or Access()) as image:
         if platform and not wanted.accepts(image.config.platform):
@@ -33,13 +33,13 @@ def open_source(
 
 
 def registry_name(source: str) -> Reference | None:
-    """For a SOURCE that is in a registry."""
+    """Return the reference of a SOURCE that is in a registry, or else None."""
     scheme, _, name = source.partition("://")
     return parse_reference(standard_name(name)) if scheme in ("docker", "oras") else None
 
 
 def engine_name(source: str) -> tuple[Sequence[str], Reference] | None:
-    """For a SOURCE that is in an engine: the engines that may have it, and its name there."""
+    """For a SOURCE that is in an engine, return the engines that may have it and its reference."""
     for prefix, engines in ENGINE_PREFIXES.items():
         if source.startswith(prefix):
             return engines, parse_reference(source.removeprefix(prefix))
@@ -52,15 +52,13 @@ def refuse_overwriting(source: str, outputs: Sequence[Path]) -> None:
         raise bad_input(f"{source} is the source, and would be overwritten")
 
 
-def _open(
-    source: str, platform: Platform, progress: Progress, access: Access
-) -> contextlib.AbstractContextManager[Image]:
+def _open(source: str, platform: Platform, progress: Progress, access: Access) -> AbstractContextManager[Image]:
     if reference := registry_name(source):
         from imgbuild.registry.repository import Repository
 
-        return contextlib.nullcontext(Repository(reference, access.or_for(reference), progress).image(platform))
+        return nullcontext(Repository(reference, access.or_for(reference), progress).image(platform))
     if stored := engine_name(source):
-        return _stored(source.partition(":")[2].removeprefix("//"), stored[0], progress)
+        return _open_in_engine(source.partition(":")[2].removeprefix("//"), stored[0], progress)
 
     from imgbuild.oci.archive import open_archive
 
@@ -77,7 +75,7 @@ def _open(
     return open_archive(Path(source), "", platform)
 
 
-def _stored(name: str, engines: Sequence[str], progress: Progress) -> contextlib.AbstractContextManager[Image]:
+def _open_in_engine(name: str, engines: Sequence[str], progress: Progress) -> AbstractContextManager[Image]:
     from imgbuild.engines.choose import stores
     from imgbuild.engines.stored import open_stored
 

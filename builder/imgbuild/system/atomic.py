@@ -14,7 +14,7 @@ RENAME_EXCHANGE = 2
 
 
 def check_writable(path: Path) -> None:
-    """Refuse an output that could not be written, before the work that would fill it."""
+    """Fail early if an output file could not be written."""
     if path.exists() and not path.is_file():
         raise bad_input(f"cannot write {path}: it is {'a directory' if path.is_dir() else 'not a plain file'}")
     nearest = next(directory for directory in path.resolve().parents if directory.exists())
@@ -26,9 +26,9 @@ def check_writable(path: Path) -> None:
 
 @contextlib.contextmanager
 def staged(path: Path, *, lazily: bool = False) -> Iterator[Path]:
-    """A name beside `path` to fill; it replaces `path` when the block ends without an error.
+    """Yield a temporary path beside `path`, which replaces it when the block ends without an error.
 
-    ext4 makes a rename over a file wait for the disk, in case the power fails. `lazily` does without that.
+    On ext4, renaming over a file waits for the disk in case the power fails. `lazily` avoids that wait.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,14 +43,14 @@ def staged(path: Path, *, lazily: bool = False) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replace(path: Path, mode: int = 0o666, *, lazily: bool = False) -> Iterator[BinaryIO]:
-    """A file to write and read; it replaces `path` when the block ends without an error."""
+    """Yield an open file, which replaces `path` when the block ends without an error."""
     try:
         with staged(path, lazily=lazily) as partial:
-            descriptor, nameless = _create(partial, mode)
+            descriptor, unnamed = _create(partial, mode)
             with os.fdopen(descriptor, "w+b") as file:
                 yield file
                 file.flush()
-                if nameless:
+                if unnamed:
                     # Any dir_fd makes Python call linkat, which follows the link in /proc; link() would not.
                     os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
     except OSError as error:
@@ -65,7 +65,8 @@ def _exchanged(one: Path, other: Path) -> bool:
 
 
 def _create(partial: Path, mode: int) -> tuple[int, bool]:
-    # A nameless file leaves nothing behind even after kill -9. NFS and macOS have none.
+    """Return a new file's descriptor, and whether the file is unnamed."""
+    # An unnamed file leaves nothing behind even after kill -9. NFS and macOS have none.
     if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
         with contextlib.suppress(OSError):
             return os.open(partial.parent, os.O_TMPFILE | os.O_RDWR, mode), True

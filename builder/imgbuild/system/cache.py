@@ -30,9 +30,9 @@ PARTS = {
     "outputs": r"[0-9a-f]{64}",
     "pushed": r"[0-9a-f]{64}",
 }
-"""The names of each part's entries. Nothing else is ever removed: IMGBUILD_CACHE may name a directory in other use."""
+"""Each subdirectory's file names. Nothing else is ever removed, since IMGBUILD_CACHE may hold other files too."""
 PARTIAL = re.compile(r"\.imgbuild-[0-9a-f]+\.partial")
-SCRATCH = re.compile(r"imgbuild-(?P<process>\d{1,9})@(?P<place>.+)-\w{8}")
+SCRATCH = re.compile(r"imgbuild-(?P<pid>\d{1,9})@(?P<scope>.+)-\w{8}")
 ABANDONED_SECONDS = 48 * 3600
 
 
@@ -49,29 +49,27 @@ def root() -> Path:
 
 
 def directory(name: str) -> Path:
-    """One part of the cache, made private to its user on first use."""
+    """Return a subdirectory of the cache, creating it with mode 0700 on first use."""
     path = root() / name
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.mkdir(0o700, exist_ok=True)
     except OSError as error:
-        raise Error(
-            f"cannot use the cache directory {path.parent}: {error.strerror}",
-            advice="Set IMGBUILD_CACHE to a directory that you can write to.",
-        ) from error
+        advice = "Set IMGBUILD_CACHE to a directory that you can write to."
+        raise Error(f"cannot use the cache directory {path.parent}: {error.strerror}", advice=advice) from error
     return path
 
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """A short-lived directory on the cache's filesystem, so that cached files can be linked into it."""
-    prefix = f"imgbuild-{os.getpid()}@{_place()}-"
+    prefix = f"imgbuild-{os.getpid()}@{_pid_scope()}-"
     with tempfile.TemporaryDirectory(prefix=prefix, dir=directory("tmp"), ignore_cleanup_errors=True) as path:
         yield Path(path)
 
 
 def is_ours(entry: BinaryIO) -> bool:
-    """In a directory that others can write to, their entry would become the content of our image."""
+    """Whether we or root own an entry. Another user's entry must not become the content of our image."""
     return os.fstat(entry.fileno()).st_uid in (os.geteuid(), 0)
 
 
@@ -91,7 +89,7 @@ def parse_size(text: str, what: str) -> int:
 
 
 def items() -> list[Item]:
-    """The entries, from the one that was used longest ago."""
+    """List the entries, least recently used first."""
     found = (
         Item(part, path, status.st_size, status.st_mtime)
         for part, pattern in PARTS.items()
@@ -102,7 +100,7 @@ def items() -> list[Item]:
 
 
 def prune(keep: int) -> list[Item]:
-    """Remove what killed processes left, and the oldest entries until `keep` bytes remain. Returns those entries."""
+    """Remove leftovers of killed processes, then the oldest entries until `keep` bytes remain. Return the latter."""
     _remove_abandoned()
     present, removed = items(), []
     total = sum(item.size for item in present)
@@ -122,8 +120,8 @@ def _remove_abandoned() -> None:
             if PARTIAL.fullmatch(path.name) and old:
                 with contextlib.suppress(OSError):
                     path.unlink()
-            elif part == "tmp" and (maker := SCRATCH.fullmatch(path.name)):
-                abandoned = not _is_running(int(maker["process"])) if maker["place"] == _place() else old
+            elif part == "tmp" and (owner := SCRATCH.fullmatch(path.name)):
+                abandoned = not _is_running(int(owner["pid"])) if owner["scope"] == _pid_scope() else old
                 if abandoned:
                     shutil.rmtree(path, ignore_errors=True)
 
@@ -135,16 +133,16 @@ def _listing(part: str) -> Iterator[tuple[Path, os.stat_result]]:
                 yield path, path.lstat()
 
 
-def _place() -> str:
-    """Where our process numbers hold: this machine, and on Linux this PID namespace."""
+def _pid_scope() -> str:
+    """Name where our PIDs are valid: this host and, on Linux, this PID namespace."""
     namespace = Path("/proc/self/ns/pid")
     host = re.sub(r"[^\w.]", ".", socket.gethostname())
     return f"{host}.{namespace.stat().st_ino if namespace.exists() else 0}"
 
 
-def _is_running(process: int) -> bool:
+def _is_running(pid: int) -> bool:
     try:
-        os.kill(process, 0)
+        os.kill(pid, 0)
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
     return True

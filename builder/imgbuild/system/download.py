@@ -15,7 +15,7 @@ CHUNK = 1 << 20
 class Download:
     """A response body that resumes when its connection drops.
 
-    `request` sends the GET with some more headers, and raises an Error unless the answer is a success.
+    `request` sends the GET with the given extra headers, and raises an Error unless it succeeds.
     """
 
     def __init__(self, request: Callable[[dict[str, str]], requests.Response], say: Callable[[str], None]) -> None:
@@ -35,7 +35,7 @@ class Download:
             except web.FAILURES as error:
                 if (failures := failures + 1) == web.ATTEMPTS:
                     raise
-                self._say(f"{web.reason(error)}; going on from byte {self._position:,}")
+                self._say(f"{web.reason(error)}; resuming from byte {self._position:,}")
             else:
                 self._position += len(data)
                 return data

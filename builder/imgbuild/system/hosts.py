@@ -1,4 +1,4 @@
-"""Telling this machine from others."""
+"""Recognising loopback addresses."""
 
 import ipaddress
 import re

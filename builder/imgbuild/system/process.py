@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from imgbuild.errors import Error
 
@@ -23,9 +23,8 @@ TAIL_LINES = 25
 GRACE_SECONDS = 10
 TIMED_OUT = -1000
 MAX_WORKERS = 16
-"""One thread reads a layer, and cannot keep more of them busy."""
+"""A single thread reads each layer, and cannot feed more compression threads than this."""
 
-Stream = int | IO[bytes]
 Variables = Mapping[str, str | None]
 """Changes to our own environment for a child; None removes a variable."""
 
@@ -35,6 +34,8 @@ _stopping = threading.Event()
 
 @dataclass(frozen=True)
 class Result:
+    """A finished program's exit status and output."""
+
     status: int
     stdout: bytes = b""
     stderr: bytes = b""
@@ -58,6 +59,7 @@ class Result:
         return (self.output.strip().splitlines() or [f"exit status {self.status}"])[-1]
 
     def checked(self, summary: str) -> Result:
+        """Return this result, or raise an Error if the program failed."""
         if self.status:
             raise Error(summary, details=self.tail)
         return self
@@ -83,18 +85,19 @@ def run(
 
 @dataclass(frozen=True)
 class Running:
-    """Its output goes to files: a pipe would stay open for as long as anything that it started."""
+    """A started program. Its output goes to files, because its descendants could hold a pipe open."""
 
     child: subprocess.Popen[bytes]
     stdout: IO[bytes]
     stderr: IO[bytes]
 
     def finish(self, timeout: float | None) -> Result:
+        """Wait for the program. Kill it after `timeout` seconds."""
         # Popen.wait polls when it has a timeout, which would blur the times that verify measures.
-        late = threading.Event()
+        timed_out = threading.Event()
 
         def expire() -> None:
-            late.set()
+            timed_out.set()
             _signal(self.child, signal.SIGTERM)
             time.sleep(1)  # srun needs a moment to cancel its job.
             _signal(self.child, signal.SIGKILL)
@@ -106,7 +109,7 @@ class Running:
             status = self.child.wait()
         finally:
             timer.cancel()
-        return Result(TIMED_OUT if late.is_set() else status, _contents(self.stdout), _contents(self.stderr))
+        return Result(TIMED_OUT if timed_out.is_set() else status, _contents(self.stdout), _contents(self.stderr))
 
     def wait_for(self, pattern: bytes, timeout: float) -> re.Match[bytes] | None:
         """Wait until the output matches, the program ends, or the time is up."""
@@ -120,13 +123,13 @@ class Running:
 
 @contextlib.contextmanager
 def running(argv: Sequence[str], *, env: Variables | None = None, stdin: bytes = b"") -> Iterator[Running]:
-    """Start a program. If it still runs when the block ends, it is ended with all that it started."""
-    with tempfile.TemporaryFile() as typed, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        os.pwrite(typed.fileno(), stdin, 0)
-        with _child(argv, env, None, typed, out, err) as child:
+    """Start a program. If it still runs when the block ends, its process group is killed."""
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        os.pwrite(given.fileno(), stdin, 0)
+        with _spawn(argv, env, stdin=given, stdout=out, stderr=err) as child:
             yield Running(child, out, err)
             if child.poll() is None:
-                _end(child)
+                _terminate(child)
 
 
 def _contents(file: IO[bytes]) -> bytes:
@@ -141,10 +144,10 @@ def follow(
     env: Variables | None = None,
     cwd: Path | None = None,
 ) -> Result:
-    """Run a long program, handing over each line as it comes. The result holds only the last lines."""
+    """Run a long program, passing each line to `on_line`. The result holds only the last lines."""
     tail: deque[bytes] = deque(maxlen=TAIL_LINES)
-    streams = (subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT)
-    with (log or Path(os.devnull)).open("ab", 0) as sink, _child(argv, env, cwd, *streams) as child:
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with (log or Path(os.devnull)).open("ab", 0) as sink, _spawn(argv, env, cwd=cwd, **streams) as child:
         for line in child.stdout or ():
             sink.write(line)
             tail.append(line)
@@ -153,23 +156,13 @@ def follow(
 
 
 @contextlib.contextmanager
-def _child(
-    argv: Sequence[str], env: Variables | None, cwd: Path | None, stdin: Stream, stdout: Stream, stderr: Stream
-) -> Iterator[subprocess.Popen[bytes]]:
-    # Engines get a login in a file; a definition file's steps would see it in the environment.
+def _spawn(argv: Sequence[str], env: Variables | None, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    # Engines get credentials in a file. In the environment, a definition file's steps would see them.
     changed = {**os.environ, "IMGBUILD_PASSWORD": None, **(env or {})}
     variables = {name: value for name, value in changed.items() if value is not None}
     try:
-        # With a session of its own, nothing in a build can wait for the terminal, and all of it can be ended.
-        child = subprocess.Popen(
-            argv,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            env=variables,
-            cwd=cwd,
-            start_new_session=True,
-        )
+        # In its own session, a child cannot block on the terminal, and its whole process group can be killed.
+        child = subprocess.Popen(argv, env=variables, start_new_session=True, **options)
     except OSError as error:
         raise Error(f"cannot run {argv[0]}: {error.strerror}") from error
     with child:
@@ -179,7 +172,7 @@ def _child(
                 raise KeyboardInterrupt
             yield child
         except BaseException:
-            _end(child)
+            _terminate(child)
             raise
         finally:
             _children.discard(child)
@@ -187,23 +180,23 @@ def _child(
 
 @contextlib.contextmanager
 def stopping() -> Iterator[None]:
-    """End the programs of every thread, and let none start. Only the main thread hears an interrupt."""
+    """Kill every thread's children and let no more start, since only the main thread gets KeyboardInterrupt."""
     _stopping.set()
     try:
         for child in list(_children):
-            _end(child)
+            _terminate(child)
         yield
     finally:
         _stopping.clear()
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
-    for request in (signal.SIGTERM, signal.SIGKILL):
-        _signal(child, request)
+def _terminate(child: subprocess.Popen[bytes]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        _signal(child, number)
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(GRACE_SECONDS)
 
 
-def _signal(child: subprocess.Popen[bytes], request: signal.Signals) -> None:
+def _signal(child: subprocess.Popen[bytes], number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, request)
+        os.killpg(child.pid, number)

@@ -1,4 +1,4 @@
-"""HTTP, as registries and downloads both need it."""
+"""HTTP sessions and retries, for registries and downloads."""
 
 import contextlib
 import os
@@ -25,10 +25,10 @@ LONGEST_PAUSE = 60
 
 
 class Session(requests.Session):
-    """Streams every answer, and reaches this machine without a proxy."""
+    """Streams every response, and bypasses proxies for loopback addresses."""
 
     def __init__(self, trust: str | bool | None = None) -> None:
-        """`trust` is a file of certificate authorities, or False to check no certificate."""
+        """`trust` is a CA bundle, or False to skip TLS verification."""
         super().__init__()
         self._trust = (certificate_bundle() or True) if trust is None else trust
         if trust is False:
@@ -37,6 +37,7 @@ class Session(requests.Session):
         self.headers.update({"Accept-Encoding": "identity", "User-Agent": "imgbuild"})
 
     def once(self, method: str, url: str, **options: Any) -> requests.Response:
+        """Send a request without retrying."""
         if is_loopback(urlsplit(url).netloc.rpartition("@")[2]):
             options["proxies"] = {"no_proxy": "*", "http": "", "https": "", "all": ""}
         return self.request(method, url, stream=True, verify=self._trust, **{"timeout": TIMEOUT, **options})
@@ -46,7 +47,7 @@ class Session(requests.Session):
 
 
 def patiently(attempt: Callable[[], requests.Response], say: Callable[[str], None] | None = None) -> requests.Response:
-    """Try again, after ever longer pauses, while the server is busy or drops the connection."""
+    """Retry with exponential backoff while the server is busy or drops the connection."""
     for number in range(ATTEMPTS - 1):
         pause = FIRST_PAUSE * 2**number
         try:
@@ -78,13 +79,9 @@ def was_dropped(error: BaseException) -> bool:
 
 
 def certificate_bundle() -> str | None:
-    """The file of certificate authorities that this machine trusts, a company's own included."""
+    """Return this machine's CA bundle, which includes a company's own CAs."""
     named = [os.environ.get(name) for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")]
-    usual = [
-        "/etc/ssl/certs/ca-certificates.crt",
-        "/etc/pki/tls/certs/ca-bundle.crt",
-        "/etc/ssl/ca-bundle.pem",
-    ]
+    usual = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"]
     return next((path for path in (*named, *usual) if path and os.access(path, os.R_OK)), None)
 
 
