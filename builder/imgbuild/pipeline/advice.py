@@ -1,4 +1,4 @@
-"""Steps that are valid, but seldom what their writer meant, and advice for those that fail."""
+"""Warnings about steps that are valid but probably mistaken, and advice for steps that fail."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from imgbuild.plan import Copy, Env, Plan
 
 
-def cautions(plan: Plan) -> Iterator[str]:
+def likely_mistakes(plan: Plan) -> Iterator[str]:
     known = {"HOME", "USER", "PATH", "PWD"}
     for step in plan.every_step:
         if isinstance(step, Env):
@@ -23,7 +23,7 @@ def cautions(plan: Plan) -> Iterator[str]:
 
 
 def advice_for(output: str) -> str:
-    """Lines about what a failed step printed, if there is anything to say."""
+    """Return advice on a failed step's output, or "" if there is none."""
     if not (missing := re.search(r"(?m)([\w.+-]+): (?:command )?not found$", output)):
         return ""
     advice = f"No earlier step has put {missing[1]} on PATH. A variant's own steps come after those under `steps`.\n"

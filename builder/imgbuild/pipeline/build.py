@@ -1,4 +1,4 @@
-"""The build, in its order: what can be refused at once, then for each variant the image, checks, tag and delivery."""
+"""The build: validate the request, then build, check, tag and publish each variant."""
 
 import functools
 import threading
@@ -9,13 +9,12 @@ from dataclasses import replace
 from imgbuild.engines.choose import candidates
 from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error, bad_input
-from imgbuild.pipeline import sbom
 from imgbuild.pipeline.bases import check_bootstrappable
 from imgbuild.pipeline.checks import run_checks
 from imgbuild.pipeline.image import ImageBuilder
 from imgbuild.pipeline.options import BuildOptions
-from imgbuild.pipeline.parallel import side_by_side
-from imgbuild.pipeline.publish import by_variant, check_publishing, planned, publish_variant
+from imgbuild.pipeline.parallel import in_parallel
+from imgbuild.pipeline.publish import by_variant, check_publishing, planned, publish_variant, write_sbom
 from imgbuild.pipeline.result import Built
 from imgbuild.pipeline.shared import shared_parts
 from imgbuild.plan import Plan
@@ -29,12 +28,11 @@ def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
     options = options.for_plans(plans)
     if options.engine == "apptainer":
         _check_apptainer(options)
-        options = replace(options, formats=["sif"])
     if options.jobs < 1:
         raise bad_input("--jobs must be 1 or more")
     if options.locked and options.bootstrap:
         raise bad_input("--locked pins the bases in their registries, so it cannot go with --bootstrap")
-    candidates(options.engine)
+    candidates(options.engine)  # This call and the next two only validate.
     cache.limit()
     options.read_secrets()
     for plan in plans:
@@ -45,8 +43,7 @@ def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
             check_bootstrappable(plan)
         for repository in filter(None, [*options.cache_from, options.cache_to]):
             options.cache_reference(repository, plan)
-    results = [planned(plan, options) for plan in plans]
-    return [replace(built, image=None) for built in results] if options.engine == "apptainer" else results
+    return [_planned_sif(plan, options) if options.engine == "apptainer" else planned(plan, options) for plan in plans]
 
 
 def build(plans: Sequence[Plan], options: BuildOptions | None = None, progress: Progress = SILENT) -> list[Built]:
@@ -58,18 +55,18 @@ def build(plans: Sequence[Plan], options: BuildOptions | None = None, progress: 
 
 
 def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> Iterator[Built]:
-    """Among several variants, one that fails has an `error`, and the others go on."""
+    """Yield results as they finish. If one of several variants fails, it gets an `error` and the others continue."""
     preview(plans, options)
     options, variants = options.for_plans(plans), by_variant(plans)
-    builder = _Builder(plans, options, progress)
+    builder = _VariantBuilder(plans, options, progress, keep_going=len(variants) > 1)
     for plan in plans:
         builder.images.bases.check_tools(plan)
     check_publishing(plans, options, progress)
     if options.cache_to and plans:
         Uploader(options.cache_reference(options.cache_to, plans[0]), options.access, progress).check_rights()
-    work = {name: functools.partial(builder.variant, own, len(variants) > 1) for name, own in variants.items()}
+    work = {name: functools.partial(builder.build, per_platform) for name, per_platform in variants.items()}
     try:
-        for results in side_by_side(work, options.jobs, progress):
+        for results in in_parallel(work, options.jobs, progress):
             yield from results
     finally:
         cache.prune(cache.limit())
@@ -83,17 +80,21 @@ def _check_apptainer(options: BuildOptions) -> None:
         raise bad_input("Apptainer builds with the host's network and its own compression")
 
 
-class _Builder:
-    def __init__(self, plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> None:
-        self.options = options
+def _planned_sif(plan: Plan, options: BuildOptions) -> Built:
+    return replace(planned(plan, replace(options, formats=["sif"])), image=None)
+
+
+class _VariantBuilder:
+    def __init__(self, plans: Sequence[Plan], options: BuildOptions, progress: Progress, *, keep_going: bool) -> None:
+        self.options, self.keep_going = options, keep_going
         self.images = ImageBuilder(options, progress)
         sharing = options.jobs > 1 and not options.no_cache
         self.parts = dict(zip(plans, shared_parts(plans), strict=True)) if sharing else {}
+        # One variant is published at a time: it keeps the cores and the network busy, and the next reuses its layers.
         self.publishing = threading.Lock()
-        """One delivery keeps the cores and the network busy, and the next finds their common layers done."""
 
-    def variant(self, plans: Sequence[Plan], go_on: bool, progress: Progress) -> list[Built]:
-        """`plans` has one for each platform."""
+    def build(self, plans: Sequence[Plan], progress: Progress) -> list[Built]:
+        """Build and publish one variant, given its plan for each platform."""
         started, engine = time.monotonic(), self.images.engine
         try:
             if isinstance(engine, Store):
@@ -103,7 +104,7 @@ class _Builder:
             else:
                 results = [self._sif(plan, progress) for plan in plans]
         except Error as error:
-            if not go_on:
+            if not self.keep_going:
                 raise
             results = [Built(plan.variant, platform=str(plan.platform), error=str(error)) for plan in plans]
         return [replace(built, engine=engine.name, seconds=time.monotonic() - started) for built in results]
@@ -115,10 +116,10 @@ class _Builder:
         return image
 
     def _sif(self, plan: Plan, progress: Progress) -> Built:
-        built = planned(plan, replace(self.options, formats=["sif"]))
+        built = _planned_sif(plan, self.options)
         assert built.sif is not None
         with atomic.staged(built.sif) as partial:
             self.images.build(plan, progress, sif=partial)
             run_checks(self.images.engine, str(partial), plan, progress)
-        sbom.write_sbom(built.sif, plan, self.options, progress)
-        return replace(built, image=None)
+        write_sbom(built.sif, plan, self.options, progress)
+        return built

@@ -13,6 +13,7 @@ KILLED = 137
 
 
 def fault_in(check: Check, result: Result) -> str | None:
+    """Say how a check failed, or return None if it passed."""
     if result.status == KILLED:
         return f"was killed; the limit is {LIMIT_SECONDS} seconds"
     if result.status:
@@ -30,13 +31,8 @@ def run_checks(engine: Engine, image: str, plan: Plan, progress: Progress) -> No
         with progress.task(f"Checking {check.run.splitlines()[0][:60]}"):
             result = engine.run(image, [*command, check.run])
             if fault := fault_in(check, result):
-                raise Error(
-                    f"in {plan.variant}, this check {fault}",
-                    at=check.origin.at,
-                    details=result.tail,
-                    advice=f"Nothing was tagged or written.{_where(engine, image)}",
-                )
-
-
-def _where(engine: Engine, image: str) -> str:
-    return f" {engine.name} has the image as {image[7:19]}." if image.startswith("sha256:") else ""
+                advice = "Nothing was tagged or written."
+                if image.startswith("sha256:"):
+                    advice += f" {engine.name} has the image as {image[7:19]}."
+                summary = f"in {plan.variant}, this check {fault}"
+                raise Error(summary, at=check.origin.at, details=result.tail, advice=advice)

@@ -30,14 +30,12 @@ def download(step: Fetch, progress: Progress) -> Path:
             advice = f"On a machine without a network, put the file at {path}."
             raise Error(f"cannot download {url}: {web.reason(error)}", at=at, advice=advice) from error
         except WrongDigest as found:
-            raise Error(
-                f"{url} does not have the sha256 that the recipe states",
-                at=at,
-                details=f"  stated  {step.sha256}\n  actual  {str(found).removeprefix('sha256:')}",
-                advice="Find out why the file differs before you change the recipe.",
-            ) from None
+            summary = f"{url} does not have the sha256 that the recipe states"
+            details = f"  stated  {step.sha256}\n  actual  {str(found).removeprefix('sha256:')}"
+            advice = "Find out why the file differs before you change the recipe."
+            raise Error(summary, at=at, details=details, advice=advice) from None
 
-    @reporting()
+    @reporting()  # Also called while saving, where requests' exceptions would be taken for write errors.
     def request(headers: dict[str, str]) -> requests.Response:
         if not (response := session.fetch("GET", step.url, headers=headers)).ok:
             raise Error(f"cannot download {url}: {response.status_code} {response.reason}", at=at)

@@ -21,19 +21,18 @@ class Found:
 
 
 def engines_for(options: BuildOptions) -> list[Store]:
+    """Return the working engines that store images, within --engine."""
     return list(stores(candidates(options.engine, STORES)))
 
 
 def find_built(plan: Plan, options: BuildOptions, engines: Sequence[Store], progress: Progress) -> Found:
-    """The newest build, under the name asked for or under the default one."""
-    names = [str(way.platform_reference(plan)) for way in (options, replace(options, image=None, push=False))]
+    """Find the newest build under the requested name or the default one, and warn if it is out of date."""
+    names = [str(naming.platform_reference(plan)) for naming in (options, replace(options, image=None, push=False))]
     found = [Found(e, name, config) for name in dict.fromkeys(names) for e in engines if (config := e.config(name))]
     if not found:
         raise Error(f"{plan.variant} is not built yet", advice=f"Run: imgbuild build --variant {plan.variant}")
-    newest, inputs = (
-        max(found, key=lambda candidate: candidate.config.created),
-        labels.inputs(plan, labels.record(plan)),
-    )
+    newest = max(found, key=lambda candidate: candidate.config.created)
+    inputs = labels.inputs(plan, labels.record(plan))
     if newest.config.runtime.labels.get(labels.INPUTS, inputs) != inputs:
         progress.warn(
             f"{newest.name} is not what a build would make now: the recipe, its files, --set, --base or imgbuild "

@@ -1,4 +1,4 @@
-"""One plan made into an image: bases, downloads, steps, baking and labels."""
+"""Building one plan into an image: bases, downloads, steps, baking and labels."""
 
 import os
 import threading
@@ -17,11 +17,11 @@ from imgbuild.errors import Error, Place
 from imgbuild.oci.image import RuntimeConfig, timestamp
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline import labels
-from imgbuild.pipeline.advice import advice_for, cautions
+from imgbuild.pipeline.advice import advice_for, likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases
 from imgbuild.pipeline.downloads import download
-from imgbuild.pipeline.once import Once
 from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.parallel import Once
 from imgbuild.plan import Fetch, Labels, Origin, Plan
 from imgbuild.progress import Progress
 from imgbuild.render import context
@@ -32,7 +32,7 @@ from imgbuild.system import cache
 
 
 class ImageBuilder:
-    """Several threads may use one."""
+    """Chooses an engine and builds plans with it. Thread-safe."""
 
     def __init__(self, options: BuildOptions, progress: Progress) -> None:
         self._options = options
@@ -57,8 +57,8 @@ class ImageBuilder:
 
         `shared` has the parts that other variants need too, which are built first and only once.
         """
-        for caution in cautions(plan):
-            progress.warn(caution)
+        for mistake in likely_mistakes(plan):
+            progress.warn(mistake)
         downloads = {
             step.sha256: self._downloads.get(step.sha256, download, step, progress)
             for step in plan.every_step
@@ -74,18 +74,19 @@ class ImageBuilder:
         runtime = base.config.runtime if base.config else None
         inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads)
         if not isinstance(self.engine, Store):
-            described = self._labels(plan, bases, recorded, int(time.time()))
-            plan = replace(plan, steps=(*plan.steps, Labels(Origin(Place(str(plan.recipe))), tuple(described.items()))))
+            all_labels = self._labels(plan, bases, recorded, created=int(time.time()))
+            step = Labels(Origin(Place(str(plan.recipe))), tuple(all_labels.items()))
+            plan = replace(plan, steps=(*plan.steps, step))
             self._run_steps(plan, bases, replace(inputs, record=recorded), progress, sif=sif)
-            return str(sif), self._report(str(sif), plan, progress)
+            return str(sif), self._read_report(str(sif), plan, progress)
         for key, part in shared:
             self._parts.get(key, self._run_steps, part, bases, inputs, progress, shared=True)
         image = self._run_steps(plan, bases, replace(inputs, record=recorded), progress)
-        report, config = self._report(image, plan, progress), self.engine.config(image)
-        described = self._labels(plan, bases, recorded, config.created if config else 0)
-        image = _finish(self.engine, image, plan, report.baked, described)
+        report, config = self._read_report(image, plan, progress), self.engine.config(image)
+        all_labels = self._labels(plan, bases, recorded, created=config.created if config else 0)
+        image = _finish(self.engine, image, plan, variables=report.baked, all_labels=all_labels)
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
-            self._explain_entrypoint(image, plan, inputs.base, report, progress)
+            self._note_entrypoint(image, plan, base=inputs.base, report=report, progress=progress)
         return image, report
 
     def _labels(self, plan: Plan, bases: Mapping[str, Base], recorded: bytes, created: int) -> dict[str, str]:
@@ -95,8 +96,9 @@ class ImageBuilder:
             f"{labels.OCI}created": timestamp(int(epoch) if epoch else created),
             f"{labels.OCI}base.digest": base.digest,
             labels.BASE_CONTENTS: " ".join(filter(None, contents)),
-            **({f"{labels.OCI}base.name": base.name} if base.bootstrapped else {}),
         }
+        if base.bootstrapped:
+            more[f"{labels.OCI}base.name"] = base.name
         if substitutes := [name for name, found in bases.items() if found.substitute]:
             more[labels.SUBSTITUTE] = " ".join(substitutes)
         inherited = base.config.runtime.labels if base.config else {}
@@ -113,21 +115,22 @@ class ImageBuilder:
         sif: Path | None = None,
         shared: bool = False,
     ) -> str:
+        """Run the engine on a plan. Return the image's ID, or with Apptainer the path `sif`."""
         options, title = self._options, f"what {plan.variant} shares" if shared else plan.variant
         stages = tuple(replace(stage, base=stage.base and bases[stage.base].name) for stage in plan.stages)
         plan = replace(plan, base=bases[plan.base].name, stages=stages, pins=(), captured=None)
-        step = self._host.script().encode(errors="surrogateescape") + (HELPERS / "step.sh").read_bytes()
+        host_script = self._host.script().encode(errors="surrogateescape") + (HELPERS / "step.sh").read_bytes()
         secrets = options.read_secrets()
         rendered = context.render(plan, replace(inputs, secrets=tuple(secrets)))
         name = f"{plan.name}-{plan.variant}"
-        log = (
-            cache.directory("logs") / f"{name}{f'-{plan.platform.architecture}' * options.several_platforms}.build.log"
-        )
+        suffix = f"-{plan.platform.architecture}" if options.several_platforms else ""
+        log = cache.directory("logs") / f"{name}{suffix}.build.log"
         log.unlink(missing_ok=True)
-        sources = [options.cache_reference(repository, plan) for repository in options.cache_from]
-        target = options.cache_reference(options.cache_to, plan) if options.cache_to else None
-        # Apptainer pulls the bases itself.
-        remote = [*sources, *filter(None, [target]), *(map(parse_reference, plan.bases) if sif else ())]
+        cache_from = [options.cache_reference(repository, plan) for repository in options.cache_from]
+        cache_to = options.cache_reference(options.cache_to, plan) if options.cache_to else None
+        remote = [*cache_from, cache_to] if cache_to else [*cache_from]
+        if sif:  # Apptainer pulls the bases itself.
+            remote += map(parse_reference, plan.bases)
         with (
             cache.scratch() as scratch,
             registry_auth(remote, options.access) as auth,
@@ -140,11 +143,11 @@ class ImageBuilder:
                 log=log,
                 secrets=scratch / "secrets",
                 no_cache=options.no_cache,
-                cache_from=sources,
-                cache_to=target,
+                cache_from=cache_from,
+                cache_to=cache_to,
                 auth=auth,
             )
-            _write_secrets(scratch / "secrets", {HOST_SECRET: step, **secrets})
+            _write_secrets(scratch / "secrets", {HOST_SECRET: host_script, **secrets})
             context.write_files(rendered.files, request.directory)
             trace = Trace(rendered, task)
             built = self.engine.build(request, trace)
@@ -158,7 +161,7 @@ class ImageBuilder:
                 )
             return str(sif) if sif else request.image_id()
 
-    def _report(self, image: str, plan: Plan, progress: Progress) -> Report:
+    def _read_report(self, image: str, plan: Plan, progress: Progress) -> Report:
         report = parse_report(self.engine.run(image, READ_REPORT).checked("cannot read what was baked").stdout)
         announce(report, progress)
         if plan.captured is not None and (locked := dict(plan.captured)) != report.baked:
@@ -169,9 +172,7 @@ class ImageBuilder:
             progress.warn(stale)
         return report
 
-    def _explain_entrypoint(
-        self, image: str, plan: Plan, base: RuntimeConfig, report: Report, progress: Progress
-    ) -> None:
+    def _note_entrypoint(self, image: str, plan: Plan, base: RuntimeConfig, report: Report, progress: Progress) -> None:
         progress.note(f"Removed the base's entrypoint: {join(base.entrypoint)}")
         if plan.entrypoint != "bake":
             found = parse_report(self.engine.run(image, survey_command(base, files=False)).stdout)
@@ -179,10 +180,10 @@ class ImageBuilder:
                 progress.warn(f"it set {', '.join(lost)}, now lost; `entrypoint: bake` keeps what it sets")
 
 
-def _finish(engine: Store, image: str, plan: Plan, variables: Mapping[str, str], described: Mapping[str, str]) -> str:
-    """Change the config alone; no layer is built again."""
+def _finish(engine: Store, image: str, plan: Plan, variables: Mapping[str, str], all_labels: Mapping[str, str]) -> str:
+    """Add the baked variables and the labels to the config, without rebuilding a layer. Return the new ID."""
     with engine.as_base(image) as name, cache.scratch() as scratch:
-        text, arguments = render_finish(name, variables, described)
+        text, arguments = render_finish(name, variables, all_labels)
         request = BuildRequest(scratch / "context", scratch / "id", plan.platform, arguments=arguments)
         request.directory.mkdir()
         (request.directory / "Dockerfile").write_text(text, "utf-8")

@@ -28,16 +28,15 @@ def record(plan: Plan) -> bytes:
 
 
 def inputs(plan: Plan, recorded: bytes) -> str:
-    """Return a digest of the plan, of all that it copies, and of the code in those of our scripts that it uses."""
-    sources = (
-        found for found in lower(plan, BuildInputs(private=True)).sources() if found.name.startswith("imgbuild/")
-    )
-    scripts = {name: file.content for source in sources for name, file in source.under(source.name).items()}
-    return fingerprint([digest_of(recorded), {name: repr(content) for name, content in scripts.items()}])
+    """Return a digest of the plan, the files that it copies, and the imgbuild scripts that it uses."""
+    sources = lower(plan, BuildInputs(private=True)).sources()
+    ours = [source for source in sources if source.name.startswith("imgbuild/")]
+    scripts = {name: repr(file.content) for source in ours for name, file in source.under(source.name).items()}
+    return fingerprint([digest_of(recorded), scripts])
 
 
 def standard_labels(plan: Plan, tag: str, recorded: bytes, more: dict[str, str]) -> dict[str, str]:
-    """A label that the recipe sets is left to it. One that is empty hides the base's."""
+    """Return imgbuild's labels, except those that the recipe sets. An empty value hides the base's label."""
     base = parse_reference(plan.pinned(plan.base))
     labels = {
         f"{OCI}title": plan.name,
@@ -50,8 +49,8 @@ def standard_labels(plan: Plan, tag: str, recorded: bytes, more: dict[str, str])
         BASE_CONTENTS: "",
         **more,
     }
-    own = {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}
-    return {name: text for name, text in labels.items() if name not in own}
+    from_recipe = {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}
+    return {name: text for name, text in labels.items() if name not in from_recipe}
 
 
 def _git(directory: Path, *words: str) -> str:
@@ -60,6 +59,6 @@ def _git(directory: Path, *words: str) -> str:
 
 
 def _web_address(remote: str) -> str:
-    """A remote may hold a token, or be a directory on this machine."""
+    """Turn a git remote into a web URL without credentials, or "" if it is a local path."""
     url = re.sub(r"^(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/])", r"https://\1/", remote)
     return without_credentials(url).removesuffix(".git") if re.match(r"https?://", url) else ""

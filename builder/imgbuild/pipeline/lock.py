@@ -20,7 +20,10 @@ from imgbuild.system import cache
 def lock(
     plans: Sequence[Plan], options: BuildOptions, progress: Progress, *, known: set[str], capture: bool
 ) -> dict[Path, Lock]:
-    """Write the files, and return them. The entries of other variants stay, if those are `known`."""
+    """Write the lock files and return them. Entries of variants that are no longer `known` are dropped.
+
+    With `capture`, each plan is built, to record the environment that baking finds.
+    """
     locks = {path: read_lock(path) for path in map(lock_path, plans)}
     options = replace(options.for_plans(plans), locked=True)
     if capture:

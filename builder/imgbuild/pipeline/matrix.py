@@ -1,4 +1,4 @@
-"""Which variants would be another image than the one that their registry holds."""
+"""`matrix --changed`: which variants differ from the images in their registry."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +11,8 @@ from imgbuild.oci.manifest import NoSuchPlatform
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.find import engines_for
-from imgbuild.pipeline.once import Once
 from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.parallel import Once
 from imgbuild.plan import Plan
 from imgbuild.progress import Progress
 from imgbuild.registry.repository import NotFound, Repository
@@ -21,10 +21,10 @@ REQUESTS_AT_ONCE = 4
 
 
 def changed_plans(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> list[Plan]:
-    """All platforms of each variant that has changed on any. A registry that fails is an error, and no change."""
+    """Return every plan of each variant that has changed on any platform. A registry failure raises an Error."""
     options, bases = replace(options, push=True), Once[Config]()
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        reasons = list(pool.map(lambda plan: _change(plan, options, bases, progress), plans))
+        reasons = list(pool.map(lambda plan: _why_changed(plan, options, bases, progress), plans))
     for plan, reason in zip(plans, reasons, strict=True):
         progress.note(f"{plan.variant}, {plan.platform}: {reason or 'up to date'}")
     variants = {plan.variant for plan, reason in zip(plans, reasons, strict=True) if reason}
@@ -32,12 +32,13 @@ def changed_plans(plans: Sequence[Plan], options: BuildOptions, progress: Progre
 
 
 def local_base(name: str, options: BuildOptions) -> Config:
+    """Return the config of a `localhost/` base, from the first engine that has it."""
     if config := next(filter(None, (engine.config(name) for engine in engines_for(options))), None):
         return config
     raise Error(f"no engine has the base {name}, and localhost is no registry")
 
 
-def _change(plan: Plan, options: BuildOptions, bases: Once[Config], progress: Progress) -> str | None:
+def _why_changed(plan: Plan, options: BuildOptions, bases: Once[Config], progress: Progress) -> str | None:
     try:
         published = Repository(options.reference(plan), options.access, progress).image(plan.platform).config
     except (NotFound, NoSuchPlatform):
@@ -53,14 +54,13 @@ def _change(plan: Plan, options: BuildOptions, bases: Once[Config], progress: Pr
             return local_base(name, options)
         return Repository(reference, options.access, progress).image(plan.platform).config
 
-    made = {name for name in plan.bases if options.bootstrap and distribution_of(parse_reference(name), plan.platform)}
-    configs = {
-        name: bases.get((plan.pinned(name), plan.platform), current, name) for name in plan.bases if name not in made
-    }
+    bootstrapped = {n for n in plan.bases if options.bootstrap and distribution_of(parse_reference(n), plan.platform)}
+    pulled = [name for name in plan.bases if name not in bootstrapped]
+    configs = {name: bases.get((plan.pinned(name), plan.platform), current, name) for name in pulled}
     if stated := found.get(labels.BASE_CONTENTS):
-        contents = (labels.BOOTSTRAPPED if name in made else configs[name].contents for name in plan.bases)
+        contents = (labels.BOOTSTRAPPED if name in bootstrapped else configs[name].contents for name in plan.bases)
         same = stated == " ".join(contents)
-    else:  # A bake file cannot say what its builder will pull.
+    else:  # An image built from a bake file lacks that label, so compare the base's layers.
         layers = configs[plan.base].diff_ids if plan.base in configs else None
         same = layers == published.diff_ids[: len(layers or ())]
     return None if same else "its base has changed"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.convert.outputs import Outputs
-from imgbuild.errors import bad_input, suggest
+from imgbuild.errors import bad_input, check_choice
 from imgbuild.oci.reference import TAG, TAG_RULE, Reference, parse_reference
 from imgbuild.plan import Plan
 from imgbuild.registry.credentials import Access
@@ -24,7 +24,7 @@ class BuildOptions:
     """The options of `imgbuild build`."""
 
     image: str | None = None
-    """The repository; `localhost/<name>` if there is none."""
+    """The repository. Default: `localhost/<name>`."""
     tag_suffix: str = ""
     engine: str = "auto"
     bootstrap: bool = False
@@ -48,13 +48,14 @@ class BuildOptions:
     named_base: str | None = None
     """A base that the user has named outside the recipe, whose registry may therefore get IMGBUILD_PASSWORD."""
     several_platforms: bool = False
-    """Follows from the plans; each platform's image and files then have its name in theirs."""
+    """Set by `for_plans`. Tags and file names then include the architecture."""
 
     def for_plans(self, plans: Sequence[Plan]) -> BuildOptions:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)
 
     @property
     def access(self) -> Access:
+        """Registry access. IMGBUILD_PASSWORD is for the first registry that these options name."""
         names = filter(None, [self.image, self.named_base, self.cache_to, *self.cache_from])
         hosts = (reference.host for reference in map(parse_reference, names) if not reference.local)
         return Access(next(hosts, ""), self.insecure)
@@ -74,8 +75,8 @@ class BuildOptions:
 
     def platform_reference(self, plan: Plan) -> Reference:
         """The name of one platform's image, in the engine."""
-        reference = self.reference(plan)
-        return _tagged(reference, f"-{plan.platform.architecture}{plan.platform.variant}" * self.several_platforms)
+        suffix = f"-{plan.platform.architecture}{plan.platform.variant}" if self.several_platforms else ""
+        return _tagged(self.reference(plan), suffix)
 
     def artifact_reference(self, plan: Plan, kind: str) -> Reference:
         return _tagged(self.platform_reference(plan), f"-{kind}")
@@ -87,22 +88,22 @@ class BuildOptions:
         return replace(found, tag=f"cache-{plan.variant[:100]}-{plan.platform.architecture}")
 
     def sbom_path(self, plan: Plan) -> Path | None:
-        if self.sbom is not None and self.sbom not in SBOMS:
-            raise bad_input(f'unknown SBOM format "{self.sbom}"', advice=suggest(self.sbom, SBOMS, "Formats"))
-        return self._file(plan, SBOMS[self.sbom]) if self.sbom else None
+        if self.sbom is None:
+            return None
+        check_choice("SBOM format", self.sbom, SBOMS)
+        return self._file(plan, SBOMS[self.sbom])
 
     def _file(self, plan: Plan, suffix: str) -> Path:
         return self.output / f"{plan.name}-{self.platform_reference(plan).tag}.{suffix}"
 
     def outputs(self, plan: Plan) -> Outputs:
         for name in self.formats:
-            if name not in FORMATS:
-                raise bad_input(f'unknown format "{name}"', advice=suggest(name, FORMATS, "Formats"))
+            check_choice("format", name, FORMATS)
         sqsh, sif = (self._file(plan, name) if name in self.formats else None for name in FORMATS)
         return Outputs(sqsh, sif, self.compression, self.keep_owners)
 
     def read_secrets(self) -> dict[str, bytes]:
-        return dict(map(_secret, self.secrets))
+        return dict(map(_read_secret, self.secrets))
 
 
 def _tagged(reference: Reference, suffix: str) -> Reference:
@@ -111,7 +112,7 @@ def _tagged(reference: Reference, suffix: str) -> Reference:
     return replace(reference, tag=tag)
 
 
-def _secret(text: str) -> tuple[str, bytes]:
+def _read_secret(text: str) -> tuple[str, bytes]:
     fields = {key: value for key, _, value in (field.partition("=") for field in text.split(","))}
     name, source = fields.get("id", ""), fields.get("src") or fields.get("source")
     known = set(fields) <= {"id", "src", "source", "env", "type"}

@@ -1,26 +1,48 @@
-"""Variants side by side, each with its name before what it says."""
+"""Building variants in parallel threads."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Generic, ParamSpec, TypeVar
 
 from imgbuild.progress import Progress, Task
 from imgbuild.system import process
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
-def side_by_side(work: Mapping[str, Callable[[Progress], T]], jobs: int, progress: Progress) -> Iterator[T]:
-    """The results come in the order of the work."""
+class Once(Generic[T]):
+    """Does the work for each key once. The first thread that asks does it, and the others wait."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._results: dict[Hashable, Future[T]] = {}
+
+    def get(self, key: Hashable, work: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
+        """Return the key's result, or raise its remembered exception."""
+        mine: Future[T] = Future()
+        with self._lock:
+            result = self._results.setdefault(key, mine)
+        if result is mine:
+            try:
+                mine.set_result(work(*arguments, **options))
+            except BaseException as error:
+                mine.set_exception(error)
+        return result.result()
+
+
+def in_parallel(work: Mapping[str, Callable[[Progress], T]], jobs: int, progress: Progress) -> Iterator[T]:
+    """Run up to `jobs` items at a time, and yield their results in the order of `work`."""
     if min(jobs, len(work)) <= 1:
         yield from (do(progress) for do in work.values())
         return
     stopped = threading.Event()
     with ThreadPoolExecutor(jobs) as pool:
         try:
-            futures = [pool.submit(do, _Named(name, progress, stopped)) for name, do in work.items()]
+            futures = [pool.submit(do, _Prefixed(name, progress, stopped)) for name, do in work.items()]
             yield from (future.result() for future in futures)
         except BaseException:
             stopped.set()
@@ -29,31 +51,34 @@ def side_by_side(work: Mapping[str, Callable[[Progress], T]], jobs: int, progres
             raise
 
 
-class _Named(Progress, Task):
-    """Also stops its thread's own long work, such as an upload, once `stopped` is set."""
+@dataclass(frozen=True)
+class _Prefixed(Progress, Task):
+    """Prefixes messages with a variant's name. Once `stopped` is set, it interrupts long work such as an upload."""
 
-    def __init__(self, name: str, progress: Progress, stopped: threading.Event, task: Task | None = None) -> None:
-        self._name, self._progress, self._stopped, self._task = name, progress, stopped, task or Task()
+    name: str
+    progress: Progress
+    stopped: threading.Event
+    current: Task = field(default_factory=Task)
 
     def note(self, text: str) -> None:
-        self._progress.note(f"[{self._name}] {text}")
+        self.progress.note(f"[{self.name}] {text}")
 
     def warn(self, text: str) -> None:
-        self._progress.warn(f"[{self._name}] {text}")
+        self.progress.warn(f"[{self.name}] {text}")
 
     @contextlib.contextmanager
     def task(self, title: str, total: int | None = None) -> Iterator[Task]:
-        self.advance(0)
-        with self._progress.task(f"[{self._name}] {title}", total) as task:
-            yield _Named(self._name, self._progress, self._stopped, task)
+        self.advance(0)  # Raises if stopped.
+        with self.progress.task(f"[{self.name}] {title}", total) as task:
+            yield replace(self, current=task)
 
     def detail(self, text: str) -> None:
-        self._task.detail(f"[{self._name}] {text}")
+        self.current.detail(f"[{self.name}] {text}")
 
     def output(self, line: str) -> None:
-        self._task.output(line)
+        self.current.output(line)
 
     def advance(self, size: int) -> None:
-        if self._stopped.is_set():
+        if self.stopped.is_set():
             raise KeyboardInterrupt
-        self._task.advance(size)
+        self.current.advance(size)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from imgbuild.convert.metadata import warn_of_uncarried
 from imgbuild.convert.outputs import Outputs, convert_image
@@ -12,7 +13,8 @@ from imgbuild.errors import Error
 from imgbuild.oci.image import Image, parse_config
 from imgbuild.oci.manifest import Descriptor
 from imgbuild.oci.reference import Reference, parse_reference
-from imgbuild.pipeline import labels, sbom
+from imgbuild.oci.writer import write_archive
+from imgbuild.pipeline import labels
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.result import Built
 from imgbuild.plan import Plan
@@ -22,6 +24,7 @@ from imgbuild.registry.credentials import Access
 from imgbuild.registry.push import push_image, push_index
 from imgbuild.registry.repository import Repository
 from imgbuild.registry.upload import Uploader
+from imgbuild.system import atomic, cache, process
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,9 @@ def planned(plan: Plan, options: BuildOptions) -> Built:
 
 
 def check_publishing(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> None:
-    """What would otherwise fail only after the build."""
+    """Check now what would otherwise fail only after the build: syft, and the right to push."""
     if options.sbom:
-        sbom.require_syft()
+        process.require("syft", "--sbom", "conda-forge has it, and so does its makers' site.")
     if options.push and plans:
         Uploader(options.reference(plans[0]), options.access, progress).check_rights()
 
@@ -83,7 +86,7 @@ def publish(image: Image, destination: Destination, progress: Progress) -> Descr
     for kind, name in destination.file_tags.items():
         push_artifact(destination.outputs.kinds[kind], kind, Uploader(name, destination.access, progress), progress)
     uploader = Uploader(destination.push_to, destination.access, progress)
-    return push_image(image, uploader, progress, _base(image, destination.access), destination.tagged)
+    return push_image(image, uploader, progress, relatives=_base(image, destination.access), tagged=destination.tagged)
 
 
 def publish_variant(
@@ -96,9 +99,9 @@ def publish_variant(
             raise Error(f"{reference} was removed from {engine.name} meanwhile")
         destination = _destination(plan, options, tagged=len(images) == 1)
         with open_stored(engine, config, progress) as image:
-            if options.push:  # The files name their image by the ID that it has for those who pull it.
+            if options.push:  # The SIF and .sqsh record the ID that the image will have when it is pulled.
                 image = replace(image, config=parse_config(config.data))
-            sbom.write_sbom(image, plan, options, progress)
+            write_sbom(image, plan, options, progress)
             if manifest := publish(image, destination, progress):
                 manifests.append((manifest, plan.platform))
         gpu = bool(destination.outputs.paths) and config.runtime.gpu
@@ -106,8 +109,25 @@ def publish_variant(
         results.append(replace(built, digest=image_id, engine=engine.name, pushed=options.push, gpu=gpu))
     if not manifests:
         return results
-    top = push_index(manifests, Uploader(reference, options.access, progress)) if manifests[1:] else manifests[0][0]
+    top = push_index(manifests, Uploader(reference, options.access, progress)) if len(images) > 1 else manifests[0][0]
     return [replace(built, digest=top.digest) for built in results]
+
+
+def write_sbom(source: Image | Path, plan: Plan, options: BuildOptions, progress: Progress) -> None:
+    """Write the SBOM of an image or a SIF, if the options ask for one."""
+    if (path := options.sbom_path(plan)) is None:
+        return
+    reference = options.reference(plan)
+    with progress.task(f"Writing {path}") as task, cache.scratch() as scratch:
+        given = f"singularity:{source}" if isinstance(source, Path) else f"docker-archive:{scratch / 'image.tar'}"
+        if isinstance(source, Image):
+            write_archive(source, scratch / "image.tar", task.advance)
+        names = ["--source-name", reference.repository, "--source-version", reference.tag]
+        variables = {"SYFT_CHECK_FOR_APP_UPDATE": "false", "TMPDIR": str(scratch)}
+        found = process.run(["syft", "scan", given, "--output", f"{options.sbom}-json", *names], env=variables)
+        replace(found, stdout=b"").checked("syft cannot read the image")  # Only stderr says why.
+        with atomic.replace(path) as file:
+            file.write(found.stdout)
 
 
 def _destination(plan: Plan, options: BuildOptions, *, tagged: bool = True) -> Destination:
@@ -119,7 +139,7 @@ def _destination(plan: Plan, options: BuildOptions, *, tagged: bool = True) -> D
 
 
 def _base(image: Image, access: Access) -> Iterator[Image]:
-    """If it is in the same registry, its layers need no upload."""
+    """Yield the image's base if it is in the same registry, where its layers need no upload."""
     found = image.config.runtime.labels
     with contextlib.suppress(Error):
         name = parse_reference(found.get(f"{labels.OCI}base.name", ""))

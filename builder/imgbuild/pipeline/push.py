@@ -14,22 +14,19 @@ from imgbuild.progress import SILENT, Progress
 
 
 def push(plans: Sequence[Plan], options: BuildOptions, progress: Progress = SILENT) -> Iterator[Built]:
-    """Push variants that are built already, under the name asked for or under their default one."""
+    """Push variants that are built already, under the requested name or the default one."""
     options = replace(options.for_plans(plans), push=True)
     for plan in plans:
-        planned(plan, options)
+        planned(plan, options)  # Validates the names.
     engines = engines_for(options)
     built = {plan: find_built(plan, options, engines, progress) for plan in plans}
     for plan, found in built.items():
         if meant := found.config.runtime.labels.get(labels.SUBSTITUTE):
-            raise Error(
-                f"{plan.variant} was built on a bootstrapped base, because {meant} could not be pulled",
-                advice="Build it again, with --bootstrap if that base is what you want to publish.",
-            )
+            summary = f"{plan.variant} was built on a bootstrapped base, because {meant} could not be pulled"
+            raise Error(summary, advice="Build it again, with --bootstrap if that base is what you want to publish.")
     check_publishing(plans, options, progress)
     for plan, found in built.items():
         found.engine.tag(found.config.digest, options.platform_reference(plan))
-    for own in by_variant(plans).values():
-        yield from publish_variant(
-            [(plan, built[plan].engine, built[plan].config.digest) for plan in own], options, progress
-        )
+    for per_platform in by_variant(plans).values():
+        images = [(plan, built[plan].engine, built[plan].config.digest) for plan in per_platform]
+        yield from publish_variant(images, options, progress)

@@ -12,17 +12,17 @@ class Built:
     image: str | None = None
     """None with Apptainer, which makes only a SIF."""
     digest: str | None = None
-    """Of the manifest in the registry after a push; otherwise the image's ID."""
+    """The manifest's digest after a push; otherwise the image's ID."""
     sqsh: Path | None = None
     sif: Path | None = None
     engine: str | None = None
     pushed: bool = False
     gpu: bool = False
-    """The files ask runtimes for NVIDIA's driver."""
+    """Whether the .sqsh and SIF ask their runtime for NVIDIA's driver."""
     seconds: float = 0.0
     platform: str | None = None
     sbom: Path | None = None
     artifacts: tuple[str, ...] = ()
     """The names under which the files were published."""
     error: str | None = None
-    """Why this variant failed, where others were built beside it."""
+    """Why this variant failed, if it was one of several."""

@@ -1,4 +1,4 @@
-"""What variants have in common. Built side by side, each would miss the cache and build it for itself."""
+"""Steps that variants share. They are built first, or parallel builds would each miss the cache and repeat them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,18 @@ from imgbuild.plan.describe import describe_steps, fingerprint
 
 
 def shared_parts(plans: Sequence[p.Plan]) -> list[list[tuple[str, p.Plan]]]:
-    """For each plan, the partial plans to build first, each with a key that is the same for the same work."""
+    """For each plan, return the partial plans to build first. Equal work has an equal key."""
     chains = [list(_chains(plan)) for plan in plans]
     users: dict[str, set[int]] = defaultdict(set)
-    for number, own in enumerate(chains):
-        for key, _ in (link for chain in own for link in chain):
+    for number, plan_chains in enumerate(chains):
+        for key, _ in (link for chain in plan_chains for link in chain):
             users[key].add(number)
     parts = []
-    for plan, own in zip(plans, chains, strict=True):
-        # A part ends where fewer plans go on together.
+    for plan, plan_chains in zip(plans, chains, strict=True):
+        # A part ends at a step after which the plans that share it diverge.
         ends = {
             key: steps
-            for chain in own
+            for chain in plan_chains
             for (key, steps), following in zip(chain, [*(users[key] for key, _ in chain[1:]), set()], strict=False)
             if len(users[key]) > 1 and users[key] != following
         }
@@ -30,7 +30,10 @@ def shared_parts(plans: Sequence[p.Plan]) -> list[list[tuple[str, p.Plan]]]:
 
 
 def _chains(plan: p.Plan) -> Iterator[list[tuple[str, tuple[p.Step, ...]]]]:
-    """No step at all; each step that copies from a stage, alone; then the image's steps, one more at a time."""
+    """Yield chains of (key, steps), where each link extends the one before it.
+
+    The chains are: the bare base; each step that copies from a stage, alone; and every prefix of the image's steps.
+    """
     stages: dict[str, str] = {}
 
     def keys(base: str, steps: Sequence[p.Step]) -> list[str]:
