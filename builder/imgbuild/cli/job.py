@@ -11,7 +11,7 @@ from imgbuild.cli.options import option
 from imgbuild.errors import bad_input
 
 BUILD_OPTIONS = ("--variant", "--all", "--recipe", "--image", "--tag-suffix", "--sqsh", "--sif")
-"""Other commands name an image with these, so they are not meant for the scheduler."""
+"""Other commands select an image with these. Here they are a mistake, and are not passed to the scheduler."""
 
 
 class Parser(Command):
@@ -28,12 +28,9 @@ class Parser(Command):
 
 def job(
     context: typer.Context,
-    words: Annotated[
-        list[str],
-        typer.Argument(help="A .sqsh, a SIF or a registry's image.", metavar="IMAGE", show_default=False),
-    ],
+    words: Annotated[list[str], typer.Argument(help="A .sqsh, a SIF or a registry's image.", metavar="IMAGE")],
     scheduler: Annotated[str, option("scheduler", "Which scheduler.", "slurm|htcondor")] = "slurm",
-    runtime: Annotated[str | None, option("runtime", "Else the one that fits the image.", "pyxis|apptainer")] = None,
+    runtime: Annotated[str | None, option("runtime", "Default: chosen by the image.", "pyxis|apptainer")] = None,
     nodes: Annotated[str | None, option("nodes", "How many nodes.", "N")] = None,
     ntasks: Annotated[str | None, option("ntasks", "How many tasks, or MPI ranks.", "N")] = None,
     cpus_per_task: Annotated[str | None, option("cpus-per-task", "Cores for each task.", "N")] = None,
@@ -41,54 +38,55 @@ def job(
     gpus: Annotated[str | None, option("gpus", "GPUs for the whole job.", "[TYPE:]N")] = None,
     time: Annotated[str | None, option("time", "The time limit: minutes, H:MM:SS or DAYS-H.", "TIME")] = None,
     partition: Annotated[str | None, option("partition", "Slurm's partition.", "NAME")] = None,
-    mpi: Annotated[str | None, option("mpi", "For srun; else what the image needs.", "pmix|pmi2|none")] = None,
-    home: Annotated[Path | None, option("home", "The job's HOME; else an empty one on the node.", "DIR")] = None,
+    mpi: Annotated[str | None, option("mpi", "For srun. Default: what the image needs.", "pmix|pmi2|none")] = None,
+    home: Annotated[Path | None, option("home", "The job's HOME. Default: an empty one on the node.", "DIR")] = None,
     stage: Annotated[Path | None, option("stage", "Copied to every node, as /dataset.", "DIR")] = None,
-    results: Annotated[Path | None, option("results", "Is /final_log, and gets /tmp_log.", "DIR")] = None,
+    results: Annotated[Path | None, option("results", "Mounted as /final_log; /tmp_log is copied here.", "DIR")] = None,
     # IMGBUILD_ENV is the marker inside every image, so these two are not read from the environment.
     bind: Annotated[list[str] | None, typer.Option(help="Mount this too.", metavar="SOURCE[:TARGET][:ro]")] = None,
     env: Annotated[list[str] | None, typer.Option(help="Set a variable, or pass it on.", metavar="NAME[=TEXT]")] = None,
-    interactive: Annotated[bool, option("interactive", "Print one line that gives a terminal.")] = False,
+    interactive: Annotated[bool, option("interactive", "Print a command for an interactive session.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Print a job script for an image. Options that are not listed here go to the scheduler.
 
-    \b
     Example: imgbuild job out/hpc-mpich.sqsh --ntasks 2 --time 10 -- mpi-selftest | sbatch
     """
     from imgbuild.cli.display import Lines
-    from imgbuild.cluster import job, needs
+    from imgbuild.cluster import job
+    from imgbuild.cluster.image import locate
     from imgbuild.cluster.request import Request, Resources, absolute, parse_bind, parse_options, parse_variable
 
-    if own := next((word for word in words if word.partition("=")[0] in BUILD_OPTIONS), None):
-        advice = "Such as out/<name>-<variant>.sqsh, which `imgbuild build --format sqsh` writes."
-        raise bad_input(f"job takes no {own.partition('=')[0]}: name the image's file, or its registry", advice=advice)
+    for flag in (word.partition("=")[0] for word in words):
+        if flag in BUILD_OPTIONS:
+            advice = "Such as out/<name>-<variant>.sqsh, which `imgbuild build --format sqsh` writes."
+            raise bad_input(f"job takes no {flag}: name the image's file, or its registry", advice=advice)
     name, others = (words[-1], words[:-1]) if words[0].startswith(("-", "+")) else (words[0], words[1:])
     if name.startswith(("-", "+")):
         raise bad_input("name the image first, before any option for the scheduler")
-    passed_on = parse_options(others)
-    if not (command := context.meta["command"] or ["bash"] * interactive):
+    scheduler_options = parse_options(others)
+    command = context.meta["command"]
+    if not command and not interactive:
         raise bad_input("say what to run, after --", advice=f"For example: imgbuild job {name} -- mpi-selftest")
-    image = needs.locate(name)
+    image = locate(name)
     request = Request(
         image=image,
         runtime=job.runtime_for(image, scheduler, runtime),
-        command=tuple(command),
+        command=tuple(command or ["bash"]),
         resources=Resources(
             nodes=nodes, ntasks=ntasks, cpus_per_task=cpus_per_task, mem=mem, gpus=gpus, time=time, partition=partition
         ),
-        options=passed_on,
+        options=scheduler_options,
         home=home and absolute(home),
         stage=stage and absolute(stage),
         results=results and absolute(results),
         binds=tuple(map(parse_bind, bind or ())),
         env=tuple(map(parse_variable, env or ())),
     )
-    request = job.completed(request, scheduler, mpi, Lines())
-    text = job.script(request, scheduler, interactive)
+    request = job.with_image_needs(request, scheduler, mpi, Lines())
+    script = job.render(request, scheduler, interactive=interactive)
     if as_json:
-        options.print_json(
-            {"scheduler": scheduler, "runtime": request.runtime, "mpi": request.image.mpi, "script": text}
-        )
+        choices = {"scheduler": scheduler, "runtime": request.runtime, "mpi": request.image.mpi}
+        options.print_json({**choices, "script": script})
     else:
-        sys.stdout.buffer.write(os.fsencode(f"{text}\n"))
+        sys.stdout.buffer.write(os.fsencode(f"{script}\n"))

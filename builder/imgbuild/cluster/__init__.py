@@ -1,1 +1,1 @@
-"""Entering running containers."""
+"""Job scripts for Slurm and HTCondor, and entering running containers."""

@@ -21,7 +21,7 @@ NOT_FOUND, NOT_RUNNABLE = 127, 126
 
 
 def attach(pid: int, command: Sequence[str], force_terminal: bool = False) -> int:
-    """Returns the command's exit status. This process ends up inside the container, and can import no more."""
+    """Return the command's exit status. This process enters the container, so it cannot import modules afterwards."""
     process = contained_process(pid)
     try:
         pairs = (item.partition(b"=") for item in (process / "environ").read_bytes().split(b"\0"))
@@ -32,23 +32,23 @@ def attach(pid: int, command: Sequence[str], force_terminal: bool = False) -> in
         raise Error(f"cannot enter the container of process {pid}: {error.strerror}", advice=advice) from error
     argv = list(command) or ["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"]
 
-    # The container's own terminal has a name there, which `tty`, ssh and screen need.
-    pair = None
+    # A pseudo-terminal opened inside the container has a device name there, which `tty`, ssh and screen need.
+    pty = None
     if force_terminal or (os.isatty(0) and os.isatty(1)):
         environment[b"TERM"] = os.environb.get(b"TERM") or environment.get(b"TERM") or b"xterm"
         with contextlib.suppress(OSError):
-            pair = os.openpty()
-            terminal.copy_size(pair[0])
+            pty = os.openpty()
+            terminal.copy_size(pty[0])
     # A new process, because only children enter a PID namespace.
     if (child := os.fork()) == 0:
-        _become(argv, environment, pair)
+        _exec(argv, environment, pty)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: os.kill(child, number))
     for number in (signal.SIGINT, signal.SIGQUIT):  # The terminal sends these to the child as well.
         signal.signal(number, signal.SIG_IGN)
-    if pair:
-        os.close(pair[1])
-        terminal.relay(pair[0], child)
+    if pty:
+        os.close(pty[1])
+        terminal.relay(pty[0], child)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return status if status >= 0 else 128 - status
 
@@ -59,17 +59,17 @@ def _enter(process: Path) -> None:
     directory, root, cwd = (os.open(process / name, os.O_PATH) for name in (".", "root", "cwd"))
     if os.geteuid() == 0:
         os.setgroups(_ids(directory, "Groups"))
-    # Root joins the host's namespaces before it gives up its rights; a user gains the right only afterwards.
-    for last_chance in (False, True):
+    # Two passes: root must join host-owned namespaces before the user namespace, and other users can only after it.
+    for last_pass in (False, True):
         for name, descriptor in list(waiting.items()):
             if libc.setns(descriptor, 0) == 0:
                 del waiting[name]
-            elif last_chance:
+            elif last_pass:
                 raise OSError(ctypes.get_errno(), f"{os.strerror(ctypes.get_errno())} ({name} namespace)")
     os.fchdir(root)
     os.chroot(".")
     os.fchdir(cwd)
-    # Read only now, these are the numbers as the container's user namespace sees them.
+    # Read after setns, so that these are the IDs inside the container's user namespace.
     os.setresgid(*_ids(directory, "Gid")[:3])
     os.setresuid(*_ids(directory, "Uid")[:3])
 
@@ -80,10 +80,10 @@ def _ids(directory: int, field: str) -> list[int]:
     return [int(word) for word in line.split()[1:]]
 
 
-def _become(argv: list[str], environment: dict[bytes, bytes], pair: tuple[int, int] | None) -> NoReturn:
+def _exec(argv: list[str], environment: dict[bytes, bytes], pty: tuple[int, int] | None) -> NoReturn:
     try:
-        if pair:
-            os.login_tty(pair[1])
+        if pty:
+            os.login_tty(pty[1])
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
             signal.signal(number, signal.SIG_DFL)
         os.execvpe(argv[0], argv, environment)

@@ -5,17 +5,16 @@ The container universe would leave the mounts to the pool's administrator.
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.cluster.needs import apptainer_url
-from imgbuild.cluster.request import AWKWARD, Request, absolute
+from imgbuild.cluster.image import apptainer_url
+from imgbuild.cluster.request import UNMOUNTABLE, Request, absolute
 from imgbuild.errors import bad_input
 from imgbuild.oci.reference import Reference
 
 TRANSFER_SECONDS = 600
-"""How long a job may go on after its command has been stopped."""
+"""Extra time after the command's own limit, for sending the results back."""
 ONLY_IN_BATCH = re.compile(r"universe|executable|arguments|initialdir|transfer_\w+|output|error|log")
 
 
@@ -28,30 +27,32 @@ def interactive_line(request: Request) -> str:
     """HTCondor itself opens the shell, in the container; it takes no command and makes no mounts."""
     if request.command != ("bash",) or request.home or request.results or request.binds or request.env:
         raise bad_input("an interactive job under HTCondor takes no command, --home, --results, --bind or --env")
-    place = request.image.place
+    image = request.image.location
     settings = {key: value for key, value in _settings(request).items() if not ONLY_IN_BATCH.fullmatch(key)}
-    settings["container_image"] = apptainer_url(place) if isinstance(place, Reference) else _text(str(place))
-    settings |= {"transfer_input_files": _text(str(request.stage))} if request.stage else {}
+    settings["container_image"] = apptainer_url(image) if isinstance(image, Reference) else _checked_path(image)
+    if request.stage:
+        settings["transfer_input_files"] = _checked_path(request.stage)
     pairs = (f"{key}={value}" for key, value in {"universe": "container", **settings}.items())
     return shell.join(["condor_submit", "-interactive", *pairs])
 
 
 def _settings(request: Request) -> dict[str, str]:
     _check(request)
-    resources, place = request.resources, request.image.place
-    parent, name = (request.results.parent, request.results.name) if request.results else (_scratch(), None)
-    inputs = [path for path in (place, request.stage) if isinstance(path, Path)]
+    resources, location = request.resources, request.image.location
+    scratch = absolute(os.environ["SCRATCH"]) if os.environ.get("SCRATCH") else None
+    parent, name = (request.results.parent, request.results.name) if request.results else (scratch, None)
+    inputs = [path for path in (location, request.stage) if isinstance(path, Path)]
     if len({path.name for path in inputs} | {name}) <= len(inputs):
         raise bad_input("HTCondor puts the image, --stage and --results into one directory, so their names must differ")
-    directory = _text(name) if name else "job-$(Cluster).$(Process)"
+    directory = _checked_path(name) if name else "job-$(Cluster).$(Process)"
     settings = {
         "universe": "vanilla",
         "executable": "/bin/bash",
         "transfer_executable": "false",
-        "arguments": f'"-c {_argument(_script(request))} job {_argument(directory)}"',
-        "initialdir": parent and _text(str(parent)),
+        "arguments": f'"-c {_submit_argument(_script(request))} job {_submit_argument(directory)}"',
+        "initialdir": parent and _checked_path(parent),
         "should_transfer_files": "YES",
-        "transfer_input_files": ", ".join(_text(str(path)) for path in inputs),
+        "transfer_input_files": ", ".join(map(_checked_path, inputs)),
         "transfer_output_files": directory,
         "when_to_transfer_output": "ON_EXIT",
         "output": "job-$(Cluster).$(Process).out",
@@ -61,8 +62,8 @@ def _settings(request: Request) -> dict[str, str]:
         "requirements": "HasSingularity",
         "request_cpus": resources.cpus_per_task,
         "request_memory": resources.mem and resources.mem.upper(),
-        "request_gpus": resources.gpu_count and str(resources.gpu_count),
-        "allowed_execute_duration": resources.seconds and str(resources.seconds + TRANSFER_SECONDS),
+        "request_gpus": resources.gpu_count,
+        "allowed_execute_duration": resources.seconds and resources.seconds + TRANSFER_SECONDS,
     }
     for option, value in request.options:
         key = option.lstrip("-").replace("-", "_").lower() if option.startswith("--") else option
@@ -84,49 +85,43 @@ def _check(request: Request) -> None:
         raise bad_input("HTCondor has neither partitions nor types of GPU", advice=advice)
 
 
-def _scratch() -> Path | None:
-    return absolute(os.environ["SCRATCH"]) if os.environ.get("SCRATCH") else None
-
-
 def _script(request: Request) -> str:
     """One line of bash. $1 is the directory that HTCondor sends back, which serves as /tmp_log and /final_log."""
-    place, stage, own = request.image.place, request.stage, ".imgbuild"
-    steps = [f'mkdir -p -- "$1" {own}/home {own}/tmp {own}/dataset', f'ln -s "$PWD/$1" {own}/results']
+    location, stage, work = request.image.location, request.stage, ".imgbuild"
+    steps = [f'mkdir -p -- "$1" {work}/home {work}/tmp {work}/dataset', f'ln -s "$PWD/$1" {work}/results']
     if stage:
-        steps.append(f"mv {_word(f'./{stage.name}')} {own}/dataset {'-T' * stage.is_dir()}".strip())
-    mounts = [f"{own}/results:/tmp_log", f"{own}/results:/final_log", f"{own}/tmp:/tmp"]
-    mounts += [f"{own}/dataset:/dataset"] * all(bind.target != "/dataset" for bind in request.binds)
+        move = f"mv {_bash_word(f'./{stage.name}')} {work}/dataset"
+        steps.append(f"{move} -T" if stage.is_dir() else move)
+    mounts = [f"{work}/results:/tmp_log", f"{work}/results:/final_log", f"{work}/tmp:/tmp"]
+    if all(bind.target != "/dataset" for bind in request.binds):
+        mounts.append(f"{work}/dataset:/dataset")
     for number, bind in enumerate(request.binds):
-        steps.append(f"ln -s {_words([str(bind.source), f'{own}/{number}'])}")
-        mounts.append(f"{own}/{number}:{bind.target}{':ro' * bind.read_only}")
+        steps.append(f"ln -s {_bash_word(str(bind.source))} {work}/{number}")
+        mounts.append(bind.option(f"{work}/{number}"))
     for number, directory in enumerate(request.image.writable):
-        steps.append(f"mkdir {own}/writable{number}")
-        mounts.append(f"{own}/writable{number}:{directory}")
-    home = "/home/job"
+        steps.append(f"mkdir {work}/writable{number}")
+        mounts.append(f"{work}/writable{number}:{directory}")
+    home_inside = "/home/job"
     if request.home:
-        steps += [f"rmdir {own}/home", f"mkdir -p {_word(str(request.home))}"]
-        steps.append(f"ln -s {_word(str(request.home))} {own}/home")
-        home = home if AWKWARD.search(str(request.home)) else str(request.home)
+        home = str(request.home)
+        steps += [f"rmdir {work}/home", f"mkdir -p {_bash_word(home)}", f"ln -s {_bash_word(home)} {work}/home"]
+        home_inside = home_inside if UNMOUNTABLE.search(home) else home
     gpu = request.resources.gpu_count or any(re.fullmatch(r"(?i)--request.gpus", name) for name, _ in request.options)
-    words = [*["--nv"] * bool(gpu), *(f"--bind={mount}" for mount in mounts)]
-    if isinstance(place, Reference):
-        words += [*request.image.transport, apptainer_url(place)]
-    else:
-        words.append(f"./{place.name}")
-    # HTCondor sends nothing back from a job that it has stopped itself.
-    limit = f"timeout -k 30 {request.resources.seconds} " * bool(request.resources.seconds)
-    # A job may get no PATH, and bash keeps its own default to itself.
-    steps.append(f'export PATH APPTAINER_CACHEDIR="$PWD/{own}/cache"')
-    start = f'exec {limit}"`command -v apptainer || echo singularity`" exec --home="$PWD"/{own}/home:{_word(home)}'
-    return " && ".join([*steps, f"{start} {_words([*words, *request.inside('TMPDIR=/tmp')])}"])
+    words = ["--nv"] if gpu else []
+    words += (f"--bind={mount}" for mount in mounts)
+    words += request.image.apptainer_arguments if isinstance(location, Reference) else [f"./{location.name}"]
+    words += request.command_with_env("TMPDIR=/tmp")
+    # The time limit is enforced here, because HTCondor sends nothing back from a job that it kills.
+    limit = f"timeout -k 30 {request.resources.seconds} " if request.resources.seconds else ""
+    # A job may start without PATH, and bash does not export its default.
+    steps.append(f'export PATH APPTAINER_CACHEDIR="$PWD/{work}/cache"')
+    start = f'exec {limit}"`command -v apptainer || echo singularity`" exec'
+    steps.append(f'{start} --home="$PWD"/{work}/home:{_bash_word(home_inside)} {" ".join(map(_bash_word, words))}')
+    return " && ".join(steps)
 
 
-def _words(words: Iterable[str]) -> str:
-    return " ".join(map(_word, words))
-
-
-def _word(text: str) -> str:
-    """A word for bash with no quote, $ or line break in it, since a submit file would act on each of those."""
+def _bash_word(text: str) -> str:
+    """Quote for bash, hex-escaping quotes, $ and line breaks, which a submit file would interpret."""
     if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
         return text
     plain = re.compile(rb"[\w @%+=:,./<>|&;*?!~^(){}\[\]-]")
@@ -134,11 +129,11 @@ def _word(text: str) -> str:
     return f"$'{''.join(escaped)}'"
 
 
-def _argument(text: str) -> str:
+def _submit_argument(text: str) -> str:
     return "'" + text.replace("'", "''").replace('"', '""') + "'"
 
 
-def _text(path: str) -> str:
-    if re.search(r'[,"$\x00-\x1f]|\s$|\\$', path):
+def _checked_path(path: str | Path) -> str:
+    if re.search(r'[,"$\x00-\x1f]|\s$|\\$', str(path)):
         raise bad_input(f"a submit file cannot name {path}", advice='Make a link to it with no , " or $ in its name.')
-    return path
+    return str(path)

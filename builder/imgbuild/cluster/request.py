@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.cluster.needs import JobImage
+from imgbuild.cluster.image import JobImage
 from imgbuild.errors import bad_input
 
-AWKWARD = re.compile(r"""[,:"'`$\\\x00-\x1f]""")
-"""What the runtimes' mount options cannot hold. pyxis puts them into a shell script."""
-OWN_DIRECTORIES = ("/dataset", "/tmp_log", "/final_log")
+UNMOUNTABLE = re.compile(r"""[,:"'`$\\\x00-\x1f]""")
+"""Characters that the runtimes' mount options cannot hold. pyxis puts those options into a shell script."""
+JOB_DIRECTORIES = ("/dataset", "/tmp_log", "/final_log")
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,14 @@ class Bind:
     target: str
     read_only: bool = False
 
+    def option(self, source: str | Path) -> str:
+        """Return SOURCE:TARGET[:ro], as the runtimes take it."""
+        return f"{source}:{self.target}:ro" if self.read_only else f"{source}:{self.target}"
+
 
 @dataclass(frozen=True)
 class Resources:
-    """None is left to the scheduler. Names and values are as sbatch takes them."""
+    """Named and spelled as sbatch takes them. None leaves the choice to the scheduler."""
 
     nodes: str | None = None
     ntasks: str | None = None
@@ -53,6 +57,7 @@ class Resources:
 
     @property
     def seconds(self) -> int | None:
+        """The time limit, if there is one."""
         if not self.time or not self.time[0].isdigit():
             return None
         days, _, clock = self.time.rpartition("-")
@@ -72,18 +77,19 @@ class Request:
     command: tuple[str, ...]
     resources: Resources
     options: tuple[tuple[str, str | None], ...] = ()
-    """The scheduler's own, each with its value."""
+    """Passed on to the scheduler, as (name, value)."""
     home: Path | None = None
     stage: Path | None = None
     results: Path | None = None
     binds: tuple[Bind, ...] = ()
     env: tuple[tuple[str, str | None], ...] = ()
-    """Without a value, a variable keeps the one that it has in the job."""
+    """A variable without a value is inherited from the job's environment."""
 
-    def inside(self, *defaults: str) -> list[str]:
-        """The command with its variables. The runtimes' own options for those would split or expand the values."""
+    def command_with_env(self, *defaults: str) -> list[str]:
+        """Prefix the command with `env`, because the runtimes' own options would split or expand the values."""
         settings = [*defaults, *(f"{name}={value}" for name, value in self.env if value is not None)]
-        guard = ["sh", "-c", 'exec "$@"', "sh"] * ("=" in self.command[0])
+        # env would take a program with "=" in its name for one more variable.
+        guard = ["sh", "-c", 'exec "$@"', "sh"] if "=" in self.command[0] else []
         return ["env", *settings, *guard, *self.command] if settings else list(self.command)
 
     @property
@@ -97,10 +103,10 @@ def parse_bind(text: str) -> Bind:
         raise bad_input("--bind takes SOURCE[:TARGET][:ro]")
     source = absolute(match[1])
     target = match[2] or str(source)
-    if AWKWARD.search(target):
+    if UNMOUNTABLE.search(target):
         advice = "Write SOURCE:TARGET, with an absolute TARGET that has none; give --bind once for each directory."
         raise bad_input(f"--bind {text}: no runtime can mount on a path with , : $ \\ or a quote", advice=advice)
-    if target.rstrip("/") in OWN_DIRECTORIES[1:]:
+    if target.rstrip("/") in JOB_DIRECTORIES[1:]:
         raise bad_input(f"--bind {text}: the job itself mounts {target}", advice="--results says where that goes.")
     return Bind(source, target, match[3] == "ro")
 
@@ -113,6 +119,7 @@ def parse_variable(text: str) -> tuple[str, str | None]:
 
 
 def parse_options(words: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
+    """Pair each of the scheduler's options with its value, if it has one."""
     options: list[tuple[str, str | None]] = []
     for word in words:
         if "\n" in word:
@@ -127,5 +134,5 @@ def parse_options(words: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
 
 
 def absolute(path: str | Path) -> Path:
-    """Links stay: on a cluster, what they lead to may differ from node to node."""
+    """Make a path absolute without resolving symlinks, whose targets may differ from node to node."""
     return Path(os.path.normpath(Path(path).absolute()))

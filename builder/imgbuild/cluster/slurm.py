@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.cluster.needs import apptainer_url
-from imgbuild.cluster.request import AWKWARD, OWN_DIRECTORIES, Bind, Request
+from imgbuild.cluster.image import apptainer_url
+from imgbuild.cluster.request import JOB_DIRECTORIES, UNMOUNTABLE, Bind, Request
 from imgbuild.errors import bad_input
 from imgbuild.oci.reference import DOCKER_HUB, Reference
 
 SCRIPTS = Path(__file__).with_name("scripts")
 WARNING_SECONDS = 120
 HOST_ONLY = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX LD_PRELOAD OPAL_PREFIX BASH_ENV LOADEDMODULES _LMFILES_"
-"""Both runtimes let these in, and they name the host's software."""
+"""Variables that point to the host's software, which both runtimes would pass into the container."""
 
 
 def batch_script(request: Request) -> str:
@@ -24,10 +24,10 @@ def batch_script(request: Request) -> str:
         lines.append(f"#SBATCH --signal=B:USR1@{max(ahead, 1)}")
     binds = [(str(bind.source), bind.target, "ro" if bind.read_only else "rw") for bind in request.binds]
     settings = {
-        "image": _name(request),
+        "image": _image_name(request),
         "kind": image.kind,
         "mpi": image.mpi or "",
-        "gpu": "yes" * _wants_gpu(request),
+        "gpu": "yes" if _wants_gpu(request) else "",
         "home": str(request.home or ""),
         "stage": str(request.stage or ""),
         "results": str(request.results or ""),
@@ -37,7 +37,7 @@ def batch_script(request: Request) -> str:
         "writable": image.writable,
         "inherited": request.inherited,
         "host_only": [name for name in HOST_ONLY.split() if name not in request.inherited],
-        "command": request.inside("TMPDIR=/tmp"),
+        "command": request.command_with_env("TMPDIR=/tmp"),
     }
     lines += ["", *(f"{name}={shell.quote(value)}" for name, value in settings.items())]
     lines += (f"{name}=({shell.join(words)})" for name, words in lists.items())
@@ -48,32 +48,37 @@ def batch_script(request: Request) -> str:
 
 
 def interactive_line(request: Request) -> str:
-    """Nothing is copied: the directories are mounted from where they are."""
+    """Return an srun command. Nothing is copied to the node: directories are mounted from where they are."""
+    image, home = request.image, request.home
+    job_mounts = zip((request.stage, request.results, request.results), JOB_DIRECTORIES, strict=True)
+    binds = [*(Bind(source, target) for source, target in job_mounts if source), *request.binds]
     words = ["srun", *(word for option in _options(request) for word in _words(*option))]
-    words += [*[f"--mpi={request.image.mpi}"] * bool(request.image.mpi), "--pty"]
-    own = zip((request.stage, request.results, request.results), OWN_DIRECTORIES, strict=True)
-    binds = [*(Bind(source, target) for source, target in own if source), *request.binds]
-    for path in [*(bind.source for bind in binds), *filter(None, [request.home])]:
-        if AWKWARD.search(str(path)):
+    words += [f"--mpi={image.mpi}", "--pty"] if image.mpi else ["--pty"]
+    for path in [*(bind.source for bind in binds), home]:
+        if path and UNMOUNTABLE.search(str(path)):
             raise bad_input(f"one line cannot mount {path}", advice="Make a link to it with a plainer name.")
-    mounts = [f"{bind.source}:{bind.target}{':ro' * bind.read_only}" for bind in binds]
+    mounts = [bind.option(bind.source) for bind in binds]
     variables = _gpu_variables(request) if request.runtime == "pyxis" else []
     if request.runtime == "pyxis":
-        mounts += [f"{request.home}:{request.home}"] * bool(request.home)
-        words.append(f"--container-image={_name(request)}")
-        words += ["--no-container-remap-root"] * (request.image.mpi == "pmix")
-        words += [f"--container-mounts={','.join(mounts)}"] * bool(mounts)
-        words += [f"--container-env={','.join(request.inherited)}"] * bool(request.inherited)
-        words += request.inside(*[f"HOME={request.home}"] * bool(request.home))
+        words.append(f"--container-image={_image_name(request)}")
+        if image.mpi == "pmix":
+            words.append("--no-container-remap-root")
+        if home:
+            mounts.append(f"{home}:{home}")
+        lists = {"--container-mounts": mounts, "--container-env": request.inherited}
+        words += (f"{option}={','.join(values)}" for option, values in lists.items() if values)
+        words += request.command_with_env(f"HOME={home}") if home else request.command_with_env()
     else:
-        words += ["apptainer", "exec", *["--nv"] * _wants_gpu(request), *(f"--bind={mount}" for mount in mounts)]
-        words += [*[f"--home={request.home}"] * bool(request.home), *request.image.transport, _name(request)]
-        words += request.inside()
-    if request.image.mpi == "pmix":
+        words += ["apptainer", "exec", "--nv"] if _wants_gpu(request) else ["apptainer", "exec"]
+        words += (f"--bind={mount}" for mount in mounts)
+        if home:
+            words.append(f"--home={home}")
+        words += [*image.apptainer_arguments, *request.command_with_env()]
+    if image.mpi == "pmix":
         variables.append("SLURM_PMIX_TMPDIR=/tmp")
-    words = ["env", *variables, *words] if variables else words
-    making = [str(path) for path in (request.results, request.home) if path]
-    return f"{f'mkdir -p {shell.join(making)} && ' * bool(making)}{shell.join(words)}"
+    line = shell.join(["env", *variables, *words] if variables else words)
+    directories = [str(path) for path in (request.results, home) if path]
+    return f"mkdir -p {shell.join(directories)} && {line}" if directories else line
 
 
 def _options(request: Request) -> Iterator[tuple[str, str | None]]:
@@ -91,7 +96,7 @@ def _words(name: str, value: str | None) -> list[str]:
 
 
 def _directive(name: str, value: str | None) -> str:
-    """sbatch has a quoting of its own, and ends the line at a bare #."""
+    """Quote an option by sbatch's own rules, under which a bare # ends the line."""
     if value is not None and not re.fullmatch(r"[\w%@+=:,./\[\]&|*-]+", value):
         value = '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
     return " ".join(_words(name, value))
@@ -104,16 +109,18 @@ def _wants_gpu(request: Request) -> bool:
 
 
 def _gpu_variables(request: Request) -> list[str]:
-    """For enroot's hook, which fails on a node without NVIDIA's tools unless it is told that no GPU is wanted."""
+    """Configure enroot's NVIDIA hook, which fails on a node without NVIDIA's tools unless no GPU is requested."""
     if not _wants_gpu(request):
         return ["NVIDIA_VISIBLE_DEVICES=void"]
-    return ["NVIDIA_VISIBLE_DEVICES=all", *["NVIDIA_DRIVER_CAPABILITIES=compute,utility"] * (not request.image.gpu)]
+    capabilities = [] if request.image.gpu else ["NVIDIA_DRIVER_CAPABILITIES=compute,utility"]
+    return ["NVIDIA_VISIBLE_DEVICES=all", *capabilities]
 
 
-def _name(request: Request) -> str:
-    place = request.image.place
-    if not isinstance(place, Reference):
-        return str(place)
+def _image_name(request: Request) -> str:
+    location = request.image.location
+    if not isinstance(location, Reference):
+        return str(location)
     if request.runtime == "apptainer":
-        return apptainer_url(place)
-    return f"{f'{place.host}#' * (place.host != DOCKER_HUB)}{place.path}:{place.version}"
+        return apptainer_url(location)
+    name = f"{location.path}:{location.version}"
+    return name if location.host == DOCKER_HUB else f"{location.host}#{name}"

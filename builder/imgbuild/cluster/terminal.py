@@ -21,26 +21,27 @@ def relay(master: int, child: int) -> None:
     modes = termios.tcgetattr(0) if os.isatty(0) else None
     signal.signal(signal.SIGWINCH, lambda *_: copy_size(master))
     os.set_blocking(master, False)
-    sources, typed = [master, 0], b""
+    sources, pending = [master, 0], b""
     try:
         if modes:
             tty.setraw(0, termios.TCSADRAIN)
         # Reading fails with EIO once the other side is closed.
         with contextlib.suppress(OSError):
             while True:
-                readable, writable, _ = select.select([master] if typed else sources, [master] * bool(typed), [], 0.2)
+                readers, writers = ([master], [master]) if pending else (sources, [])
+                readable, writable, _ = select.select(readers, writers, [], 0.2)
                 if master in readable:
-                    shown = os.read(master, CHUNK)
-                    while shown:
-                        shown = shown[os.write(1, shown) :]
+                    output = os.read(master, CHUNK)
+                    while output:
+                        output = output[os.write(1, output) :]
                 elif os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     return
                 elif not readable and not writable and 0 not in sources:
-                    # A shell drops an end of input that comes before it reads, so it is repeated.
-                    typed = END_OF_INPUT
+                    # A shell discards an EOF that arrives before it reads, so keep sending it.
+                    pending = END_OF_INPUT
                 if writable:
-                    typed = typed[os.write(master, typed) :]
-                elif 0 in readable and not (typed := os.read(0, CHUNK)):
+                    pending = pending[os.write(master, pending) :]
+                elif 0 in readable and not (pending := os.read(0, CHUNK)):
                     sources = [master]
     finally:
         if modes:

@@ -29,18 +29,21 @@ LIBRARY_DIRECTORIES = (
 class JobImage:
     kind: str
     """One of sqsh, sif and reference."""
-    place: Path | Reference
+    location: Path | Reference
     mpi: str | None = None
     """The value for srun's --mpi."""
     gpu: bool = False
-    """It says which parts of NVIDIA's driver it wants."""
+    """Whether it sets NVIDIA_DRIVER_CAPABILITIES."""
     writable: tuple[str, ...] = ()
     """Directories inside it that its programs write to."""
 
     @property
-    def transport(self) -> list[str]:
-        """The options with which Apptainer reaches it."""
-        return ["--no-https"] * (isinstance(self.place, Reference) and is_loopback(self.place.host))
+    def apptainer_arguments(self) -> list[str]:
+        """The image's path or URL, with the options that Apptainer needs to reach it."""
+        if isinstance(self.location, Path):
+            return [str(self.location)]
+        url = apptainer_url(self.location)
+        return ["--no-https", url] if is_loopback(self.location.host) else [url]
 
 
 def apptainer_url(reference: Reference) -> str:
@@ -49,6 +52,7 @@ def apptainer_url(reference: Reference) -> str:
 
 
 def locate(text: str) -> JobImage:
+    """Parse the IMAGE argument: a .sqsh, a SIF or a reference in a registry."""
     path = Path(text).absolute()
     if text and path.is_file() and (kind := converted_kind(path)):
         return JobImage(kind, path)
@@ -62,23 +66,23 @@ def locate(text: str) -> JobImage:
     return JobImage("reference", parse_reference(standard_name(text.removeprefix("docker://"))))
 
 
-def inspect(image: JobImage, must: bool, progress: Progress) -> JobImage:
-    """With `must`, an image that cannot be read is an error, since a wrong --mpi would fail in silence."""
+def inspect(image: JobImage, progress: Progress, *, required: bool) -> JobImage:
+    """Read the image's needs. If `required`, an unreadable image is an error: a wrong --mpi would fail silently."""
     try:
-        if isinstance(image.place, Path):
-            with open_converted(image.place) as files:
+        if isinstance(image.location, Path):
+            with open_converted(image.location) as files:
                 return _from_files(image, files)
         from imgbuild.registry.repository import Repository
 
-        runtime = Repository(image.place).image(native()).config.runtime
+        runtime = Repository(image.location).image(native()).config.runtime
         return _from_labels(replace(image, gpu="NVIDIA_DRIVER_CAPABILITIES" in runtime.env), runtime.labels)
     except Error as error:
-        if isinstance(image.place, Path) and not isinstance(error, Unreadable):
+        if isinstance(image.location, Path) and not isinstance(error, Unreadable):
             raise
-        if must:
+        if required:
             advice = "Say which MPI it has, with --mpi pmix, pmi2 or none."
-            raise Error(f"cannot read {image.place}: {error.summary}", advice=advice) from error
-        progress.warn(f"cannot read {image.place}: {error.summary}")
+            raise Error(f"cannot read {image.location}: {error.summary}", advice=advice) from error
+        progress.warn(f"cannot read {image.location}: {error.summary}")
         return image
 
 
@@ -91,7 +95,5 @@ def _from_files(image: JobImage, files: Files) -> JobImage:
 
 def _from_labels(image: JobImage, labels: Mapping[str, object]) -> JobImage:
     mpi = str(labels.get(MPI_LABEL, ""))
-    directories = tuple(
-        word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word)
-    )
-    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=directories)
+    writable = [word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word)]
+    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=tuple(writable))
