@@ -1,1 +1,1 @@
-"""Images as the OCI defines them: names, platforms, registries, archives, and the layer merge."""
+"""OCI images: names, platforms, manifests, archives and merged layers."""

@@ -7,10 +7,10 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from imgbuild.errors import Error, bad_input, suggest
-from imgbuild.oci.image import Image, Layer, Readable, parse_config, parse_json, read_document
+from imgbuild.oci.image import Image, Layer, parse_config, parse_json, parsing, read_document
 from imgbuild.oci.manifest import load_image
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import parse_reference
@@ -28,23 +28,19 @@ class _Files:
         self.members = {posixpath.normpath(member.name): member for member in tar or ()}
 
     def __contains__(self, name: str) -> bool:
-        return posixpath.normpath(name) in self.members if self.tar else (self.path / name).is_file()
+        return name in self.members if self.tar else (self.path / name).is_file()
 
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[Readable]:
+    def open(self, name: str) -> IO[bytes]:
         try:
-            if self.tar:
-                stream = self.tar.extractfile(self.members[posixpath.normpath(name)])
-            else:
-                stream = (self.path / name).open("rb")
+            if not self.tar:
+                return (self.path / name).open("rb")
+            if stream := self.tar.extractfile(self.members[posixpath.normpath(name)]):
+                return stream
         except (KeyError, FileNotFoundError):
-            stream = None
+            pass
         except DAMAGED as error:
             raise Error(f"cannot read {name} in {self.path}: {error}") from error
-        if stream is None:
-            raise Error(f"{self.path} is incomplete: it lacks {name}")
-        with stream:
-            yield stream
+        raise Error(f"{self.path} is incomplete: it lacks {name}")
 
     def size(self, name: str) -> int | None:
         member = self.members.get(posixpath.normpath(name))
@@ -54,10 +50,13 @@ class _Files:
         with self.open(name) as stream:
             return read_document(stream, f"{name} in {self.path}")
 
+    def json(self, name: str) -> Any:
+        return parse_json(self.read(name), f"{name} in {self.path}")
+
 
 @contextlib.contextmanager
 def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
-    """The image called `name`, or the only one. The format is recognised by what is inside."""
+    """Open the image called `name`, or the only one. The format is detected from the contents."""
     with contextlib.ExitStack() as stack:
         try:
             if not path.is_dir() and (kind := converted_kind(path)):
@@ -68,7 +67,7 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
             raise bad_input(f"cannot read {path}: {error.strerror}") from error
         except DAMAGED as error:
             raise Error(f"{path} is not a whole tar archive: {str(error).splitlines()[0].rstrip(':')}") from error
-        try:
+        with parsing(str(path), *DAMAGED):
             if "index.json" in files:
                 image = _oci_image(files, name, platform)
             elif "manifest.json" in files:
@@ -76,34 +75,32 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
             else:
                 advice = "Give what `docker save` or `skopeo copy` writes; `docker export` writes no image."
                 raise bad_input(f"{path} is not an image: it has no index.json or manifest.json", advice=advice)
-        except (AttributeError, KeyError, TypeError, ValueError, *DAMAGED) as error:
-            raise Error(f"{path} is malformed: {type(error).__name__}: {error}") from error
         yield image
 
 
 def converted_kind(path: Path) -> str | None:
-    """For a file that is converted already: "sqsh" or "sif"."""
+    """Return "sqsh" or "sif" by the file's magic number, or None."""
     with path.open("rb") as file:
         head = file.read(64)
     return "sqsh" if head.startswith(b"hsqs") else "sif" if b"SIF_MAGIC" in head else None
 
 
 def _oci_image(files: _Files, name: str, platform: Platform) -> Image:
-    index = parse_json(files.read("index.json"), f"index.json in {files.path}")
+    index = files.json("index.json")
     entries = index["manifests"]
     if name or not all("platform" in entry for entry in entries):
         names = [[entry.get("annotations", {}).get(key, "") for key in NAME_ANNOTATIONS] for entry in entries]
         same = len({entry["digest"] for entry in entries}) == 1
         index = {"manifests": [entries[0] if same and not name else _pick(files, entries, names, name)]}
 
-    def blob(digest: str) -> contextlib.AbstractContextManager[Readable]:
+    def blob(digest: str) -> IO[bytes]:
         return files.open("blobs/" + digest.replace(":", "/"))
 
-    return load_image(index, platform, blob, blob)
+    return load_image(index, platform, manifest=blob, blob=blob)
 
 
 def _docker_image(files: _Files, name: str) -> Image:
-    entries = parse_json(files.read("manifest.json"), f"manifest.json in {files.path}")
+    entries = files.json("manifest.json")
     entry = _pick(files, entries, [entry.get("RepoTags") or [] for entry in entries], name)
     config = parse_config(files.read(entry["Config"]))
     stated = posixpath.basename(entry["Config"]).removesuffix(".json").removeprefix("sha256:")
@@ -119,15 +116,15 @@ def _docker_image(files: _Files, name: str) -> Image:
 def _pick(files: _Files, entries: list[Any], names: list[list[str]], wanted: str) -> Any:
     if not wanted and len(entries) == 1:
         return entries[0]
-    for entry, own in zip(entries, names, strict=True):
-        if wanted and any(name == wanted or _in_full(name) == _in_full(wanted) for name in own if name):
+    for entry, aliases in zip(entries, names, strict=True):
+        if wanted and any(name == wanted or _normalised(name) == _normalised(wanted) for name in aliases if name):
             return entry
-    known = [name for own in names for name in own if name]
+    known = [name for aliases in names for name in aliases if name]
     summary = f'{files.path} has no image "{wanted}"' if wanted else f"{files.path} holds {len(entries)} images"
     raise bad_input(summary, advice=suggest(wanted, known, "Put one of these names after the path and a colon"))
 
 
-def _in_full(name: str) -> str:
+def _normalised(name: str) -> str:
     with contextlib.suppress(Error):
         reference = parse_reference(name)
         return f"{reference.repository}:{reference.version}"

@@ -1,4 +1,4 @@
-"""An image's files by their paths, as a process inside it would find them."""
+"""An image's files by path, as a process inside it would see them."""
 
 import fnmatch
 import os
@@ -14,7 +14,7 @@ MAX_TEXT = 1 << 20
 
 
 def resolve(path: str, link_at: Callable[[str], str | None]) -> str | None:
-    """A path without symbolic links, which never leaves the root. None for a loop."""
+    """Resolve symbolic links without leaving the root. Return None for a loop."""
     done, pending, links = "/", path.split("/")[::-1], 0
     while pending:
         here = posixpath.normpath(posixpath.join(done, pending.pop()))
@@ -39,7 +39,7 @@ class Files(ABC):
         return directory.children or {}
 
     def at(self, path: str) -> Node[Any] | None:
-        """No link is followed."""
+        """Look up a path without following symbolic links."""
         node: Node[Any] | None = self.root
         for name in filter(None, os.fsencode(path).split(b"/")):
             node = node and self.children(node).get(name)
@@ -53,17 +53,18 @@ class Files(ABC):
         return resolve(path, link_at) or path
 
     def find(self, path: str) -> Node[Any] | None:
+        """Look up a path, following symbolic links."""
         return self.at(self.real(path)) if path else None
 
     def is_file(self, path: str) -> bool:
         return (node := self.find(path)) is not None and node.entry.kind == stat.S_IFREG
 
     def names(self, path: str) -> list[str]:
-        """What a directory holds; nothing if there is no such directory."""
+        """List a directory, which is empty if it does not exist."""
         return sorted(map(os.fsdecode, self.children(node))) if (node := self.find(path)) else []
 
     def read(self, path: str, limit: int = MAX_TEXT) -> bytes:
-        """The start of a file; nothing if there is no such file."""
+        """Return up to `limit` bytes of a file, which is empty if it does not exist."""
         data = bytearray()
         if (node := self.find(path)) and node.entry.kind == stat.S_IFREG:
             for chunk in self.chunks(node):
@@ -84,7 +85,7 @@ class Files(ABC):
         return [path for path in found if self.find(path)]
 
     def walk(self, path: str = "/") -> Iterator[tuple[str, Node[Any]]]:
-        """All below a directory, each directory before what it holds. Links in it are not followed."""
+        """Yield everything below a directory, parents first, without following symbolic links."""
         pending = [(path.rstrip("/"), node)] if (node := self.find(path)) else []
         while pending:
             directory, node = pending.pop()

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Protocol
@@ -13,8 +13,7 @@ from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST, Reference
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-MAX_DOCUMENT = 16 << 20
-"""For an index, a manifest or a config."""
+MAX_DOCUMENT = 16 << 20  # for an index, a manifest or a config
 
 
 class Readable(Protocol):
@@ -41,7 +40,7 @@ class RuntimeConfig:
         return self.env.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("", "void")
 
     def document(self) -> dict[str, object]:
-        """As the `config` section of an image's config."""
+        """Return it as the `config` section of an image's config."""
         fields = {
             "User": self.user,
             "Env": [f"{name}={value}" for name, value in self.env.items()],
@@ -63,11 +62,11 @@ class Config:
     diff_ids: tuple[str, ...]
     """The digests of the layers' uncompressed tar streams, lowest first."""
     data: bytes = field(default=b"", repr=False, compare=False)
-    """The whole document. Docker and podman only describe theirs, so there its digest is not the image's ID."""
+    """The whole document. From Docker or podman it is a reconstruction, whose digest is not the image's ID."""
 
     @property
     def contents(self) -> str:
-        """A digest of the layers and of how it starts, which is the same in every store and format."""
+        """A digest of the layers and the runtime config, which is the same in every store and format."""
         return digest_of(json.dumps([self.diff_ids, self.runtime.document()], sort_keys=True).encode())
 
 
@@ -75,12 +74,11 @@ class Config:
 class Layer:
     diff_id: str
     open: Opener
-    """Gives the stored bytes, compressed or not. Nothing is fetched or exported before this is called."""
+    """Opens the stored bytes, compressed or not. Nothing is fetched or exported before this is called."""
     digest: str | None = None
-    """Of the stored bytes, where the source states it."""
+    """The digest of the stored bytes. It and `media_type` are set only if the source has a manifest."""
     size: int | None = None
     media_type: str = ""
-    """Goes with `digest`."""
     home: Reference | None = None
     """A repository that has the stored bytes."""
 
@@ -96,6 +94,7 @@ def digest_of(data: bytes) -> str:
 
 
 def read_document(stream: Readable, what: str, digest: str | None = None) -> bytes:
+    """Read a stream of at most MAX_DOCUMENT bytes, and check its digest if one is given."""
     data = b""
     while chunk := stream.read(1 << 20):
         data += chunk
@@ -113,9 +112,19 @@ def parse_json(data: bytes, what: str) -> Any:
         raise Error(f"{what} is not valid JSON: {error}") from error
 
 
+@contextmanager
+def parsing(what: str, *also: type[Exception]) -> Iterator[None]:
+    """Report the exceptions that JSON of the wrong shape causes."""
+    caught: tuple[type[Exception], ...] = (AttributeError, KeyError, TypeError, ValueError, OverflowError, *also)
+    try:
+        yield
+    except caught as error:
+        raise Error(f"{what} is malformed: {type(error).__name__}: {error}") from error
+
+
 def parse_config(data: bytes) -> Config:
     document = parse_json(data, "the image's config")
-    try:
+    with parsing("the image's config"):
         section = document.get("config") or {}
         variables = (text.partition("=") for text in _texts(section.get("Env")))
         labels = section.get("Labels") or {}
@@ -134,13 +143,11 @@ def parse_config(data: bytes) -> Config:
             raise Error(f"this is an image for {document['os']}, not for Linux")
         platform = Platform(_text(document.get("architecture") or "amd64"), _text(document.get("variant") or ""))
         created = int(datetime.fromisoformat(document["created"]).timestamp()) if document.get("created") else 0
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-        raise Error(f"the image's config is malformed: {type(error).__name__}: {error}") from error
-    return Config(digest_of(data), platform, max(created, 0), runtime, diff_ids, data)
+    return Config(digest_of(data), platform, max(created, 0), runtime, diff_ids=diff_ids, data=data)
 
 
 def written_config(document: Mapping[str, Any]) -> Config:
-    """Fills in a history where there is none that fits the layers, since Docker and enroot insist on one."""
+    """Serialise a config. Docker and enroot require a history that matches the layers, so add one if needed."""
     history, layers = document.get("history") or [], document["rootfs"]["diff_ids"] or []
     if sum(not step.get("empty_layer") for step in history) != len(layers):
         history = [*({**step, "empty_layer": True} for step in history), *[{"created_by": ""}] * len(layers)]
@@ -154,7 +161,7 @@ def timestamp(seconds: int) -> str:
 def _text(value: object) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise TypeError(f"{value!r:.40} is not text")
-    value.encode()
+    value.encode()  # Rejects lone surrogates.
     return value
 
 

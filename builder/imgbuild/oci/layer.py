@@ -1,4 +1,4 @@
-"""Reading one layer as it streams in: decompressed, checked against its digests, entry by entry."""
+"""Streams a layer entry by entry, decompressing it and checking its digests."""
 
 import hashlib
 from collections import deque
@@ -17,14 +17,14 @@ from imgbuild.oci.tar import Entry
 CHUNK = 1 << 20
 CHUNKS_AHEAD = 8
 MAX_UNPACKED = 1 << 40
-ALWAYS_UNPACKED = 16 << 30
+MIN_ALLOWED = 16 << 30
 MAX_EXPANSION = 1100
 """Just above the most that gzip can do, so only a sparse file or a zstd bomb goes beyond it."""
 DAMAGE: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, ValueError)
 
 
-class _Hashed:
-    """A stream whose start can be looked at first. It is hashed as it is read, by `hasher`'s one thread."""
+class _Reader:
+    """A buffered stream that `hasher`, an executor with one thread, hashes in the background."""
 
     def __init__(self, stream: Readable, hasher: Executor | None, advance: Callable[[int], None] | None = None) -> None:
         self._stream = stream
@@ -70,16 +70,16 @@ class _Hashed:
         return f"sha256:{self._hasher.submit(self._hash.hexdigest).result()}" if self._hasher else ""
 
 
-def read_layer(layer: Layer, take: Callable[[Entry, Readable | None], None], advance: Callable[[int], None]) -> None:
-    """Give each entry to `take`, with its content if it has any. Nothing is to be trusted until this returns."""
+def read_layer(layer: Layer, visit: Callable[[Entry, Readable | None], None], advance: Callable[[int], None]) -> None:
+    """Call `visit` with each entry and its content. The digests are checked last: trust nothing until this returns."""
     name = layer.digest or layer.diff_id
-    allowed = min(ALWAYS_UNPACKED + MAX_EXPANSION * max(layer.size, 0), MAX_UNPACKED) if layer.size else MAX_UNPACKED
+    allowed = min(MIN_ALLOWED + MAX_EXPANSION * max(layer.size, 0), MAX_UNPACKED) if layer.size else MAX_UNPACKED
     with layer.open() as stream, ThreadPoolExecutor(1) as hasher:
-        stored = _Hashed(stream, None if layer.digest in (None, layer.diff_id) else hasher, advance)
+        stored = _Reader(stream, None if layer.digest in (None, layer.diff_id) else hasher, advance)
         try:
-            plain = _Hashed(_decompressed(stored), hasher)
+            plain = _Reader(_decompressed(stored), hasher)
             for entry, content in tar.entries(plain, allowed):
-                take(entry, content)
+                visit(entry, content)
             diff_id = plain.finish()
         except tar.OverLimit as limit:
             raise Error(f"the layer {name} is over the limit of {limit}") from limit
@@ -92,15 +92,16 @@ def read_layer(layer: Layer, take: Callable[[Entry, Readable | None], None], adv
 
 
 def diff_id_of(stream: Readable) -> str:
+    """Return the digest of a layer's uncompressed bytes."""
     with ThreadPoolExecutor(1) as hasher:
-        return _Hashed(decompressed(stream), hasher).finish()
+        return _Reader(decompressed(stream), hasher).finish()
 
 
 def decompressed(stream: Readable) -> Readable:
-    return _decompressed(_Hashed(stream, None))
+    return _decompressed(_Reader(stream, None))
 
 
-def _decompressed(stored: _Hashed) -> Readable:
+def _decompressed(stored: _Reader) -> Readable:
     magic = stored.peek()[:4]
     if magic.startswith(b"\x1f\x8b\x08"):
         return cast(Readable, igzip.IGzipFile(fileobj=stored, mode="rb"))  # type: ignore[no-untyped-call]

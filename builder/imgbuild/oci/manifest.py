@@ -1,4 +1,4 @@
-"""Manifests and indexes: read into an `Image`, from any store that serves blobs by digest, and written."""
+"""Reads manifests and indexes into an `Image`, from any store that serves blobs by digest, and writes them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from imgbuild.errors import Error
-from imgbuild.oci.image import Image, Layer, Readable, parse_config, parse_json, read_document
+from imgbuild.oci.image import Image, Layer, Readable, parse_config, parse_json, parsing, read_document
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST
 
@@ -30,7 +30,7 @@ Fetch = Callable[[str], AbstractContextManager[Readable]]
 
 
 class NoSuchPlatform(Error):
-    """An index has only other platforms."""
+    """An index lacks the requested platform."""
 
 
 class Descriptor(NamedTuple):
@@ -48,7 +48,7 @@ class Artifact(NamedTuple):
 
 
 def image_manifest(config: Descriptor, layers: Sequence[Descriptor]) -> dict[str, Any]:
-    """In Docker's format where the layers allow it: enroot cannot import the other from every registry."""
+    """Use Docker's format where the layers allow it: enroot cannot import OCI's from every registry."""
     suffixes = [next((f"+{c}" for c in ("gzip", "zstd") if blob.media_type.endswith(c)), "") for blob in layers]
     docker = set(suffixes) <= {"+gzip"}
     return {
@@ -69,7 +69,7 @@ def index(manifests: Sequence[tuple[Descriptor, Platform]]) -> dict[str, Any]:
 
 
 def artifact_in(document: Any) -> Artifact | None:
-    """The SIF or .sqsh that a manifest holds, if it holds one."""
+    """Return the SIF or .sqsh that a manifest holds, if any."""
     try:
         [layer] = document["layers"]
         blob = Descriptor(layer["mediaType"], _digest(layer), int(layer["size"]))
@@ -78,8 +78,9 @@ def artifact_in(document: Any) -> Artifact | None:
     return next((Artifact(kind, blob) for kind, types in ARTIFACTS.items() if blob.media_type == types[1]), None)
 
 
-def load_image(document: Any, platform: Platform, manifest: Fetch, blob: Fetch) -> Image:
-    try:
+def load_image(document: Any, platform: Platform, *, manifest: Fetch, blob: Fetch) -> Image:
+    """Follow an index or manifest to the platform's image. `manifest` and `blob` open one by its digest."""
+    with parsing("the image's manifest"):
         for _ in range(MAX_INDEX_DEPTH):
             if "manifests" not in document:
                 break
@@ -97,25 +98,21 @@ def load_image(document: Any, platform: Platform, manifest: Fetch, blob: Fetch) 
             Descriptor(str(layer.get("mediaType", DOCKER_LAYER)), _digest(layer), int(layer["size"]))
             for layer in document["layers"]
         ]
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-        raise Error(f"the image's manifest is malformed: {type(error).__name__}: {error}") from error
     with blob(digest) as stream:
         config = parse_config(read_document(stream, "the image's config", digest))
     if len(stored) != len(config.diff_ids):
         raise Error(f"the manifest lists {len(stored)} layers, and the config {len(config.diff_ids)}")
     layers = (
-        Layer(diff_id, functools.partial(blob, digest), digest, size, kind)
+        Layer(diff_id, functools.partial(blob, digest), digest=digest, size=size, media_type=kind)
         for diff_id, (kind, digest, size) in zip(config.diff_ids, stored, strict=True)
     )
     return Image(config, tuple(layers))
 
 
 def platform_digest(document: Any, platform: Platform) -> str | None:
-    """Of an index's manifest for a platform. None if this is no index."""
-    try:
+    """Return the digest of the platform's manifest in an index, or None if `document` is not an index."""
+    with parsing("the image's index"):
         return _digest(_for_platform(document["manifests"], platform)) if "manifests" in document else None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise Error(f"the image's index is malformed: {type(error).__name__}: {error}") from error
 
 
 def _digest(descriptor: Any) -> str:
@@ -137,7 +134,5 @@ def _for_platform(descriptors: list[Any], wanted: Platform) -> Any:
         if names[0] == "linux" and wanted.accepts(Platform(*names[1:])):
             return descriptor
         offered.append("/".join(filter(None, names)))
-    raise NoSuchPlatform(
-        f"the image has no {wanted} version; it has {', '.join(offered) or 'none at all'}",
-        advice="Choose one with --platform." if offered else "",
-    )
+    available, advice = ", ".join(offered) or "none at all", "Choose one with --platform." if offered else ""
+    raise NoSuchPlatform(f"the image has no {wanted} version; it has {available}", advice=advice)

@@ -35,13 +35,12 @@ class Tree(Generic[Content]):
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.root: Node[Content] = Node(Entry(b"", stat.S_IFDIR))
         self._warn = warn
-        self._followed: set[bytes] = set()
-        self._implied = 0
+        self._warned_links: set[bytes] = set()
+        self._implied_count = 0
 
     def apply(self, entries: Sequence[Entry], contents: Iterable[Content | None]) -> None:
-        """Put a layer on top. Its whiteouts hide only what lies below it, wherever they stand in it."""
-        whiteouts = [entry for entry in entries if WHITEOUT in entry.path]
-        if whiteouts:
+        """Put a layer on top. Its whiteouts hide only lower layers' files, so they are applied first."""
+        if whiteouts := [entry for entry in entries if WHITEOUT in entry.path]:
             directories = {_split(entry.path) for entry in entries if entry.kind == stat.S_IFDIR}
             for entry in whiteouts:
                 self._hide(_split(entry.path), directories)
@@ -50,10 +49,9 @@ class Tree(Generic[Content]):
             parent, _, name = entry.path.rpartition(b"/")
             if parent != last_parent or directory is None or name in (b"", b".", b".."):
                 parts = _split(entry.path)
-                if any(part.startswith(WHITEOUT) for part in parts):
+                # The root's own entry is skipped: builders leave it unwritable, which stops enroot.
+                if not parts or any(part.startswith(WHITEOUT) for part in parts):
                     continue
-                if not parts:
-                    continue  # The root stays mode 755: builders leave it unwritable, which stops enroot.
                 last_parent = parent if name == parts[-1] else None
                 directory, name = self._walk(parts[:-1], create=entry.path), parts[-1]
                 assert directory is not None
@@ -61,7 +59,7 @@ class Tree(Generic[Content]):
                 self._add(directory, name, entry, content)
 
     def find(self, path: bytes) -> Node[Content] | None:
-        """The node at a path; a symbolic link at its end is not followed."""
+        """Return the node at a path, without following a symbolic link at its end."""
         *parents, name = _split(path) or (b"",)
         return (self._walk(parents) or {}).get(name)
 
@@ -81,7 +79,7 @@ class Tree(Generic[Content]):
     def _hide(self, parts: tuple[bytes, ...], own_directories: set[tuple[bytes, ...]]) -> None:
         if not parts or not parts[-1].startswith(WHITEOUT):
             return
-        # Where the layer has a directory in place of a link, what the link led to is not its to hide.
+        # If this layer replaces a symbolic link with a directory, its whiteouts must not follow the old link.
         for depth in range(1, len(parts)):
             if parts[:depth] in own_directories:
                 node = (self._walk(parts[: depth - 1]) or {}).get(parts[depth - 1])
@@ -94,7 +92,7 @@ class Tree(Generic[Content]):
             directory.pop(parts[-1][len(WHITEOUT) :], None)
 
     def _walk(self, parts: Iterable[bytes], create: bytes | None = None) -> Directory[Content] | None:
-        """Follow a path as a chroot would. With `create`, the path of an entry, make the directories that it lacks."""
+        """Follow a path as in a chroot. Given `create`, an entry's path, create its missing parent directories."""
         trail = [self.root]
         pending, links = list(parts)[::-1], 0
         while pending:
@@ -110,7 +108,7 @@ class Tree(Generic[Content]):
                         return None
                     raise Error(f"{_shown(create)} lies behind a loop of symbolic links")
                 if create is not None:
-                    self._note_link(create, node.entry)
+                    self._warn_of_link(create, node.entry)
                 if node.entry.target.startswith(b"/"):
                     del trail[1:]
                 pending += node.entry.target.split(b"/")[::-1]
@@ -119,18 +117,17 @@ class Tree(Generic[Content]):
             elif create is None:
                 return None
             else:
-                self._implied += 1
-                if self._implied > MAX_IMPLIED:
-                    raise Error(
-                        f"{_shown(create)} is over the limit of {MAX_IMPLIED:,} directories that no entry names"
-                    )
+                self._implied_count += 1
+                if self._implied_count > MAX_IMPLIED:
+                    limit = f"{MAX_IMPLIED:,} directories that no entry names"
+                    raise Error(f"{_shown(create)} is over the limit of {limit}")
                 self._add(directory, part, Entry(create, stat.S_IFDIR), None)
                 trail.append(directory[part])
         return trail[-1].children
 
-    def _note_link(self, path: bytes, link: Entry) -> None:
-        if link.path not in self._followed:
-            self._followed.add(link.path)
+    def _warn_of_link(self, path: bytes, link: Entry) -> None:
+        if link.path not in self._warned_links:
+            self._warned_links.add(link.path)
             self._warn(
                 f"a layer writes {_shown(path)} through the symbolic link {_shown(link.path)}; "
                 "the link is followed here, while Docker's overlay driver hides it"
@@ -138,7 +135,7 @@ class Tree(Generic[Content]):
 
 
 def _split(path: bytes) -> tuple[bytes, ...]:
-    """The parts of an entry's name. `..` cannot leave the root."""
+    """Split an entry's path. `..` cannot leave the root."""
     parts: list[bytes] = []
     for part in path.split(b"/"):
         if part == b"..":

@@ -1,10 +1,9 @@
-"""The processor that an image is for."""
-
-from __future__ import annotations
+"""The CPU architecture that an image is built for."""
 
 import os
 import re
 from dataclasses import dataclass
+from typing import Self
 
 from imgbuild.errors import bad_input, suggest
 
@@ -29,10 +28,10 @@ class Platform:
         return f"linux/{self.architecture}/{self.variant}".rstrip("/")
 
     def document(self) -> dict[str, str]:
-        """As an index and a config state it."""
+        """Return the platform's fields in an index or a config."""
         return {"architecture": self.architecture, "os": "linux"} | ({"variant": self.variant} if self.variant else {})
 
-    def accepts(self, other: Platform) -> bool:
+    def accepts(self, other: Self) -> bool:
         variants = {self.variant, other.variant} - {""}
         return self.architecture == other.architecture and len(variants) < 2
 
@@ -43,7 +42,7 @@ def native() -> Platform:
 
 
 def parse_platform(text: str | None) -> Platform:
-    """Read `linux/arm64`, `arm64` or `aarch64`; nothing means this machine."""
+    """Parse `linux/arm64`, `arm64` or `aarch64`. The default is this machine's platform."""
     if not text:
         return native()
     name, _, variant = text.removeprefix("linux/").partition("/")

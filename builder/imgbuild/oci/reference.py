@@ -27,7 +27,7 @@ class Reference:
 
     @property
     def version(self) -> str:
-        """What to ask a registry for."""
+        """The digest or tag to request from a registry."""
         return self.digest or self.tag or "latest"
 
     @property
@@ -36,11 +36,11 @@ class Reference:
         return self.host == "localhost"
 
     def __str__(self) -> str:
-        return self.repository + (self.tag and f":{self.tag}") + (self.digest and f"@{self.digest}")
+        return self.repository + (f":{self.tag}" if self.tag else "") + (f"@{self.digest}" if self.digest else "")
 
 
 def standard_name(name: str) -> str:
-    """enroot writes `[USER@]HOST#PATH:TAG`, and `:sha256:...` to pin."""
+    """Translate enroot's `[USER@]HOST#PATH:TAG` and `:sha256:...` to the standard syntax."""
     name = re.sub(r"^(?:[^/#]*@)?([^/#@]+)#", r"\1/", name)
     return re.sub(r":(sha256:[0-9a-f]{64})$", r"@\1", name)
 
@@ -73,4 +73,4 @@ def parse_reference(text: str, at: Place | None = None) -> Reference:
     host = host.lower()
     if host in (DOCKER_HUB, "index.docker.io", "registry-1.docker.io"):
         host, path = DOCKER_HUB, path if "/" in path else f"library/{path}"
-    return Reference(host, path, tag, digest)
+    return Reference(host, path, tag=tag, digest=digest)

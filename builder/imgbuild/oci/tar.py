@@ -1,16 +1,15 @@
-"""A tar stream, entry by entry. tarfile takes several times as long over small files, and ends at a bad header
-without a word.
+"""Reads a tar stream. tarfile is several times slower on small files, and stops silently at a bad header.
 
 An entry is a header of 512 bytes, then its content, padded to a multiple of 512. Headers of these types describe
 the entry that follows them: x (PAX records, each "LENGTH KEY=VALUE\\n"), L (its name) and K (its link's target).
 A sparse file stores only its extents; their map is in the header (type S), in PAX records, or before the content.
 """
 
-import stat
 import struct
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from stat import S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG
 from typing import NamedTuple
 
 from imgbuild.oci.image import Readable
@@ -18,18 +17,10 @@ from imgbuild.oci.image import Readable
 RECORD = 512
 MAX_ENTRIES = 5_000_000
 MAX_HEADER = 16 << 20
-MAX_HEADERS = 1 << 30
-"""For all the extended headers of a layer, since what they say stays in memory."""
+MAX_HEADERS = 1 << 30  # for all extended headers of a layer, since their content stays in memory
 HARD_LINK = 0
-"""The kind of an entry that is another name for an earlier one. Other kinds are `stat.S_IF*`."""
-KINDS = {
-    b"1": HARD_LINK,
-    b"2": stat.S_IFLNK,
-    b"3": stat.S_IFCHR,
-    b"4": stat.S_IFBLK,
-    b"5": stat.S_IFDIR,
-    b"6": stat.S_IFIFO,
-}
+"""An entry's kind is this, or one of `stat.S_IF*`."""
+KINDS = {b"1": HARD_LINK, b"2": S_IFLNK, b"3": S_IFCHR, b"4": S_IFBLK, b"5": S_IFDIR, b"6": S_IFIFO}
 # name, mode, uid, gid, size, mtime, checksum, type, target, magic, major, minor, prefix of the name
 HEADER = struct.Struct("100s8s8s8s12s12s8sc100s6s66x8s8s155s12x")
 USTAR = b"ustar\0"
@@ -51,16 +42,16 @@ class Entry(NamedTuple):
 
 
 class OverLimit(Exception):
-    """Which limit a stream goes beyond."""
+    """Its argument names the limit that a stream exceeds."""
 
 
 Records = list[tuple[bytes, bytes]]
 
 
 def entries(stream: Readable, max_size: int) -> Iterator[tuple[Entry, Readable | None]]:
-    """Each entry with its content, which must be read to its end. Damage raises ValueError or EOFError."""
+    """Yield each entry and its content, which must be read to its end. Damage raises ValueError or EOFError."""
     records: Records = []
-    numbers = _Numbers()
+    numbers = _NumberCache()
     count = unpacked = extended = 0
     while (header := stream.read(RECORD)) and header != _END:
         if len(header) < RECORD or not _is_header(header):
@@ -73,19 +64,19 @@ def entries(stream: Readable, max_size: int) -> Iterator[tuple[Entry, Readable |
                 raise OverLimit(f"{MAX_HEADER >> 20} MiB for a header, or {MAX_HEADERS >> 30} GiB for all of them")
             records += _records(flag, exactly(stream, stored + -stored % RECORD)[:stored])
             continue
-        path, kind = path.partition(b"\0")[0], KINDS.get(flag, stat.S_IFREG)
+        path, kind = path.partition(b"\0")[0], KINDS.get(flag, S_IFREG)
         if prefix[0] and magic == USTAR:
             path = prefix.partition(b"\0")[0] + b"/" + path
         device = (_number(major), _number(minor)) if flag in b"34" else (0, 0)
         target = target.partition(b"\0")[0] if target[0] else b""
         entry = Entry(path, kind, numbers[mode], numbers[uid], numbers[gid], numbers[mtime], stored, target, device, ())
         if records or entry.mode > 0o7777 or entry.mode < 0:
-            entry = _amended(entry, dict(records))
+            entry = _with_records(entry, dict(records))
             stored = entry.size
         if flag == b"\0" and entry.path.endswith(b"/"):
-            entry = entry._replace(kind=stat.S_IFDIR)
+            entry = entry._replace(kind=S_IFDIR)
         content = stream
-        if entry.kind != stat.S_IFREG:
+        if entry.kind != S_IFREG:
             entry, stored = entry._replace(size=0), 0
         elif stored < 0:
             raise ValueError("a tar header is not valid")
@@ -139,8 +130,8 @@ def _number(field: bytes) -> int:
         raise ValueError("a tar header is not valid") from None
 
 
-class _Numbers(dict[bytes, int]):
-    """Modes, owners and times repeat, so each is read and stored once."""
+class _NumberCache(dict[bytes, int]):
+    """Modes, owners and times repeat, so each is parsed and stored once."""
 
     def __missing__(self, field: bytes) -> int:
         return self.setdefault(field, _number(field))
@@ -161,7 +152,7 @@ def _records(flag: bytes, data: bytes) -> Records:
     return records
 
 
-def _amended(entry: Entry, records: dict[bytes, bytes]) -> Entry:
+def _with_records(entry: Entry, records: dict[bytes, bytes]) -> Entry:
     def number(key: bytes, default: int) -> int:
         return int(value.partition(b".")[0]) if (value := records.get(key)) else default
 

@@ -1,4 +1,4 @@
-"""An `Image` written as a docker archive, which every engine can load."""
+"""Writes an `Image` as a docker archive, which every engine can load."""
 
 import io
 import json
@@ -15,7 +15,7 @@ from imgbuild.system import atomic
 def write_archive(
     image: Image, path: Path, advance: Callable[[int], None], names: Sequence[str] = (), without: Container[str] = ()
 ) -> None:
-    """`without` names layers that the engine has, and will not look at."""
+    """`without` lists the diff IDs of layers that the engine already has. They are written as placeholders."""
     config = written_config(json.loads(image.config.data))
     if json.loads(config.data) == json.loads(image.config.data):
         config = parse_config(image.config.data)
@@ -29,7 +29,7 @@ def write_archive(
             if layer.diff_id in without:
                 add_file(archive, name, b"left out")
                 continue
-            # A tar header comes first and states the size, which a compressed layer does not tell.
+            # A tar header comes first and states the size, which is unknown until the layer is decompressed.
             with layer.open() as stored, tempfile.TemporaryFile(dir=path.parent) as plain:
                 stream = decompressed(stored)
                 while chunk := stream.read(CHUNK):

@@ -1,4 +1,4 @@
-"""Reading from a registry: manifests and blobs."""
+"""Reads manifests and blobs from a registry."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from imgbuild.system.download import Download
 
 
 class NotFound(Error):
-    """The registry answers, and has no such thing."""
+    """The registry answered 404."""
 
 
 class Repository:
@@ -30,16 +30,16 @@ class Repository:
         self.connection = Connection(reference, access or Access(reference.host), progress, push=push)
 
     def image(self, platform: Platform) -> Image:
-        image = load_image(self.document(), platform, self._manifest, self.blob)
+        image = load_image(self.document(), platform, manifest=self._open_manifest, blob=self.blob)
         return replace(image, layers=tuple(replace(layer, home=self.reference) for layer in image.layers))
 
     def document(self) -> Any:
         """The manifest or index that the reference names."""
-        return parse_json(self._own_manifest(), f"the manifest of {self.reference}")
+        return parse_json(self._read_manifest(), f"the manifest of {self.reference}")
 
     def digest(self, version: str = "") -> str:
-        """Of the manifest that the registry serves for the reference or another tag, worked out from its bytes."""
-        return digest_of(self._own_manifest(version))
+        """Compute the digest of the manifest that the registry serves for the reference, or for `version`."""
+        return digest_of(self._read_manifest(version))
 
     def ping(self) -> None:
         """Fail unless the registry answers at all."""
@@ -49,11 +49,11 @@ class Repository:
     def blob(self, digest: str) -> contextlib.AbstractContextManager[Readable]:
         return self._get(f"blobs/{digest}", f"the blob {digest}")
 
-    def _own_manifest(self, version: str = "") -> bytes:
-        with self._manifest(version or self.reference.version) as stream:
+    def _read_manifest(self, version: str = "") -> bytes:
+        with self._open_manifest(version or self.reference.version) as stream:
             return read_document(stream, f"the manifest of {self.reference}", self.reference.digest)
 
-    def _manifest(self, version: str) -> contextlib.AbstractContextManager[Readable]:
+    def _open_manifest(self, version: str) -> contextlib.AbstractContextManager[Readable]:
         return self._get(f"manifests/{version}", f"{self.reference.repository}:{version}")
 
     @contextlib.contextmanager
