@@ -1,1 +1,1 @@
-"""Any `Image` as one squashfs, in a .sqsh for enroot and a SIF for Apptainer."""
+"""Converts an `Image` to squashfs: a .sqsh for enroot, a SIF for Apptainer."""

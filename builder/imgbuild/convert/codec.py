@@ -15,8 +15,7 @@ _per_thread = threading.local()
 
 @dataclass(frozen=True)
 class Codec:
-    name: str
-    """Names the cache's directory, so it must change whenever the output does."""
+    name: str  # part of the cache's file names, so it must change whenever the output does
     squashfs_id: int
     compress: Callable[[bytes], bytes]
     decompress: Callable[[bytes], bytes]
@@ -32,9 +31,9 @@ def _zstd(data: bytes) -> bytes:
 CODECS = {
     "gzip": Codec(
         f"gzip{GZIP_LEVEL}",
-        1,
-        lambda data: bytes(deflate.zlib_compress(data, GZIP_LEVEL)),
-        lambda data: bytes(deflate.zlib_decompress(data, BLOCK)),
+        squashfs_id=1,
+        compress=lambda data: bytes(deflate.zlib_compress(data, GZIP_LEVEL)),
+        decompress=lambda data: bytes(deflate.zlib_decompress(data, BLOCK)),
     ),
-    "zstd": Codec(f"zstd{ZSTD_LEVEL}", 6, _zstd, zstandard.decompress),
+    "zstd": Codec(f"zstd{ZSTD_LEVEL}", squashfs_id=6, compress=_zstd, decompress=zstandard.decompress),
 }

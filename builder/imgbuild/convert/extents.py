@@ -1,4 +1,4 @@
-"""Parts of files, copied inside the kernel where the filesystems allow it."""
+"""Copies byte ranges between files, inside the kernel where the filesystems allow it."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ class Extent(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where a copy begins."""
+    """The file and position to copy to."""
 
     file: BinaryIO
     start: int
@@ -34,13 +34,13 @@ def same_bytes(one: Extent, other: Extent) -> bool:
 
 @contextlib.contextmanager
 def copying(extents: Sequence[Extent], targets: Sequence[Target], advance: Callable[[int], None]) -> Iterator[None]:
-    """Copy the extents, end to end, to every target while the block runs."""
-    given_up = threading.Event()
+    """Copy the extents, back to back, to every target, in the background of the `with` block."""
+    cancelled = threading.Event()
 
     def fill(target: Target) -> None:
         for done in _copy(extents, target):
             advance(done)
-            if given_up.is_set():
+            if cancelled.is_set():
                 return
 
     with ThreadPoolExecutor(max(len(targets), 1)) as pool:
@@ -50,7 +50,7 @@ def copying(extents: Sequence[Extent], targets: Sequence[Target], advance: Calla
             for copy in copies:
                 copy.result()
         finally:
-            given_up.set()
+            cancelled.set()
 
 
 def _copy(extents: Sequence[Extent], target: Target) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """The cache of compressed layers. Each is one file, named by the digest of the layer's tar stream:
 
 blocks     squashfs data and fragment blocks, as `Packer` wrote them
-index      the entries and runs, marshalled and deflated
+index      the runs, the tar entries and their places, marshalled and deflated
 trailer    where the index starts, the CRC-32 of all before the trailer, and MAGIC
 """
 
@@ -19,8 +19,8 @@ from typing import BinaryIO
 
 from isal import isal_zlib
 
-from imgbuild.convert.codec import Codec
-from imgbuild.convert.pack import Packer, Place, Run
+from imgbuild.convert.codec import BLOCK, Codec
+from imgbuild.convert.pack import UNCOMPRESSED, Packer, Place, Run
 from imgbuild.errors import Error
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.layer import read_layer
@@ -33,7 +33,7 @@ MAGIC = b"imgbuild layer 2"
 TRAILER = struct.Struct("<QI16s")
 MARSHAL_VERSION = 4
 CHECKSUM_BUFFER = 1 << 18
-FULL = (errno.ENOSPC, errno.EDQUOT)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,21 +43,24 @@ class Packed:
     file: BinaryIO
     runs: list[Run]
     entries: list[Entry]
-    places: list[Place | None]
-    """One for each entry."""
+    places: list[Place | None]  # one for each entry
+
+    def read_block(self, start: int, word: int, codec: Codec) -> bytes:
+        stored = os.pread(self.file.fileno(), word & ~UNCOMPRESSED, start)
+        return bytes(BLOCK) if not word else stored if word & UNCOMPRESSED else codec.decompress(stored)
 
 
 def pack_layers(
-    layers: Sequence[Layer], codec: Codec, spare: Path, stack: contextlib.ExitStack, progress: Progress
+    layers: Sequence[Layer], codec: Codec, fallback: Path, stack: contextlib.ExitStack, progress: Progress
 ) -> tuple[dict[str, Packed], int]:
-    """The layers by diff ID, and how many were not cached. If the cache's disk is full, the directory `spare` is used."""
+    """Return the layers by diff ID, and how many were not cached. `fallback` is used if the cache is full."""
     distinct: dict[str, Layer] = {}
     for layer in layers:
         distinct.setdefault(layer.diff_id, layer)
     files = {diff_id: file for diff_id in distinct if (file := _open(_path(diff_id, codec), stack))}
     with ThreadPoolExecutor(workers()) as pool:
         indexes = dict(zip(files, pool.map(_checked_index, files.values()), strict=True))
-    packs = {diff_id: _unpacked(files[diff_id], index) for diff_id, index in indexes.items() if index}
+    packs = {diff_id: _load(files[diff_id], index) for diff_id, index in indexes.items() if index}
     if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
         sizes = [layer.size or 0 for layer in new]
         title = f"Compressing {len(new)} of {len(layers)} layers"
@@ -65,8 +68,8 @@ def pack_layers(
             for layer in new:
                 if not (packed := _compress_into_cache(layer, codec, task.advance)):
                     progress.warn(f"the disk of the cache {cache.root()} is full, so a layer is not kept for next time")
-                    spare.mkdir(parents=True, exist_ok=True)
-                    with tempfile.TemporaryFile(dir=spare) as file:
+                    fallback.mkdir(parents=True, exist_ok=True)
+                    with tempfile.TemporaryFile(dir=fallback) as file:
                         packed = _compress(layer, codec, file, task.advance)
                 stack.enter_context(packed.file)
                 packs[layer.diff_id] = packed
@@ -89,7 +92,7 @@ def _open(path: Path, stack: contextlib.ExitStack) -> BinaryIO | None:
 
 
 def _checked_index(file: BinaryIO) -> bytes | None:
-    """None for an entry that is damaged anywhere, or of another format."""
+    """Return the index, or None if the file is damaged or of another format."""
     with contextlib.suppress(OSError):
         end = file.seek(-TRAILER.size, os.SEEK_END)
         start, checksum, magic = TRAILER.unpack(file.read())
@@ -105,19 +108,18 @@ def _checksum(file: BinaryIO, index_start: int, end: int) -> int:
     return checksum
 
 
-def _unpacked(file: BinaryIO, index: bytes) -> Packed:
+def _load(file: BinaryIO, index: bytes) -> Packed:
     runs, columns, places = marshal.loads(isal_zlib.decompress(index))
     return Packed(file, list(map(Run._make, runs)), list(map(Entry._make, zip(*columns, strict=True))), places)
 
 
 def _compress_into_cache(layer: Layer, codec: Codec, advance: Callable[[int], None]) -> Packed | None:
-    """The entry appears only if the layer's digests are right. None if there is no room for it."""
-    path = _path(layer.diff_id, codec)
+    """Return None if the disk is full. A layer with a wrong digest never enters the cache."""
     try:
-        with atomic.replace(cache.directory(path.parent.name) / path.name, 0o600) as file:
+        with atomic.replace(cache.directory("layers") / _path(layer.diff_id, codec).name, 0o600) as file:
             return _compress(layer, codec, file, advance)
     except Error as error:
-        if getattr(error.__cause__, "errno", None) not in FULL:
+        if getattr(error.__cause__, "errno", None) not in DISK_FULL:
             raise
     return None
 
@@ -127,11 +129,11 @@ def _compress(layer: Layer, codec: Codec, file: BinaryIO, advance: Callable[[int
     places: list[Place | None] = []
     with Packer(file, codec) as packer:
 
-        def take(entry: Entry, content: Readable | None) -> None:
+        def add(entry: Entry, content: Readable | None) -> None:
             entries.append(entry)
             places.append(None if content is None else packer.add(content, entry.size))
 
-        read_layer(layer, take, advance)
+        read_layer(layer, add, advance)
         runs = packer.finish()
     start = file.tell()
     index = [tuple(run) for run in runs], list(zip(*entries, strict=True)), places

@@ -1,11 +1,8 @@
-"""An image's tree, merged from the layer cache, and its files read from there."""
-
-from __future__ import annotations
+"""An image's merged file tree, backed by the layer cache."""
 
 import contextlib
 import functools
 import gc
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,15 +20,15 @@ from imgbuild.system import cache
 
 
 def merged(
-    image: Image, codec: Codec, spare: Path, stack: contextlib.ExitStack, progress: Progress
+    image: Image, codec: Codec, fallback: Path, stack: contextlib.ExitStack, progress: Progress
 ) -> tuple[Tree[Content], int]:
-    """The tree, which lasts as long as `stack`, and how many layers were not cached."""
+    """Return the tree, valid until `stack` closes, and how many layers were not cached."""
     stack.callback(cache.prune, cache.limit())
     if gc.isenabled():
         # The tree is a million objects with no cycle, which the collector would walk again and again.
         gc.disable()
         stack.callback(gc.enable)
-    packs, compressed = pack_layers(image.layers, codec, spare, stack, progress)
+    packs, compressed = pack_layers(image.layers, codec, fallback, stack, progress)
     tree: Tree[Content] = Tree(progress.warn)
     for packed in (packs[layer.diff_id] for layer in image.layers):
         tree.apply(packed.entries, (place and (packed, *place) for place in packed.places))
@@ -41,20 +38,12 @@ def merged(
     return tree, compressed
 
 
-@contextlib.contextmanager
-def open_files(image: Image, progress: Progress, compression: str = "gzip") -> Iterator[MergedFiles]:
-    """It fills the cache as a conversion does, so whichever comes second is quick."""
-    with contextlib.ExitStack() as stack:
-        codec = CODECS[compression]
-        yield MergedFiles(merged(image, codec, Path(tempfile.gettempdir()), stack, progress)[0], codec)
-
-
 class MergedFiles(Files):
     def __init__(self, tree: Tree[Content], codec: Codec) -> None:
         super().__init__(tree.root)
         self.tree = tree
         self._codec = codec
-        self._fragment = functools.lru_cache(64)(self._block)
+        self._fragment = functools.lru_cache(64)(Packed.read_block)
 
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
         if not isinstance(file.content, tuple):
@@ -63,12 +52,17 @@ class MergedFiles(Files):
         layer, number, offset = file.content
         start, words, _ = layer.runs[number]
         if (left := file.entry.size) < BLOCK:
-            yield self._fragment(layer, start, words[0])[offset : offset + left]
+            yield self._fragment(layer, start, words[0], self._codec)[offset : offset + left]
             return
         for word in words:
-            yield self._block(layer, start, word)[:left]
+            yield layer.read_block(start, word, self._codec)[:left]
             start, left = start + (word & ~UNCOMPRESSED), left - BLOCK
 
-    def _block(self, layer: Packed, start: int, word: int) -> bytes:
-        stored = os.pread(layer.file.fileno(), word & ~UNCOMPRESSED, start)
-        return bytes(BLOCK) if not word else stored if word & UNCOMPRESSED else self._codec.decompress(stored)
+
+@contextlib.contextmanager
+def open_files(image: Image, progress: Progress, compression: str = "gzip") -> Iterator[MergedFiles]:
+    """Open an image's files. This fills the layer cache, so a later conversion is quick."""
+    with contextlib.ExitStack() as stack:
+        codec = CODECS[compression]
+        tree, _ = merged(image, codec, Path(tempfile.gettempdir()), stack, progress)
+        yield MergedFiles(tree, codec)

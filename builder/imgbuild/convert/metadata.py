@@ -8,14 +8,14 @@ from imgbuild import shell
 from imgbuild.convert.blocks import Content
 from imgbuild.environment import APPTAINER_KEEPS
 from imgbuild.oci.image import DEFAULT_PATH, Config, RuntimeConfig
-from imgbuild.oci.merge import Node, Tree
+from imgbuild.oci.merge import Tree
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 
 SOURCE_LABEL = "imgbuild.source.digest"
 CONVERTED = "# Converted by imgbuild from the image"
 APPTAINER_ENV = "/.singularity.d/env/10-docker2singularity.sh"
-# Where the runtimes mount things. Without an overlay they cannot make these themselves.
+# Where the runtimes mount things. Without an overlay they cannot create these themselves.
 MOUNT_DIRECTORIES = {
     **dict.fromkeys(["dev", "etc", "home", "proc", "root", "sys", "var"], 0o755),
     **dict.fromkeys(["tmp", "var/tmp"], 0o1777),
@@ -25,6 +25,7 @@ MOUNT_FILES = ("etc/hosts", "etc/resolv.conf", "etc/hostname", ".singularity.d/e
 
 
 def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
+    """Add the runtimes' scripts and mount points to the tree, as a top layer."""
     runtime = config.runtime
     files = {
         **{path: "" for path in MOUNT_FILES if not tree.find(path.encode())},
@@ -46,15 +47,10 @@ def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
         data, mode = text.encode(), 0o755 if text.startswith("#!") else 0o644
         layer.append((Entry(path.encode(), stat.S_IFREG, mode, mtime=time, size=len(data)), data))
     tree.apply([entry for entry, _ in layer], [content for _, content in layer])
-    if dev := tree.find(b"dev"):
-        _drop_devices(dev)
-
-
-def _drop_devices(directory: Node[Content]) -> None:
     # Every runtime mounts over /dev, and `enroot create` fails for a user who cannot make device nodes.
-    children = directory.children or {}
-    for name in [name for name, node in children.items() if node.entry.kind in (stat.S_IFCHR, stat.S_IFBLK)]:
-        del children[name]
+    if (dev := tree.find(b"dev")) and dev.children:
+        devices = (stat.S_IFCHR, stat.S_IFBLK)
+        dev.children = {name: node for name, node in dev.children.items() if node.entry.kind not in devices}
 
 
 def labels(config: Config) -> dict[str, str]:
@@ -62,6 +58,7 @@ def labels(config: Config) -> dict[str, str]:
 
 
 def warn_of_uncarried(runtime: RuntimeConfig, progress: Progress) -> None:
+    """Warn of variables that enroot or Apptainer will not set."""
     if names := [name for name in runtime.env if not shell.NAME.fullmatch(name)]:
         progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")
     if names := [name for name in runtime.env if name in APPTAINER_KEEPS]:
@@ -74,13 +71,13 @@ def _variables(runtime: RuntimeConfig) -> dict[str, str]:
 
 
 def runscript(runtime: RuntimeConfig) -> str:
-    return _script(["#!/bin/sh", *shell.runscript(_entrypoint(runtime), runtime.cmd, runtime.workdir)])
+    return _script("#!/bin/sh", *shell.runscript(_entrypoint(runtime), runtime.cmd, runtime.workdir))
 
 
 def apptainer_environment(runtime: RuntimeConfig) -> str:
     exports = [shell.export(*pair) for pair in _variables(runtime).items() if pair[0] not in APPTAINER_KEEPS]
     # imgbuild_exact tells 91-imgbuild.sh that these values need no repair.
-    return _script(["#!/bin/sh", *exports, "imgbuild_exact=yes"])
+    return _script("#!/bin/sh", *exports, "imgbuild_exact=yes")
 
 
 def _entrypoint(runtime: RuntimeConfig) -> tuple[str, ...]:
@@ -98,7 +95,7 @@ def _enroot_environment(runtime: RuntimeConfig) -> str:
             # enroot expands ${NAME} from the host, and then twice strips wrapping quotes or backslashes.
             text = value.replace("${", "$${IMGBUILD_NEVER_SET}{")
             lines.append(f'{name}=""{text}""' if text.startswith(('"', "'", "\\")) else f"{name}={text}")
-    return _script(lines)
+    return _script(*lines)
 
 
 def _enroot_rc(config: Config) -> str:
@@ -106,16 +103,14 @@ def _enroot_rc(config: Config) -> str:
     entrypoint, workdir = _entrypoint(runtime), shell.quote(runtime.workdir or "/")
     default = runtime.cmd or (() if entrypoint else ("/bin/sh",))
     return _script(
-        [
-            f"{CONVERTED} {config.digest}",
-            *(shell.export_default(*pair) for pair in _variables(runtime).items() if _needs_rc(*pair)),
-            f"cd {workdir} && unset OLDPWD || exit",
-            "[ ! -s /etc/rc.local ] || . /etc/rc.local",
-            f'[ "$#" -gt 0 ] || set -- {shell.join(default)}',
-            " ".join(["exec", *map(shell.quote, entrypoint), '"$@"']),
-        ]
+        f"{CONVERTED} {config.digest}",
+        *(shell.export_default(*pair) for pair in _variables(runtime).items() if _needs_rc(*pair)),
+        f"cd {workdir} && unset OLDPWD || exit",
+        "[ ! -s /etc/rc.local ] || . /etc/rc.local",
+        f'[ "$#" -gt 0 ] || set -- {shell.join(default)}',
+        " ".join(["exec", *map(shell.quote, entrypoint), '"$@"']),
     )
 
 
-def _script(lines: list[str]) -> str:
+def _script(*lines: str) -> str:
     return "".join(f"{line}\n" for line in lines)

@@ -1,33 +1,34 @@
-"""One image to a .sqsh, a SIF or both."""
+"""Converts one image to a .sqsh, a SIF or both."""
 
 import contextlib
+import functools
 import hashlib
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.convert import metadata
-from imgbuild.convert.blocks import Content
+from imgbuild.convert.blocks import Inode
 from imgbuild.convert.codec import CODECS
 from imgbuild.convert.extents import Target
 from imgbuild.convert.merged import merged
-from imgbuild.convert.sif import Sif
+from imgbuild.convert.sif import sif_head
 from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
 from imgbuild.errors import Error, bad_input, suggest
 from imgbuild.oci.image import Image
-from imgbuild.oci.merge import Tree
 from imgbuild.progress import SILENT, Progress
 from imgbuild.system import atomic, cache
 
 REVISION = 2
-"""Raise this when the same image would convert to other bytes, so that older outputs are written again."""
+"""Increment this when the same image would convert to different bytes, so that older outputs are rewritten."""
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What to write, and how."""
+    """The files to write, and their options."""
 
     sqsh: Path | None = None
     sif: Path | None = None
@@ -43,7 +44,7 @@ class Outputs:
         return list(self.kinds.values())
 
     def check(self) -> None:
-        """Refuse what cannot work, before any work starts."""
+        """Reject invalid options and unwritable paths before any work starts."""
         if self.compression not in CODECS:
             raise bad_input(f'unknown compression "{self.compression}"', advice=suggest(self.compression, CODECS))
         if len({path.resolve() for path in self.paths}) < len(self.paths):
@@ -56,7 +57,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Converted:
-    """What a conversion has done."""
+    """The result of a conversion."""
 
     digest: str
     """The ID of the image, which both files record."""
@@ -74,45 +75,44 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
     outputs.check()
     epoch = _source_date()
     time = image.config.created if epoch is None else epoch
-    settings = Settings(CODECS[outputs.compression], time, NONE_32 if epoch is None else epoch, outputs.keep_owners)
-    identity = f"{REVISION} {image.config.digest} {settings.codec.name} {epoch} {outputs.keep_owners}"
-    targets = {path: f"{identity} {path == outputs.sif}" for path in outputs.paths}
-    gpu = image.config.runtime.gpu
-    if all(_is_current(*target) for target in targets.items()):
-        progress.note(f"Up to date: {', '.join(map(str, targets))}")
-        return Converted(image.config.digest, len(image.layers), 0, written=False, gpu=gpu)
+    codec, max_mtime = CODECS[outputs.compression], NONE_32 if epoch is None else epoch
+    identity = f"{REVISION} {image.config.digest} {codec.name} {epoch} {outputs.keep_owners}"
+    inputs = {path: f"{identity} {path == outputs.sif}" for path in outputs.paths}
+    unchanged = Converted(image.config.digest, len(image.layers), 0, written=False, gpu=image.config.runtime.gpu)
+    if all(_is_current(path, made_from) for path, made_from in inputs.items()):
+        progress.note(f"Up to date: {', '.join(map(str, inputs))}")
+        return unchanged
 
     metadata.warn_of_uncarried(image.config.runtime, progress)
     with contextlib.ExitStack() as stack:
-        tree, compressed = merged(image, settings.codec, outputs.paths[0].parent, stack, progress)
+        tree, compressed = merged(image, codec, outputs.paths[0].parent, stack, progress)
         metadata.add_metadata(tree, image.config, time)
-        _write(tree, outputs, settings, Sif(image.config, time, identity), progress)
-        for path, made_from in targets.items():
-            # A cache with no room for the stamp only costs the next run its shortcut.
+        settings = Settings(codec, time, max_mtime, keep_owners=outputs.keep_owners)
+        _write(tree.root, outputs, settings, functools.partial(sif_head, image.config, time, identity), progress)
+        for path, made_from in inputs.items():
+            # Without a stamp, the next run merely converts again.
             with contextlib.suppress(Error), atomic.replace(_stamp_path(path), 0o600) as stamp:
-                stamp.write(b"\n".join([_stamp(path, made_from), *_boot()]))
-    return Converted(image.config.digest, len(image.layers), compressed, written=True, gpu=gpu)
+                stamp.write(b"\n".join([_stamp(path, made_from), *_host_and_boot_id()]))
+    return replace(unchanged, compressed=compressed, written=True)
 
 
-def _write(tree: Tree[Content], outputs: Outputs, settings: Settings, sif: Sif, progress: Progress) -> None:
-    # Neither file replaces its predecessor until both are whole.
-    with (
-        progress.task(f"Writing {' and '.join(map(str, outputs.paths))}") as task,
-        contextlib.ExitStack() as stack,
-    ):
+def _write(root: Inode, outputs: Outputs, settings: Settings, head: Callable[[int], bytes], progress: Progress) -> None:
+    """Neither file replaces an existing one until both are complete."""
+    names = " and ".join(map(str, outputs.paths))
+    with progress.task(f"Writing {names}") as task, contextlib.ExitStack() as stack:
         targets, unfinished = [], []
-        for path, mode, start in ((outputs.sqsh, 0o666, 0), (outputs.sif, 0o777, sif.partition_at)):
+        for path, mode, start in ((outputs.sqsh, 0o666, 0), (outputs.sif, 0o777, len(head(0)))):
             if path:
                 unfinished.append(stack.enter_context(contextlib.ExitStack()))
                 targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode, lazily=True)), start))
         try:
-            size = write_squashfs(tree.root, targets, settings, task.advance)
+            size = write_squashfs(root, targets, settings, task.advance)
             if outputs.sif:
                 targets[-1].file.seek(0)
-                targets[-1].file.write(sif.head(size))
+                targets[-1].file.write(head(size))
                 targets[-1].file.flush()
         except OSError as error:
-            raise Error(f"cannot write {' and '.join(map(str, outputs.paths))}: {error.strerror}") from error
+            raise Error(f"cannot write {names}: {error.strerror}") from error
         # Freeing a large old file takes the kernel as long as writing the new one.
         with ThreadPoolExecutor(len(targets)) as pool:
             list(pool.map(contextlib.ExitStack.close, unfinished))
@@ -138,12 +138,12 @@ def _is_current(output: Path, made_from: str) -> bool:
     """Whether we wrote this file from the same image, and nothing has touched it since."""
     try:
         stamp, host, boot = _stamp_path(output).read_bytes().split(b"\n")
-        this_host, this_boot = _boot()
+        this_host, this_boot = _host_and_boot_id()
         # If the machine that wrote it has restarted since, part of the file may never have reached the disk.
         return stamp == _stamp(output, made_from) and (host != this_host or boot == this_boot)
     except (OSError, Error, ValueError):
         return False
 
 
-def _boot() -> tuple[bytes, bytes]:
+def _host_and_boot_id() -> tuple[bytes, bytes]:
     return os.fsencode(os.uname().nodename), BOOT_ID.read_bytes().strip() if BOOT_ID.exists() else b""

@@ -1,4 +1,4 @@
-"""Files compressed into squashfs data and fragment blocks, on all cores, in the order that they come.
+"""Compresses files into squashfs blocks on all cores, keeping their order.
 
 A file of a block or more becomes a run of data blocks. Smaller files share fragment blocks.
 """
@@ -15,33 +15,26 @@ from imgbuild.system.process import workers
 
 UNCOMPRESSED = 1 << 24
 """Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros."""
-BATCH = 8
-"""Blocks that a thread takes at a time."""
+BLOCKS_PER_BATCH = 8
 _ZEROS = bytes(BLOCK)
 
-Place = tuple[int, int]
-"""The number of a run, and an offset in it if that is a fragment."""
+Place = tuple[int, int]  # a run's number and, if it is a fragment block, an offset in it
 
 
 class Run(NamedTuple):
-    """Blocks that follow each other in a pack."""
+    """Consecutive blocks: those of one large file, or one fragment block."""
 
     start: int
-    words: tuple[int, ...]
-    size: int
-    """Before compression."""
-
-    @property
-    def stored(self) -> int:
-        return sum(word & ~UNCOMPRESSED for word in self.words)
+    words: tuple[int, ...]  # each block's size word
+    size: int  # before compression
 
 
 class Packer:
-    """Writes blocks to a file. Small files with the same content share a place."""
+    """Writes blocks to a file. Identical small files are stored once."""
 
     def __init__(self, file: BinaryIO, codec: Codec) -> None:
-        self._workers = workers()
-        self._pool = ThreadPoolExecutor(self._workers)
+        self._pool = ThreadPoolExecutor(workers())
+        self._max_pending = workers() + 6
         self._file = file
         self._codec = codec
         self._position = 0
@@ -52,7 +45,7 @@ class Packer:
         self._sizes: list[int] = []
         self._fragment = bytearray()
         self._fragment_run = -1
-        self._small: dict[bytes, Place] = {}
+        self._place_by_digest: dict[bytes, Place] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -70,20 +63,20 @@ class Packer:
 
     def add_small(self, data: bytes) -> Place:
         digest = hashlib.sha256(data).digest()
-        if known := self._small.get(digest):
+        if known := self._place_by_digest.get(digest):
             return known
         if len(self._fragment) + len(data) > BLOCK:
             self._flush_fragment()
         if not self._fragment:
             self._fragment_run = self._new_run(0)
-        place = self._small[digest] = self._fragment_run, len(self._fragment)
+        place = self._place_by_digest[digest] = self._fragment_run, len(self._fragment)
         self._fragment += data
         return place
 
     def finish(self) -> list[Run]:
         self._flush_fragment()
         self._start_batch()
-        self._small.clear()
+        self._place_by_digest.clear()
         while self._pending:
             self._write_next()
         return [Run(self._starts[run], tuple(words), self._sizes[run]) for run, words in enumerate(self._words)]
@@ -101,9 +94,9 @@ class Packer:
 
     def _submit(self, run: int, data: bytes, sparse: bool) -> None:
         self._batch.append((run, data, sparse))
-        if len(self._batch) == BATCH:
+        if len(self._batch) == BLOCKS_PER_BATCH:
             self._start_batch()
-            if len(self._pending) > self._workers + 6:
+            if len(self._pending) > self._max_pending:
                 self._write_next()
 
     def _start_batch(self) -> None:
@@ -111,7 +104,7 @@ class Packer:
         self._batch = []
 
     def _compress(self, batch: list[tuple[int, bytes, bool]]) -> tuple[list[tuple[int, int]], bytes]:
-        """Each block's run and size word, and the blocks end to end."""
+        """Return each block's run and size word, and the concatenated blocks."""
         words, blocks = [], []
         for run, data, sparse in batch:
             packed = b"" if sparse and data == _ZEROS else self._codec.compress(data)

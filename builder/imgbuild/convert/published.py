@@ -1,4 +1,4 @@
-"""A .sqsh or SIF that was published as it is, and so needs no conversion."""
+"""Downloads a .sqsh or SIF that a registry holds as an artifact, and so needs no conversion."""
 
 from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.outputs import Converted, Outputs
@@ -10,7 +10,7 @@ from imgbuild.registry.credentials import Access
 
 
 def fetch_published(name: Reference, outputs: Outputs, access: Access, progress: Progress) -> Converted | None:
-    """None if the name is an image's."""
+    """Return None if `name` is an image and not an artifact."""
     from imgbuild.registry.repository import Repository
 
     repository = Repository(name, access, progress)
@@ -29,4 +29,4 @@ def fetch_published(name: Reference, outputs: Outputs, access: Access, progress:
             gpu = b"NVIDIA_VISIBLE_DEVICES=" in files.read(APPTAINER_ENV)
     except Unreadable:
         gpu = False
-    return Converted(artifact.blob.digest, 0, 0, written, gpu)
+    return Converted(artifact.blob.digest, layers=0, compressed=0, written=written, gpu=gpu)

@@ -1,4 +1,4 @@
-"""Reading a squashfs, alone or inside a SIF. squashfs.py and sif.py describe the layouts."""
+"""Reads a squashfs, alone or inside a SIF. squashfs.py and sif.py describe the layouts."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ KINDS = {number: kind for kind, number in sq.TYPES.items()}
 
 
 class Unreadable(Error):
-    """The file may be sound, but is encrypted or holds another filesystem."""
+    """The file may be intact, but is encrypted or holds another filesystem."""
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def open_converted(path: Path) -> Iterator[Squashfs]:
 
 
 def _sif_objects(file: BinaryIO) -> Iterator[tuple[int, str, int, int, bytes]]:
-    """Each one's kind, name, start, size and extra bytes."""
+    """Yield each SIF object's kind, name, start, size and extra bytes."""
     *_, slots, start, _, _, _ = sif.HEADER.unpack(os.pread(file.fileno(), sif.HEADER.size, 0))
     for slot in range(slots):
         found = sif.DESCRIPTOR.unpack(os.pread(file.fileno(), sif.DESCRIPTOR.size, start + slot * sif.DESCRIPTOR.size))
@@ -79,11 +79,11 @@ class Squashfs(Files):
             if not starts:
                 raise Unreadable(f"{file.name} holds no plain squashfs")
             self._base = starts[0]
-        fields = sq.SUPERBLOCK.unpack(self._bytes(0, sq.SUPERBLOCK.size))
-        _, _, _, self._block, _, compressor, *_, root, used, _, _, self._inodes, self._listings = fields[:-2]
-        self._fragments = fields[-2]
-        self._bytes(used - 1, 1)
-        if not 4096 <= self._block <= MAX_BLOCK or compressor not in COMPRESSORS:
+        fields = sq.SUPERBLOCK.unpack(self._read_at(0, sq.SUPERBLOCK.size))
+        self._block_size, compressor = fields[3], fields[5]
+        *_, root, used, _, _, self._inodes_at, self._listings_at, self._fragments_at, _ = fields
+        self._read_at(used - 1, 1)  # Fails if the file is truncated.
+        if not 4096 <= self._block_size <= MAX_BLOCK or compressor not in COMPRESSORS:
             raise ValueError("its superblock is not valid")
         self.compression, self._decompress = COMPRESSORS[compressor]
         self.metadata_block = functools.lru_cache(256)(self._metadata_block)
@@ -100,7 +100,7 @@ class Squashfs(Files):
         kind, mode, mtime, inode = self._inode(reference)
         size, target = 0, b""
         if stat.S_ISREG(plain := KINDS.get(kind, KINDS.get(kind - sq.EXTENDED, stat.S_IFSOCK))):
-            size = self._extent(kind, inode)[3]
+            size = self._file_layout(kind, inode)[3]
         elif stat.S_ISLNK(plain):
             target = inode.take(min(inode.unpack(struct.Struct("<II"))[1], MAX_TARGET))
         return Node(Entry(b"", plain, mode & 0o7777, mtime=mtime, size=size, target=target), reference)
@@ -116,11 +116,11 @@ class Squashfs(Files):
             block, _, size, offset, _ = inode.unpack(sq.DIRECTORY)
         else:
             _, size, block, _, _, offset, _ = inode.unpack(sq.LONG_DIRECTORY)
-        listing = _Metadata(self, self._listings + block, offset)
-        while listing.taken < size - 3:
-            more, inodes, _ = listing.unpack(sq.RUN)
+        listing = _Cursor(self, self._listings_at + block, offset)
+        while listing.taken < size - sq.DOTS_SIZE:
+            more, inodes, _ = listing.unpack(sq.LISTING_HEADER)
             for _ in range(more + 1):
-                place, _, _, length = listing.unpack(sq.NAME)
+                place, _, _, length = listing.unpack(sq.LISTING_ENTRY)
                 directory.children[listing.take(length + 1)] = self._node(inodes << 16 | place)
         directory.content = None
         return directory.children
@@ -128,46 +128,48 @@ class Squashfs(Files):
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
         assert file.content is not None
         kind, _, _, inode = self._inode(file.content)
-        start, fragment, offset, size = self._extent(kind, inode)
-        for _ in range(size // self._block if fragment != sq.NONE_32 else -(-size // self._block)):
+        start, fragment, offset, size = self._file_layout(kind, inode)
+        for _ in range(size // self._block_size if fragment != sq.NONE_32 else -(-size // self._block_size)):
             [word] = inode.unpack(struct.Struct("<I"))
-            yield (self._data(start, word) if word else bytes(self._block))[:size]
-            start, size = start + (word & ~UNCOMPRESSED), size - self._block
+            yield (self._data(start, word) if word else bytes(self._block_size))[:size]
+            start, size = start + (word & ~UNCOMPRESSED), size - self._block_size
         if fragment != sq.NONE_32:
             block, place = divmod(fragment * sq.FRAGMENT.size, sq.METADATA_BLOCK)
-            [table] = struct.unpack("<Q", self._bytes(self._fragments + 8 * block, 8))
-            yield self._data(*_Metadata(self, table, place).unpack(sq.FRAGMENT)[:2])[offset : offset + size]
+            [table] = struct.unpack("<Q", self._read_at(self._fragments_at + 8 * block, 8))
+            yield self._data(*_Cursor(self, table, place).unpack(sq.FRAGMENT)[:2])[offset : offset + size]
 
-    def _extent(self, kind: int, inode: _Metadata) -> tuple[int, ...]:
-        """A file's start, fragment, offset in that, and size."""
+    def _file_layout(self, kind: int, inode: _Cursor) -> tuple[int, ...]:
+        """Return a file's start, fragment number, offset in the fragment, and size."""
         if kind == sq.TYPES[stat.S_IFREG]:
             return inode.unpack(sq.FILE)
         start, size, _, _, fragment, offset, _ = inode.unpack(sq.LONG_FILE)
         return start, fragment, offset, size
 
-    def _inode(self, reference: int) -> tuple[int, int, int, _Metadata]:
-        """Its type, mode and time, and the rest of it."""
-        inode = _Metadata(self, self._inodes + (reference >> 16), reference & 0xFFFF)
+    def _inode(self, reference: int) -> tuple[int, int, int, _Cursor]:
+        """Return an inode's type, mode and mtime, and a cursor for the rest of it."""
+        inode = _Cursor(self, self._inodes_at + (reference >> 16), reference & 0xFFFF)
         kind, mode, _, _, mtime, _ = inode.unpack(sq.INODE)
         return kind, mode, mtime, inode
 
     def _data(self, start: int, word: int) -> bytes:
-        stored = self._bytes(start, word & (UNCOMPRESSED - 1))
+        stored = self._read_at(start, word & (UNCOMPRESSED - 1))
         return stored if word & UNCOMPRESSED else self._decompress(stored)
 
     def _metadata_block(self, start: int) -> tuple[bytes, int]:
-        """Its content, and where the next one starts."""
-        [word] = struct.unpack("<H", self._bytes(start, 2))
-        stored = self._bytes(start + 2, word & ~sq.METADATA_UNCOMPRESSED)
+        """Return the block's content, and where the next one starts."""
+        [word] = struct.unpack("<H", self._read_at(start, 2))
+        stored = self._read_at(start + 2, word & ~sq.METADATA_UNCOMPRESSED)
         return stored if word & sq.METADATA_UNCOMPRESSED else self._decompress(stored), start + 2 + len(stored)
 
-    def _bytes(self, start: int, size: int) -> bytes:
+    def _read_at(self, start: int, size: int) -> bytes:
         if self._base + start < 0 or len(data := os.pread(self._file.fileno(), size, self._base + start)) < size:
             raise EOFError("it ends too early")
         return data
 
 
-class _Metadata:
+class _Cursor:
+    """Reads on from a position in a metadata table."""
+
     def __init__(self, filesystem: Squashfs, block: int, offset: int) -> None:
         self._filesystem, self._next, self._buffer, self._used = filesystem, block, b"", offset
         self.taken = 0

@@ -10,12 +10,13 @@ import hashlib
 import json
 import struct
 import uuid
-from dataclasses import dataclass
 
 from imgbuild.convert import metadata
 from imgbuild.oci.image import Config
 
+# launch line, magic, version, architecture, UUID, two times, free and total slots, two areas' starts and sizes
 HEADER = struct.Struct("<32s10s3s3s16s8q")
+# kind, used, id, group, link, start, size, padded size, two times, uid, gid, name, extra
 DESCRIPTOR = struct.Struct("<i?III7q128s384s")
 LAUNCH = b"#!/usr/bin/env run-singularity\n"
 SLOTS = 48
@@ -28,58 +29,46 @@ SQUASHFS, PRIMARY_SYSTEM = 1, 2
 ARCHITECTURES = {"386": 1, "amd64": 2, "arm": 3, "arm64": 4, "ppc64le": 6, "s390x": 11, "riscv64": 12}
 
 
-@dataclass(frozen=True)
-class Sif:
-    config: Config
-    time: int
-    identity: str
-    """Text that differs whenever the content does; the file's UUID comes from it."""
+def sif_head(config: Config, time: int, identity: str, partition_size: int) -> bytes:
+    """Return all bytes before the partition. The file's UUID is derived from `identity`."""
+    architecture = b"%02d" % ARCHITECTURES.get(config.platform.architecture, 0)
+    slots: list[bytes] = []
+    objects = b""
 
-    def _objects(self) -> list[tuple[int, str, bytes]]:
-        runtime = self.config.runtime
-        definition = f"{metadata.CONVERTED} {self.config.digest}\n"
-        attributes = {
-            "deffile": definition,
-            "environment": {metadata.APPTAINER_ENV: metadata.apptainer_environment(runtime)},
-            "labels": metadata.labels(self.config),
-            "runscript": metadata.runscript(runtime),
-        }
-        return [
-            (DEFINITION, "", definition.encode()),
-            (JSON, "inspect-metadata.json", _json({"data": {"attributes": attributes}, "type": "container"})),
-            (JSON, "oci-config.json", _json(runtime.document())),
-        ]
+    def slot(kind: int, name: str, size: int, padding: int = 0, extra: bytes = b"") -> bytes:
+        start = DATA_AT + len(objects) + padding
+        numbers = (len(slots) + 1, FIRST_GROUP, 0, start, size, padding + size, time, time, 0, 0)
+        return DESCRIPTOR.pack(kind, True, *numbers, name.encode(), extra)
 
-    @property
-    def partition_at(self) -> int:
-        end = DATA_AT + sum(len(data) for _, _, data in self._objects())
-        return end + -end % ALIGNMENT
+    for kind, name, data in _objects(config):
+        slots.append(slot(kind, name, len(data)))
+        objects += data
+    padding = -(DATA_AT + len(objects)) % ALIGNMENT
+    extra = struct.pack("<ii3s", SQUASHFS, PRIMARY_SYSTEM, architecture)
+    slots.append(slot(PARTITION, "", partition_size, padding=padding, extra=extra))
+    objects += bytes(padding)
 
-    def head(self, partition_size: int) -> bytes:
-        """Everything up to `partition_at`."""
-        architecture = b"%02d" % ARCHITECTURES.get(self.config.platform.architecture, 0)
-        objects, position = self._objects(), DATA_AT
-        slots: list[bytes] = []
+    file_id = uuid.UUID(bytes=hashlib.sha256(identity.encode()).digest()[:16], version=4)
+    header = HEADER.pack(
+        *(LAUNCH, b"SIF_MAGIC", b"01", architecture, file_id.bytes, time, time, SLOTS - len(slots), SLOTS),
+        *(DESCRIPTORS_AT, SLOTS * DESCRIPTOR.size, DATA_AT, len(objects) + partition_size),
+    )
+    return (header.ljust(DESCRIPTORS_AT, b"\0") + b"".join(slots)).ljust(DATA_AT, b"\0") + objects
 
-        def describe(kind: int, name: str, start: int, size: int, extra: bytes = b"") -> None:
-            padded = start - position + size
-            numbers = (len(slots) + 1, FIRST_GROUP, 0, start, size, padded, self.time, self.time, 0, 0)
-            slots.append(DESCRIPTOR.pack(kind, True, *numbers, name.encode(), extra))
 
-        for kind, name, data in objects:
-            describe(kind, name, position, len(data))
-            position += len(data)
-        start = self.partition_at
-        describe(PARTITION, "", start, partition_size, struct.pack("<ii3s", SQUASHFS, PRIMARY_SYSTEM, architecture))
-
-        identity = uuid.UUID(bytes=hashlib.sha256(self.identity.encode()).digest()[:16], version=4)
-        header = HEADER.pack(
-            *(LAUNCH, b"SIF_MAGIC", b"01", architecture, identity.bytes, self.time, self.time),
-            *(SLOTS - len(slots), SLOTS, DESCRIPTORS_AT, SLOTS * DESCRIPTOR.size),
-            *(DATA_AT, start + partition_size - DATA_AT),
-        )
-        tables = (header.ljust(DESCRIPTORS_AT, b"\0") + b"".join(slots)).ljust(DATA_AT, b"\0")
-        return (tables + b"".join(data for _, _, data in objects)).ljust(start, b"\0")
+def _objects(config: Config) -> list[tuple[int, str, bytes]]:
+    definition = f"{metadata.CONVERTED} {config.digest}\n"
+    attributes = {
+        "deffile": definition,
+        "environment": {metadata.APPTAINER_ENV: metadata.apptainer_environment(config.runtime)},
+        "labels": metadata.labels(config),
+        "runscript": metadata.runscript(config.runtime),
+    }
+    return [
+        (DEFINITION, "", definition.encode()),
+        (JSON, "inspect-metadata.json", _json({"data": {"attributes": attributes}, "type": "container"})),
+        (JSON, "oci-config.json", _json(config.runtime.document())),
+    ]
 
 
 def _json(value: object) -> bytes:

@@ -2,15 +2,15 @@
 
     superblock        96 bytes
     data              data and fragment blocks (blocks.py)
-    inode table       metadata; a directory's inode comes after those of all that it holds
+    inode table       metadata; a directory's inode comes after those of its contents
     directory table   metadata; runs of up to 256 names whose inodes share a metadata block
     fragment table    metadata, then the position of each of its blocks
     id table          the same, for user and group ids
     xattr table       metadata with the pairs, metadata with the sets, then a header and positions
     padding           to a multiple of 4096, which loop devices need
 
-Metadata is a stream cut into 8 KiB blocks, each compressed alone behind a 16-bit length. A reference into it
-is the position of a block in its table, and an offset in that block once decompressed.
+Metadata is a stream cut into 8 KiB blocks, each compressed separately after a 16-bit length. A reference into
+it is the position of a block in its table, and an offset in that block once decompressed.
 """
 
 import os
@@ -20,11 +20,10 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from imgbuild.convert.blocks import Content, Layout
+from imgbuild.convert.blocks import Inode, Layout
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.convert.extents import Extent, Target, copying
 from imgbuild.errors import Error
-from imgbuild.oci.merge import Node
 
 MAGIC = b"hsqs"
 METADATA_BLOCK = 8192
@@ -34,14 +33,18 @@ NONE_32 = 0xFFFFFFFF
 NONE_64 = 0xFFFFFFFFFFFFFFFF
 NO_XATTRS = 0x0200
 UNWRITTEN = -1
+ROOT_INODE = 1
 MAX_NAMES_IN_RUN = 256
 MAX_IDS = 0xFFFF
+DOTS_SIZE = 3  # The kernel makes up "." and "..", and counts these bytes for them in a directory's size.
 TYPES = {stat.S_IFDIR: 1, stat.S_IFREG: 2, stat.S_IFLNK: 3, stat.S_IFBLK: 4, stat.S_IFCHR: 5, stat.S_IFIFO: 6}
 EXTENDED = 7
 """Added to a type for the longer inode, which has room for xattrs, link counts and 64-bit sizes."""
 XATTR_PREFIXES = (b"user.", b"trusted.", b"security.")
 BUILDER_XATTRS = (b"trusted.overlay.", b"user.overlay.", b"user.fuseoverlayfs.", b"security.selinux")
 
+# magic, inodes, time, block size, fragments, compressor, log2 of the block size, flags, ids, major and minor version,
+# root inode, bytes used, then the positions of the id, xattr, inode, directory, fragment and export tables
 SUPERBLOCK = struct.Struct("<4sIIIIHHHHHHQQQQQQQQ")
 INODE = struct.Struct("<HHHHII")  # type, mode, uid index, gid index, mtime, number
 DIRECTORY = struct.Struct("<IIHHI")  # listing's block, links, size, listing's offset, parent
@@ -49,8 +52,8 @@ LONG_DIRECTORY = struct.Struct("<IIIIHHI")  # links, size, block, parent, index 
 DIRECTORY_INDEX = struct.Struct("<III")  # offset in the listing, block, length of the name - 1
 FILE = struct.Struct("<IIII")  # start, fragment, offset in it, size
 LONG_FILE = struct.Struct("<QQQIIII")  # start, size, bytes in holes, links, fragment, offset, xattrs
-RUN = struct.Struct("<III")  # names - 1, inodes' block, first inode number
-NAME = struct.Struct("<HhHH")  # inode's offset, its number from the run's, type, length - 1
+LISTING_HEADER = struct.Struct("<III")  # names - 1, inodes' block, first inode number
+LISTING_ENTRY = struct.Struct("<HhHH")  # inode's offset, its number from the run's, type, length - 1
 FRAGMENT = struct.Struct("<QII")  # start, size word, unused
 XATTR_SET = struct.Struct("<QII")  # reference to the pairs, count, size
 
@@ -58,14 +61,12 @@ XATTR_SET = struct.Struct("<QII")  # reference to the pairs, count, size
 @dataclass(frozen=True)
 class Settings:
     codec: Codec
-    time: int
-    """The filesystem's own time."""
-    latest: int = NONE_32
-    """Files that are newer get this time."""
-    keep_owners: bool = False
+    time: int  # the filesystem's creation time
+    max_mtime: int  # newer files are clamped to this
+    keep_owners: bool
 
 
-class _Metadata:
+class _MetadataWriter:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self.done = bytearray()
@@ -96,34 +97,33 @@ class _Metadata:
             self.done += struct.pack("<H", len(block) | METADATA_UNCOMPRESSED) + block
 
 
-def _sorted_children(directory: Node[Content]) -> list[tuple[bytes, Node[Content]]]:
+def _sorted_children(directory: Inode) -> list[tuple[bytes, Inode]]:
     return sorted((directory.children or {}).items())
 
 
 class _Tables:
-    def __init__(self, root: Node[Content], settings: Settings) -> None:
+    def __init__(self, root: Inode, settings: Settings) -> None:
         self.settings = settings
-        self.inodes = _Metadata(settings.codec)
-        self.listings = _Metadata(settings.codec)
-        self.xattr_pairs = _Metadata(settings.codec)
+        self.inodes = _MetadataWriter(settings.codec)
+        self.listings = _MetadataWriter(settings.codec)
+        self.xattr_pairs = _MetadataWriter(settings.codec)
         self.xattr_sets: dict[tuple[tuple[bytes, bytes], ...], tuple[int, bytes]] = {}
         self.ids = {0: 0}
-        self.numbers = {root: 1}
-        self.more_links: dict[Node[Content], int] = {}
-        self.directories: list[tuple[Node[Content], Node[Content] | None]] = []
-        pending: list[tuple[Node[Content], Node[Content] | None]] = [(root, None)]
+        self.numbers = {root: ROOT_INODE}
+        self.extra_links: dict[Inode, int] = {}
+        self.directories: list[tuple[Inode, Inode | None]] = []
+        pending: list[tuple[Inode, Inode | None]] = [(root, None)]
         while pending:
             directory, parent = pending.pop()
             self.directories.append((directory, parent))
             for _, node in _sorted_children(directory):
                 if node in self.numbers:
-                    self.more_links[node] = self.more_links.get(node, 0) + 1
+                    self.extra_links[node] = self.extra_links.get(node, 0) + 1
                     continue
                 self.numbers[node] = len(self.numbers) + 1
                 if node.children is not None:
                     pending.append((node, directory))
-        self.references = array("q", [UNWRITTEN]) * (len(self.numbers) + 1)
-        """By inode number."""
+        self.references = array("q", [UNWRITTEN]) * (len(self.numbers) + 1)  # by inode number
 
     def write_tree(self, layout: Layout) -> None:
         for directory, parent in reversed(self.directories):
@@ -133,17 +133,17 @@ class _Tables:
                     self._write_leaf(node, layout)
             self._write_directory(directory, children, self.numbers[parent] if parent else len(self.numbers) + 1)
 
-    def _write_inode(self, node: Node[Content], extended: bool, body: bytes) -> None:
+    def _write_inode(self, node: Inode, body: bytes, extended: bool) -> None:
         entry, settings = node.entry, self.settings
         uid, gid = (self._id(entry.uid), self._id(entry.gid)) if settings.keep_owners else (0, 0)
-        mtime = min(max(entry.mtime, 0), settings.latest)
-        kind, number = TYPES[entry.kind] + EXTENDED * extended, self.numbers[node]
+        mtime = min(max(entry.mtime, 0), settings.max_mtime)
+        kind, number = TYPES[entry.kind] + (EXTENDED if extended else 0), self.numbers[node]
         self.references[number] = self.inodes.reference()
         self.inodes.write(INODE.pack(kind, entry.mode, uid, gid, mtime, number) + body)
 
-    def _write_leaf(self, node: Node[Content], layout: Layout) -> None:
+    def _write_leaf(self, node: Inode, layout: Layout) -> None:
         entry = node.entry
-        links = 1 + self.more_links.get(node, 0)
+        links = 1 + self.extra_links.get(node, 0)
         xattrs = self._xattrs(entry.xattrs) if entry.xattrs else NONE_32
         extended = xattrs != NONE_32
         if entry.kind == stat.S_IFREG:
@@ -154,12 +154,11 @@ class _Tables:
                 words = struct.pack(f"<{len(run.words)}I", *run.words)
             extended = extended or links > 1 or holes > 0 or max(start, entry.size) > NONE_32
             if extended:
-                body = LONG_FILE.pack(
-                    start, entry.size, min(holes, max(entry.size - 1, 0)), links, fragment, offset, xattrs
-                )
+                holes = min(holes, max(entry.size - 1, 0))
+                body = LONG_FILE.pack(start, entry.size, holes, links, fragment, offset, xattrs)
             else:
                 body = FILE.pack(start, fragment, offset, entry.size)
-            self._write_inode(node, extended, body + words)
+            self._write_inode(node, body + words, extended)
             return
         body = struct.pack("<I", links)
         if entry.kind == stat.S_IFLNK:
@@ -167,11 +166,9 @@ class _Tables:
         elif entry.kind != stat.S_IFIFO:
             major, minor = entry.device
             body += struct.pack("<I", (major & 0xFFF) << 8 | minor & 0xFF | (minor & 0xFFF00) << 12)
-        self._write_inode(node, extended, body + struct.pack("<I", xattrs) * extended)
+        self._write_inode(node, body + struct.pack("<I", xattrs) if extended else body, extended)
 
-    def _write_directory(
-        self, directory: Node[Content], children: list[tuple[bytes, Node[Content]]], parent: int
-    ) -> None:
+    def _write_directory(self, directory: Inode, children: list[tuple[bytes, Inode]], parent: int) -> None:
         block, offset = len(self.listings.done), len(self.listings.open)
         size = indexed = position = 0
         index: list[bytes] = []
@@ -188,19 +185,20 @@ class _Tables:
                 reference = self.references[number + distance]
                 if reference >> 16 != inode_block or not -0x8000 <= distance < 0x8000:
                     break
-                names.append(NAME.pack(reference & 0xFFFF, distance, TYPES[node.entry.kind], len(name) - 1) + name)
-            run = RUN.pack(len(names) - 1, inode_block, number) + b"".join(names)
+                entry = LISTING_ENTRY.pack(reference & 0xFFFF, distance, TYPES[node.entry.kind], len(name) - 1)
+                names.append(entry + name)
+            run = LISTING_HEADER.pack(len(names) - 1, inode_block, number) + b"".join(names)
             self.listings.write(run)
             size += len(run)
             position += len(names)
-        size += 3  # The kernel makes up "." and "..", and counts these bytes for them.
+        size += DOTS_SIZE
         links = 2 + sum(node.children is not None for _, node in children)
         xattrs = self._xattrs(directory.entry.xattrs)
         if index or size > 0xFFFF or xattrs != NONE_32:
             body = LONG_DIRECTORY.pack(links, size, block, parent, len(index), offset, xattrs)
-            self._write_inode(directory, True, body + b"".join(index))
+            self._write_inode(directory, body + b"".join(index), extended=True)
         else:
-            self._write_inode(directory, False, DIRECTORY.pack(block, links, size, offset, parent))
+            self._write_inode(directory, DIRECTORY.pack(block, links, size, offset, parent), extended=False)
 
     def _id(self, number: int) -> int:
         if number not in self.ids and (len(self.ids) == MAX_IDS or not 0 <= number <= NONE_32):
@@ -223,9 +221,7 @@ class _Tables:
         return self.xattr_sets[pairs][0]
 
 
-def write_squashfs(
-    root: Node[Content], targets: Sequence[Target], settings: Settings, advance: Callable[[int], None]
-) -> int:
+def write_squashfs(root: Inode, targets: Sequence[Target], settings: Settings, advance: Callable[[int], None]) -> int:
     """Write the same filesystem to every target, and return its size."""
     tables = _Tables(root, settings)
     layout = Layout(tables.numbers, SUPERBLOCK.size)
@@ -234,7 +230,7 @@ def write_squashfs(
         out.seek(base + layout.end)
         layout.write_rest(out, settings.codec)
         tables.write_tree(layout)
-        superblock = _append_tables(tables, layout, root, Target(out, base))
+        superblock = _append_tables(tables, layout, Target(out, base))
         out.write(bytes((base - out.tell()) % PADDING))
         out.flush()
     size = out.tell() - base
@@ -245,8 +241,8 @@ def write_squashfs(
     return size
 
 
-def _append_tables(tables: _Tables, layout: Layout, root: Node[Content], target: Target) -> bytes:
-    """Returns the superblock."""
+def _append_tables(tables: _Tables, layout: Layout, target: Target) -> bytes:
+    """Write the tables after the data, and return the superblock."""
     (out, base), settings = target, tables.settings
 
     def append(data: bytes | bytearray) -> int:
@@ -255,7 +251,7 @@ def _append_tables(tables: _Tables, layout: Layout, root: Node[Content], target:
         return start
 
     def append_table(data: bytes, header: bytes = b"") -> int:
-        table = _Metadata(settings.codec)
+        table = _MetadataWriter(settings.codec)
         table.write(data)
         start = append(table.finish())
         return append(header + b"".join(struct.pack("<Q", start + block) for block in table.starts))
@@ -271,6 +267,6 @@ def _append_tables(tables: _Tables, layout: Layout, root: Node[Content], target:
     return SUPERBLOCK.pack(
         *(MAGIC, len(tables.numbers), min(settings.time, NONE_32), BLOCK, len(layout.fragments)),
         *(settings.codec.squashfs_id, BLOCK.bit_length() - 1, 0 if tables.xattr_sets else NO_XATTRS),
-        *(len(tables.ids), 4, 0, tables.references[tables.numbers[root]], out.tell() - base),
+        *(len(tables.ids), 4, 0, tables.references[ROOT_INODE], out.tell() - base),
         *(ids_at, xattrs_at, inodes_at, listings_at, fragments_at, NONE_64),
     )
