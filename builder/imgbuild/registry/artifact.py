@@ -1,4 +1,4 @@
-"""A SIF or a .sqsh in a registry: an OCI manifest with an empty config, and the file as its one layer."""
+"""A SIF or .sqsh in a registry: an OCI manifest with an empty config, and the file as its one layer."""
 
 from pathlib import Path
 
@@ -15,8 +15,9 @@ TITLE = "org.opencontainers.image.title"
 
 def push_artifact(path: Path, kind: str, uploader: Uploader, progress: Progress) -> Descriptor:
     config_type, layer_type = ARTIFACTS[kind]
-    with progress.task(f"Pushing {uploader.reference}", path.stat().st_size) as task:
-        blob = Descriptor(layer_type, file_digest(path), path.stat().st_size)
+    size = path.stat().st_size
+    with progress.task(f"Pushing {uploader.reference}", size) as task:
+        blob = Descriptor(layer_type, file_digest(path), size)
         if not uploader.has(blob.digest):
             uploader.send_file(path, blob.digest, task.advance)
         document = {

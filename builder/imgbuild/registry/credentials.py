@@ -1,12 +1,11 @@
-"""The login for a registry: from IMGBUILD_USERNAME and IMGBUILD_PASSWORD, or as Docker or podman stored it."""
-
-from __future__ import annotations
+"""Registry credentials: from IMGBUILD_USERNAME and IMGBUILD_PASSWORD, or as Docker or podman stored them."""
 
 import os
 import re
 import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.reference import DOCKER_HUB, Reference, parse_reference
@@ -16,21 +15,21 @@ DOCKER_HUB_KEY = "https://index.docker.io/v1/"
 
 @dataclass(frozen=True)
 class Access:
-    """What the user has said about the registries of one command."""
+    """One command's registry options."""
 
     host: str = ""
-    """The one that the command names. IMGBUILD_PASSWORD goes to no other, such as that of a recipe's base."""
+    """The registry that the command names. IMGBUILD_PASSWORD is sent to no other, such as a base image's."""
     insecure: bool = False
-    """Certificates are not checked, and plain HTTP will do."""
+    """Skip certificate checks, and allow plain HTTP."""
 
-    def or_for(self, reference: Reference) -> Access:
+    def or_for(self, reference: Reference) -> Self:
+        """Default `host` to the reference's registry."""
         return self if self.host or reference.local else replace(self, host=reference.host)
 
 
 @dataclass(frozen=True)
 class Credentials:
-    origin: str
-    """Where the login was found."""
+    origin: str  # the file or variable that they came from
     username: str
     password: str = field(repr=False)
     identity_token: str = field(default="", repr=False)
@@ -40,12 +39,17 @@ def docker_directory() -> Path:
     return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
 
 
+def config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
 def config_key(host: str) -> str:
+    """Return the registry's key in Docker's config.json."""
     return DOCKER_HUB_KEY if host == DOCKER_HUB else host
 
 
 def find_credentials(reference: Reference, access: Access) -> Credentials | None:
-    found = (_stored(path, reference) for path in _files())
+    found = (_from_file(path, reference) for path in _auth_files())
     return _from_environment(reference.host, access) or next(filter(None, found), None)
 
 
@@ -60,19 +64,19 @@ def _from_environment(host: str, access: Access) -> Credentials | None:
     return Credentials("IMGBUILD_USERNAME", username.strip(), password.rstrip("\r\n"))
 
 
-def _files() -> list[Path]:
+def _auth_files() -> list[Path]:
     runtime = os.environ.get("XDG_RUNTIME_DIR")
     candidates = [
         os.environ.get("REGISTRY_AUTH_FILE"),
         docker_directory() / "config.json",
         f"{runtime}/containers/auth.json" if runtime else f"/run/containers/{os.getuid()}/auth.json",
-        Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "containers/auth.json",
+        config_home() / "containers/auth.json",
         Path.home() / ".apptainer/docker-config.json",
     ]
     return [Path(path) for path in candidates if path and os.access(path, os.R_OK)]
 
 
-def _stored(path: Path, reference: Reference) -> Credentials | None:
+def _from_file(path: Path, reference: Reference) -> Credentials | None:
     import docker.auth
     import docker.errors
 
@@ -80,15 +84,15 @@ def _stored(path: Path, reference: Reference) -> Credentials | None:
     try:
         config = docker.auth.load_config(str(path))
         helper = config.get_credential_store(config_key(host))
-        # podman can keep a login for each part of a registry.
-        parts = sorted((key for key in config.auths if f"{reference.repository}/".startswith(f"{key}/")), key=len)
+        # podman can store credentials for each namespace of a registry. The longest match wins.
+        prefixes = sorted((key for key in config.auths if f"{reference.repository}/".startswith(f"{key}/")), key=len)
         with warnings.catch_warnings(action="ignore"):
-            entry = config.auths[parts[-1]] if parts and not helper else config.resolve_authconfig(host)
+            entry = config.auths[prefixes[-1]] if prefixes and not helper else config.resolve_authconfig(host)
     except (docker.errors.DockerException, ValueError, AttributeError, KeyError, TypeError) as error:
         # The error's own text may hold what the helper printed.
         failed = "its credential helper failed" if "store" in str(error).lower() else "the file is malformed"
         advice = f"Log in again with `docker login {host}`, or set IMGBUILD_USERNAME and IMGBUILD_PASSWORD."
-        raise Error(f"cannot read the login for {host} through {path}: {failed}", advice=advice) from None
+        raise Error(f"cannot read the credentials for {host} through {path}: {failed}", advice=advice) from None
     # Helpers and files spell the same keys in different cases.
     found = {key.lower(): value or "" for key, value in (entry or {}).items()}
     if not found.get("username") and not found.get("identitytoken"):

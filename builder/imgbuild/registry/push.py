@@ -1,4 +1,4 @@
-"""An `Image` sent to a registry. Only the layers that the registry lacks are read."""
+"""Pushes an `Image` to a registry. Only the layers that the registry lacks are read."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ import deflate
 
 from imgbuild.errors import Error
 from imgbuild.oci import manifest
-from imgbuild.oci.image import Image, Layer
+from imgbuild.oci.image import Image, Layer, Readable
 from imgbuild.oci.layer import CHUNK, DAMAGE, decompressed
 from imgbuild.oci.manifest import Descriptor
 from imgbuild.oci.platform import Platform
@@ -26,7 +26,7 @@ from imgbuild.system.process import workers
 UPLOADS_AT_ONCE = 3
 GZIP_LEVEL = 6
 GZIP_MEMBER = 4 << 20
-"""A gzip file may have many members. Each is compressed alone, so any number of cores gives the same bytes."""
+"""A gzip file may have many members. Each is compressed separately, so any number of cores gives the same bytes."""
 
 
 def push_image(
@@ -34,32 +34,35 @@ def push_image(
 ) -> Descriptor:
     """`relatives` are images in registries that may share layers with this one, such as its base."""
     with progress.task(f"Pushing {uploader.reference}") as task, cache.scratch() as scratch:
-        known = [layer for other in (*_previous(uploader, image), *relatives) for layer in other.layers]
+        known: list[Layer] = []
+        with contextlib.suppress(Error):  # The tag's previous image, if there is one.
+            known += uploader.repository.image(image.config.platform).layers
+        known += [layer for other in relatives for layer in other.layers]
         stored: dict[str, Descriptor] = {}
         sending: deque[Future[None]] = deque()
-        count = 0
+        uploaded = 0
         with ThreadPoolExecutor(UPLOADS_AT_ONCE) as pool:
             for layer in image.layers:
                 if layer.diff_id in stored:
                     continue
-                if present := _present(uploader, layer, known):
+                if present := _find_in_registry(uploader, layer, known):
                     stored[layer.diff_id] = present
                     continue
                 path = scratch / layer.diff_id
                 stored[layer.diff_id] = blob = _write_blob(layer, path)
                 if not uploader.has(blob.digest):
                     sending.append(pool.submit(_send, uploader, path, blob, task.advance))
-                    count += 1
+                    uploaded += 1
                 while len(sending) > UPLOADS_AT_ONCE or (sending and sending[0].done()):
                     sending.popleft().result()
             for upload in sending:
                 upload.result()
         for diff_id, blob in stored.items():
-            _remember(diff_id, blob, uploader.reference)
+            _record_push(diff_id, blob, uploader.reference)
         layers = [stored[layer.diff_id] for layer in image.layers]
         config = uploader.send_bytes(image.config.data, manifest.DOCKER_CONFIG)
-        sent = uploader.send_manifest(manifest.image_manifest(config, layers), tagged)
-    progress.note(f"Uploaded {count} of {len(stored)} layers; the registry had {len(stored) - count}")
+        sent = uploader.send_manifest(manifest.image_manifest(config, layers), tagged=tagged)
+    progress.note(f"Uploaded {uploaded} of {len(stored)} layers; the registry had {len(stored) - uploaded}")
     return sent
 
 
@@ -67,18 +70,13 @@ def push_index(manifests: Sequence[tuple[Descriptor, Platform]], uploader: Uploa
     return uploader.send_manifest(manifest.index(manifests))
 
 
-def _previous(uploader: Uploader, image: Image) -> Iterator[Image]:
-    with contextlib.suppress(Error):
-        yield uploader.repository.image(image.config.platform)
-
-
-def _present(uploader: Uploader, layer: Layer, known: Sequence[Layer]) -> Descriptor | None:
-    """The layer as the registry has it, or can mount it. One that has a digest keeps that."""
-    twins = [other for other in known if other.diff_id == layer.diff_id and other.media_type.endswith("gzip")]
-    for twin in [layer] if layer.digest else [*twins, *_remembered(layer)]:
-        assert twin.digest and twin.size is not None
-        if uploader.has(twin.digest) or (twin.home and uploader.mount(twin.digest, twin.home)):
-            return Descriptor(twin.media_type, twin.digest, twin.size)
+def _find_in_registry(uploader: Uploader, layer: Layer, known: Sequence[Layer]) -> Descriptor | None:
+    """Return the layer's blob if the registry has it or can mount it. A layer with a digest keeps that digest."""
+    gzipped = [other for other in known if other.diff_id == layer.diff_id and other.media_type.endswith("gzip")]
+    for blob in [layer] if layer.digest else [*gzipped, *_earlier_push(layer)]:
+        assert blob.digest and blob.size is not None
+        if uploader.has(blob.digest) or (blob.home and uploader.mount(blob.digest, blob.home)):
+            return Descriptor(blob.media_type, blob.digest, blob.size)
     return None
 
 
@@ -88,47 +86,48 @@ def _send(uploader: Uploader, path: Path, blob: Descriptor, advance: Callable[[i
 
 
 def _write_blob(layer: Layer, path: Path) -> Descriptor:
-    digest, name = hashlib.sha256(), layer.digest or layer.diff_id
+    """Copy a layer that has a digest as it is stored, and gzip any other."""
+    blob_hash, plain_hash, name = hashlib.sha256(), hashlib.sha256(), layer.digest or layer.diff_id
     with layer.open() as stream, path.open("wb") as file:
-        plain = hashlib.sha256()
-        source = stream if layer.digest else decompressed(stream)
-        chunks = iter(lambda: source.read(CHUNK if layer.digest else GZIP_MEMBER), b"")
+        if layer.digest:
+            kind, checked, chunks = layer.media_type, blob_hash, iter(lambda: stream.read(CHUNK), b"")
+        else:
+            kind, checked, chunks = manifest.DOCKER_LAYER, plain_hash, _gzipped(decompressed(stream), plain_hash.update)
         try:
-            for piece in chunks if layer.digest else _gzipped(chunks, plain.update):
-                digest.update(piece)
-                file.write(piece)
+            for chunk in chunks:
+                blob_hash.update(chunk)
+                file.write(chunk)
         except DAMAGE as error:
             raise Error(f"the layer {name} is truncated or damaged: {error}") from error
-        if (found := f"sha256:{(digest if layer.digest else plain).hexdigest()}") != name:
+        if (found := f"sha256:{checked.hexdigest()}") != name:
             raise Error(f"the layer {name} is damaged: its bytes have the digest {found}")
-        kind = layer.media_type if layer.digest else manifest.DOCKER_LAYER
-        return Descriptor(kind, f"sha256:{digest.hexdigest()}", file.tell())
+        return Descriptor(kind, f"sha256:{blob_hash.hexdigest()}", file.tell())
 
 
-def _gzipped(chunks: Iterable[bytes], seen: Callable[[bytes], None]) -> Iterator[bytes]:
+def _gzipped(stream: Readable, on_input: Callable[[bytes], None]) -> Iterator[bytes]:
     with ThreadPoolExecutor(workers()) as pool:
         pending: deque[Future[bytes]] = deque()
-        for chunk in chunks:
+        while chunk := stream.read(GZIP_MEMBER):
             pending.append(pool.submit(lambda data: bytes(deflate.gzip_compress(data, GZIP_LEVEL)), chunk))
-            seen(chunk)
+            on_input(chunk)
             if len(pending) > workers():
                 yield pending.popleft().result()
         yield from (member.result() for member in pending)
 
 
-def _note_path(diff_id: str) -> Path:
+def _record_path(diff_id: str) -> Path:
     return cache.directory("pushed") / diff_id.removeprefix("sha256:")
 
 
-def _remember(diff_id: str, blob: Descriptor, home: Reference) -> None:
-    """So that a later push can ask for the layer without compressing it first."""
+def _record_push(diff_id: str, blob: Descriptor, home: Reference) -> None:
+    """Cache the blob's digest, so that a later push can look for the layer without compressing it first."""
     if blob.media_type.endswith("gzip"):
-        with contextlib.suppress(Error), atomic.replace(_note_path(diff_id), 0o600) as file:
+        with contextlib.suppress(Error), atomic.replace(_record_path(diff_id), 0o600) as file:
             file.write(json.dumps([blob.digest, blob.size, home.repository]).encode())
 
 
-def _remembered(layer: Layer) -> Iterator[Layer]:
-    with contextlib.suppress(OSError, ValueError, TypeError, Error), _note_path(layer.diff_id).open("rb") as file:
+def _earlier_push(layer: Layer) -> Iterator[Layer]:
+    with contextlib.suppress(OSError, ValueError, TypeError, Error), _record_path(layer.diff_id).open("rb") as file:
         digest, size, home = json.load(file)
         if cache.is_ours(file) and DIGEST.fullmatch(digest):
             kind = manifest.DOCKER_LAYER

@@ -1,4 +1,4 @@
-"""Writing blobs and manifests to a registry."""
+"""Uploads blobs and manifests to a registry."""
 
 import contextlib
 import io
@@ -35,42 +35,37 @@ class Uploader:
         return self._connection.reporting(f"cannot push {self.reference}")
 
     def check_rights(self) -> None:
-        """A token may carry fewer rights than were asked for, so only starting an upload tells."""
+        """Check for push rights by starting an upload: a token may carry fewer rights than were requested."""
         try:
             with self._connection.reporting(f"cannot reach {self.reference.host}"):
-                self._abandon(self._connection.expect(self._connection.request("POST", UPLOADS), "an upload"))
+                self._cancel(self._connection.expect(self._connection.request("POST", UPLOADS), "an upload"))
         except Error as error:
             error.summary = f"cannot push to {self.reference.repository}: {error.summary}"
             raise
 
-    def _abandon(self, upload: requests.Response) -> None:
+    def _cancel(self, upload: requests.Response) -> None:
         upload.close()
         with contextlib.suppress(*web.FAILURES, Error):
             self._connection.once("DELETE", _location(upload)).close()
 
     def has(self, digest: str) -> bool:
-        # Where storage is elsewhere, the redirect to it says enough.
-        with self._reporting():
-            response = self._connection.request("HEAD", f"blobs/{digest}", allow_redirects=False)
-            with response:
-                return response.status_code != 404 and self._connection.expect(response, f"the blob {digest}").ok
+        # A redirect to external storage already means that the blob exists.
+        with self._reporting(), self._connection.request("HEAD", f"blobs/{digest}", allow_redirects=False) as response:
+            return response.status_code != 404 and self._connection.expect(response, f"the blob {digest}").ok
 
     def mount(self, digest: str, home: Reference) -> bool:
-        """Let the registry take a blob from another of its repositories, if it will."""
+        """Try to mount a blob from another repository of the same registry."""
         if home.host != self.reference.host or home.path == self.reference.path:
             return False
-        if (scope := f"repository:{home.path}:pull") not in self._connection.scopes:
-            self._connection.widen(scope)
-        with (
-            self._reporting(),
-            self._connection.request("POST", f"{UPLOADS}?mount={digest}&from={home.path}") as answer,
-        ):
-            if answer.status_code == 202:
-                self._abandon(answer)
+        self._connection.add_scope(f"repository:{home.path}:pull")
+        target = f"{UPLOADS}?mount={digest}&from={home.path}"
+        with self._reporting(), self._connection.request("POST", target) as answer:
+            if answer.status_code == 202:  # The registry declined, and started an upload instead.
+                self._cancel(answer)
             return answer.status_code == 201
 
     def send_file(self, path: Path, digest: str, advance: Callable[[int], None]) -> None:
-        with _Counted(path, advance) as file:
+        with _ProgressReader(path, advance) as file:
             self._send(file, digest)
 
     def send_bytes(self, data: bytes, media_type: str) -> Descriptor:
@@ -93,15 +88,14 @@ class Uploader:
         with self._reporting():
             self._connection.expect(web.patiently(attempt, self._connection.say), f"the blob {digest}").close()
 
-    def send_manifest(self, document: dict[str, Any], tagged: bool = True) -> Descriptor:
-        """Under the reference's tag, or else under its digest alone. It is read back, to be sure."""
+    def send_manifest(self, document: dict[str, Any], *, tagged: bool = True) -> Descriptor:
+        """Upload a manifest under the reference's tag, or by digest only. Read it back to verify it."""
         data, kind = json.dumps(document, separators=(",", ":")).encode(), document["mediaType"]
         sent = digest_of(data)
         name = self.reference if tagged else replace(self.reference, tag="", digest=sent)
         with self._reporting():
-            response = self._connection.request(
-                "PUT", f"manifests/{name.version}", data=data, headers={"Content-Type": kind}
-            )
+            headers = {"Content-Type": kind}
+            response = self._connection.request("PUT", f"manifests/{name.version}", data=data, headers=headers)
             self._connection.expect(response, f"the manifest of {name}").close()
         if (served := self.repository.digest(name.version)) != sent:
             raise Error(
@@ -118,8 +112,8 @@ def _location(response: requests.Response) -> str:
     return urljoin(response.url, location)
 
 
-class _Counted(io.BufferedReader):
-    """Reports each byte once, however often it is sent."""
+class _ProgressReader(io.BufferedReader):
+    """Reports each byte once, even if the upload is retried."""
 
     def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
         super().__init__(io.FileIO(path))
