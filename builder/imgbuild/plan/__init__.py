@@ -21,7 +21,7 @@ class Origin:
     at: Place
     block: str | None = None
     file: str = ""
-    """The file's name in generated files, which is the same on every machine."""
+    """The source file as generated files name it, which is the same on every machine."""
     comment: str = ""
     """The YAML comment above the step."""
 
@@ -57,7 +57,7 @@ class Copy:
     origin: Origin
     source: Path
     name: str
-    """The path of `source` from its recipe or block, without any leading ".."."""
+    """The path of `source` relative to its recipe or block, without any leading ".."."""
     to: str
     members: tuple[str, ...] | None = None
     """For a directory: its files, links and empty directories, relative to `source`."""
@@ -140,7 +140,7 @@ class Stage:
     name: str
     steps: tuple[Step, ...]
     base: str | None = None
-    """None for the plan's own."""
+    """None means the plan's base."""
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Licence:
 
     @property
     def argument(self) -> str:
-        """The build argument that accepts them in a generated file."""
+        """The build argument that accepts the terms in a generated file."""
         return re.sub(r"\W", "_", f"{ACCEPT_LICENCE}_{self.origin.block}").upper()
 
 
@@ -198,35 +198,35 @@ class Plan:
     bake: Bake = Bake()
     checks: tuple[Check, ...] = ()
     blocks: tuple[str, ...] = ()
-    """All that it uses, also in build stages."""
+    """Every block used, including those of build stages."""
     licences: tuple[Licence, ...] = ()
     pins: tuple[tuple[str, str], ...] = ()
     """From a lock file: a digest for each base."""
     captured: tuple[tuple[str, str], ...] | None = None
     """From a lock file: the variables that baking found."""
     upgraded: bool = False
-    """imgbuild has changed since the lock file was written, so baking may rightly find other variables."""
+    """imgbuild has changed since the lock file was written, so baking may find different variables."""
     own_parts: tuple[Step | Check | str, ...] = ()
-    """What the user wrote, in order. A bundled block or a stage's edge is there as a line of text."""
+    """What the user wrote, in order. A string stands for a bundled block, or a stage's start or end."""
 
     @property
     def bases(self) -> list[str]:
-        """Its own, then those of its stages."""
+        """The plan's base, then those of its stages."""
         return list(dict.fromkeys([self.base, *(stage.base for stage in self.stages if stage.base)]))
 
     def pinned(self, base: str) -> str:
-        """The name to build from. An engine finds no image of its own by a digest."""
+        """Return the name to build from. Local images get no digest, because engines cannot find them by one."""
         digest = dict(self.pins).get(base)
         return f"{base}@{digest}" if digest and "@" not in base and not base.startswith("localhost/") else base
 
     @property
     def workdir(self) -> str | None:
-        """The last one that the steps enter."""
+        """The path of the last `workdir` step."""
         return next((step.path for step in reversed(self.steps) if isinstance(step, Workdir)), None)
 
     @property
     def every_step(self) -> list[Step]:
-        """Those of the build stages too."""
+        """The build stages' steps, then the plan's own."""
         return [*(step for stage in self.stages for step in stage.steps), *self.steps]
 
 

@@ -13,32 +13,29 @@ from imgbuild.oci.image import digest_of
 
 
 def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
-    """In the recipe's own words, with where each step was written.
+    """Describe a plan with the recipe's keys, and the file and line of each step.
 
-    The `portable` form is the same on every machine, and tells the contents of what is copied. Lock files hold
-    its digest, so a plan that could be written before must keep the form that it had.
+    The `portable` form is the same on every machine: it has digests of copied files, and no locations. Lock files
+    hold its digest, so the form of an existing recipe must never change.
     """
+
+    def stage(found: p.Stage) -> dict[str, Any]:
+        base = {"base": found.base} if found.base else {}
+        return {"name": found.name, **base, "steps": describe_steps(found.steps, portable)}
+
     bake = {"files": list(plan.bake.files), "exclude": list(plan.bake.exclude)}
+    checks = [{"run": check.run, "expect": check.expect, **_origin(check.origin, portable)} for check in plan.checks]
     return {
         "name": plan.name,
         "variant": plan.variant,
         "base": plan.base,
         "platform": str(plan.platform),
-        "stages": [
-            {
-                "name": stage.name,
-                **({"base": stage.base} if stage.base else {}),
-                "steps": describe_steps(stage.steps, portable),
-            }
-            for stage in plan.stages
-        ],
+        "stages": list(map(stage, plan.stages)),
         "steps": describe_steps(plan.steps, portable),
         "entrypoint": plan.entrypoint if isinstance(plan.entrypoint, str) else list(plan.entrypoint),
         "cmd": None if plan.cmd is None else list(plan.cmd),
-        "bake": plan.bake.enabled and bake,
-        "checks": [
-            {"run": check.run, "expect": check.expect, **_origin(check.origin, portable)} for check in plan.checks
-        ],
+        "bake": bake if plan.bake.enabled else False,
+        "checks": checks,
     }
 
 
@@ -82,7 +79,7 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
         case p.Workdir():
             return {"workdir": step.path}
         case p.Copy():
-            source = {"contents": _contents(step)} if portable else {"from": shown(step.source)}
+            source = {"contents": _copy_digest(step)} if portable else {"from": shown(step.source)}
             return {"copy": {**source, **_target(step)}}
         case p.CopyFromStage():
             return {"copy": {"stage": step.stage, "from": step.source, **_target(step)}}
@@ -111,18 +108,20 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
 
 
 def without_credentials(url: str) -> str:
-    """A password, or the query of a signed URL, is a secret."""
+    """Remove a URL's user and password, and its query, which is a secret in a signed URL."""
     return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
 
 
-def _contents(step: p.Copy) -> str:
+def _copy_digest(step: p.Copy) -> str:
     if step.members is None:
-        return fingerprint([step.source.name, _content(step.source)])
-    return fingerprint({member: _content(step.source / member) for member in step.members})
+        return fingerprint([step.source.name, _file_state(step.source)])
+    return fingerprint({member: _file_state(step.source / member) for member in step.members})
 
 
-def _content(path: Path) -> list[object]:
-    if path.is_symlink() or path.is_dir():
-        return [str(path.readlink())] if path.is_symlink() else []
+def _file_state(path: Path) -> list[object]:
+    if path.is_symlink():
+        return [str(path.readlink())]
+    if path.is_dir():
+        return []
     with path.open("rb") as file:
         return [hashlib.file_digest(file, "sha256").hexdigest(), bool(path.stat().st_mode & 0o100)]
