@@ -8,12 +8,11 @@ from imgbuild.errors import bad_input
 
 def attach(
     pid: Annotated[str, typer.Argument(help="A process in the container, or the runtime's own.", metavar="PID")],
-    command: Annotated[list[str] | None, typer.Argument(help="Else a shell.", metavar="-- COMMAND")] = None,
-    tty: Annotated[bool, typer.Option("--tty", help="Make a terminal even if imgbuild has none.")] = False,
+    command: Annotated[list[str] | None, typer.Argument(help="Default: a shell.", metavar="-- COMMAND")] = None,
+    tty: Annotated[bool, typer.Option("--tty", help="Allocate a terminal even if imgbuild has none.")] = False,
 ) -> None:
     """Enter a running container, under any runtime, with that process's environment and directory.
 
-    \b
     Example: imgbuild attach 4242 -- nvidia-smi
     """
     from imgbuild.cluster import attach
@@ -21,5 +20,5 @@ def attach(
 
     if not pid.isdecimal():
         raise bad_input(f'"{pid}" is not the number of a process', advice=FINDING_A_PID)
-    # Python's own shutdown would look for its files in the container.
-    os._exit(attach.attach(int(pid), command or (), tty))
+    # Skip Python's shutdown, which would look for its own files inside the container.
+    os._exit(attach.attach(int(pid), command or (), force_terminal=tty))

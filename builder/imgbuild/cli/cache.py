@@ -3,28 +3,22 @@ from typing import Annotated
 import typer
 
 from imgbuild.cli import options
-from imgbuild.errors import bad_input, suggest
-
-ACTIONS = ("show", "prune")
+from imgbuild.errors import bad_input, check_choice
 
 
 def cache(
     action: Annotated[str, typer.Argument(metavar="show|prune", show_default=False)] = "show",
-    keep: Annotated[
-        str | None, options.option("keep", "With prune: keep this much of what was used last.", "SIZE")
-    ] = None,
+    keep: Annotated[str | None, options.option("keep", "With prune: keep the last-used SIZE.", "SIZE")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what the cache holds, or prune it.
 
-    \b
     Example: imgbuild cache prune --keep 5GB
     """
     from imgbuild.cli.display import size
     from imgbuild.system import cache
 
-    if action not in ACTIONS:
-        raise bad_input(f'unknown action "{action}"', advice=suggest(action, ACTIONS, "Actions"))
+    check_choice("action", action, ("show", "prune"))
     if keep is not None and action != "prune":
         raise bad_input("--keep goes with `imgbuild cache prune`")
     limit = cache.limit()

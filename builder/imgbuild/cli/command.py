@@ -1,4 +1,4 @@
-"""What every command adds to Typer's parsing: option groups, and a hint for a stray argument."""
+"""What every command adds to Typer: option groups, an unwrapped example, and a hint for a stray argument."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ class Command(TyperCommand):
 
 
 def with_groups(function: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each dataclass parameter as the options that are its fields, and pass the command the dataclass."""
+    """Expand each dataclass parameter into one option per field for Typer, and reassemble it for the command."""
     groups, parameters = {}, list[inspect.Parameter]()
     for name, parameter in inspect.signature(function).parameters.items():
         if dataclasses.is_dataclass(group := parameter.annotation) and isinstance(group, type):
@@ -35,6 +35,8 @@ def with_groups(function: Callable[..., None]) -> Callable[..., None]:
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         function(**values)
 
+    # A line that holds only \b keeps Click from wrapping the example.
+    command.__doc__ = (inspect.getdoc(function) or "").replace("\nExample:", "\n\b\nExample:")
     flat = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
     command.__signature__ = flat  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

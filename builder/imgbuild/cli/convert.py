@@ -19,7 +19,6 @@ def convert(
 ) -> None:
     """Convert any image to a .sqsh, a SIF or both, with no root and nothing unpacked.
 
-    \b
     Example: imgbuild convert docker-daemon:app:1.0 --sqsh app.sqsh --sif app.sif
     """
     started = time.monotonic()
@@ -45,4 +44,4 @@ def convert(
     reused = f"{converted.layers - converted.compressed} of {converted.layers} layers were cached"
     took = duration(time.monotonic() - started)
     print(f"\nConverted in {took}; {reused}" if converted.layers else f"\nDone in {took}")
-    print(*file_lines(*outputs.paths), "Run it:", *run_lines(files.sqsh, files.sif, converted.gpu), sep="\n")
+    print(*file_lines(*outputs.paths), "Run it:", *run_lines(files.sqsh, files.sif, gpu=converted.gpu), sep="\n")

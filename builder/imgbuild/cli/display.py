@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from imgbuild.progress import Progress, Task
@@ -18,6 +19,7 @@ HEARTBEAT_SECONDS = 15
 
 
 def size(count: float) -> str:
+    """Format a number of bytes."""
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.0f} {unit}"
@@ -30,7 +32,7 @@ def duration(seconds: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """A short row's last cell runs across the columns that are left."""
+    """Align rows in columns. A short row's last cell spans the remaining columns."""
     count = len(rows[0])
     widths = [max(len(row[n]) for row in rows if len(row) == count or n < len(row) - 1) for n in range(count)]
     for row in rows:
@@ -38,21 +40,21 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def printable(text: str) -> str:
-    """Text from an image, which must not steer the terminal."""
+    """Blank out control characters, so that text from an image cannot send escape sequences."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+@dataclass(eq=False)
 class _Status(Task):
-    """What is known of one running task."""
+    """The state of one running task."""
 
-    def __init__(self, display: Lines, title: str, total: int | None) -> None:
-        self.display = display
-        self.title = title
-        self.total = total
-        self.started = time.monotonic()
-        self.done = 0
-        self.part = ""
-        self.line = ""
+    display: Lines
+    title: str
+    total: int | None
+    started: float = field(default_factory=time.monotonic)
+    done: int = 0
+    part: str = ""
+    line: str = ""
 
     def detail(self, text: str) -> None:
         self.part, self.line = text, ""
@@ -65,38 +67,39 @@ class _Status(Task):
         self.done += count
 
     def __str__(self) -> str:
-        amount = size(self.done) + (f" of {size(self.total)}" if self.total else "") if self.done else ""
-        return "  ".join(filter(None, [duration(time.monotonic() - self.started), amount, self.line[:100]]))
+        parts = [duration(time.monotonic() - self.started)]
+        if self.done:
+            parts.append(f"{size(self.done)} of {size(self.total)}" if self.total else size(self.done))
+        return "  ".join(filter(None, [*parts, self.line[:100]]))
 
 
 class Lines(Progress):
-    def say(self, text: str) -> None:
-        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one piece, as threads may be saying more.
+    """Plain lines, with a heartbeat during long tasks."""
 
     def note(self, text: str) -> None:
-        self.say(text)
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # One write, so that threads do not interleave.
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}")
+        self.note(f"warning: {text}")
 
     def detail(self, text: str) -> None:
-        self.say(f"  {text if len(text) <= 110 else f'{text[:107]}...'}")
+        self.note(f"  {text if len(text) <= 110 else f'{text[:107]}...'}")
 
     @contextlib.contextmanager
     def task(self, title: str, total: int | None = None) -> Iterator[Task]:
         status = _Status(self, title, total)
         with self.watching(status):
             yield status
-        self.say(f"{title}: done in {duration(time.monotonic() - status.started)}")
+        self.note(f"{title}: done in {duration(time.monotonic() - status.started)}")
 
     @contextlib.contextmanager
     def watching(self, status: _Status) -> Iterator[None]:
-        self.say(f"{status.title} ...")
+        self.note(f"{status.title} ...")
         ended = threading.Event()
 
         def heartbeat() -> None:
             while not ended.wait(HEARTBEAT_SECONDS):
-                self.say(f"  running for {status}")
+                self.note(f"  running for {status}")
 
         threading.Thread(target=heartbeat, daemon=True).start()
         try:
@@ -106,6 +109,8 @@ class Lines(Progress):
 
 
 class Terminal(Lines):
+    """A live spinner for each running task."""
+
     def __init__(self) -> None:
         from rich.console import Console
         from rich.live import Live
@@ -131,11 +136,11 @@ class Terminal(Lines):
             row.no_wrap, row.overflow = True, "ellipsis"
         return Group(*rows)
 
-    def say(self, text: str) -> None:
+    def note(self, text: str) -> None:
         self._console.print(text, soft_wrap=True, style="yellow" if text.startswith("warning:") else None)
 
     def detail(self, text: str) -> None:
-        self._live.refresh()  # However short the step is.
+        self._live.refresh()  # Show even a step that ends before the next refresh.
 
     @contextlib.contextmanager
     def watching(self, status: _Status) -> Iterator[None]:

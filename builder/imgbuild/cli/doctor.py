@@ -3,7 +3,7 @@ from dataclasses import asdict
 import typer
 
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variant
+from imgbuild.cli.variants import Variant
 from imgbuild.errors import FAILED, bad_input
 
 
@@ -17,7 +17,6 @@ def doctor(
 ) -> None:
     """Say what will go wrong with an image on a cluster. Nothing in it is run.
 
-    \b
     Example: imgbuild doctor docker-daemon:vendor/app:1
     """
     from imgbuild.cli.display import display
@@ -28,14 +27,13 @@ def doctor(
 
     if source is None:
         from imgbuild.pipeline.find import source_of
-        from imgbuild.pipeline.options import BuildOptions
 
         if not chosen.variant:
             raise bad_input("name an image as SOURCE, or one that is built with --variant")
         plan, *others = chosen.plans(platform)
         if others:
             raise bad_input("doctor takes one variant and one platform at a time")
-        source = source_of(plan, BuildOptions(**vars(naming)), display())
+        source = source_of(plan, options.build_options(naming), display())
     with open_examined(source, platform, Access(insecure=insecure), display()) as examined:
         findings = examine(examined)
     if as_json:

@@ -3,15 +3,15 @@ from pathlib import Path
 from typing import Annotated
 
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variants, with_lock
 from imgbuild.cli.options import option
+from imgbuild.cli.variants import Variants, with_lock
 from imgbuild.errors import Error, bad_input
 
 
 def generate(
     chosen: Variants,
     platform: options.Platform = None,
-    output: Annotated[Path, option("output", "Gets a directory for each variant.", "DIR")] = Path("images"),
+    output: Annotated[Path, option("output", "Where each variant's directory goes.", "DIR")] = Path("images"),
     shared: Annotated[bool, option("shared", "Make --output one build context for all variants.")] = False,
     check: Annotated[bool, option("check", "Write nothing, and fail if anything would change.")] = False,
     locked: options.Locked = False,
@@ -19,7 +19,6 @@ def generate(
 ) -> None:
     """Write each variant's Dockerfile and Singularity.def, with all that they copy.
 
-    \b
     Example: imgbuild generate --shared
     """
     from imgbuild.plan.generated import is_shared_context
@@ -38,6 +37,5 @@ def generate(
         lines = [f"  {normpath(path / name)}: {how}" for path, found in changes.items() for name, how in found.items()]
         command = "generate --shared" if shared or is_shared_context(output) else "generate"
         advice = f"Run `imgbuild {command}`, and commit what it writes."
-        raise Error(
-            "the generated files do not match the recipe", details="\n".join(dict.fromkeys(lines)), advice=advice
-        )
+        details = "\n".join(dict.fromkeys(lines))
+        raise Error("the generated files do not match the recipe", details=details, advice=advice)

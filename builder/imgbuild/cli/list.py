@@ -10,7 +10,6 @@ def list_(
 ) -> None:
     """List the variants, one a line.
 
-    \b
     Example: imgbuild list --blocks
     """
     from imgbuild.recipe import describe

@@ -1,8 +1,8 @@
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated
 
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variants
+from imgbuild.cli.variants import Variants
 from imgbuild.errors import shown
 
 
@@ -12,13 +12,12 @@ def lock(
     bases_only: Annotated[bool, options.option("bases-only", "Build nothing, and record no environment.")] = False,
     engine: options.Engine = "auto",
     network: options.Network = None,
-    secret: options.Secrets = None,
+    secrets: options.Secrets = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
     """Write imgbuild.lock: the digest of each base, and the environment that baking finds.
 
-    \b
     Example: imgbuild lock --variant 'mpich*'
     """
     plans = chosen.plans(platform, default_all=True)
@@ -26,12 +25,13 @@ def lock(
 
     from imgbuild.cli.display import display
     from imgbuild.pipeline.lock import lock
-    from imgbuild.pipeline.options import BuildOptions
     from imgbuild.recipe.choose import find_recipes
 
     known = {f"{found.name}:{name}" for found in find_recipes(chosen.recipe) for name in found.variants}
-    asked = BuildOptions(engine=engine, network=network, secrets=secret or (), insecure=insecure)
-    locks = lock(plans, replace(asked, named_base=chosen.base), display(), known=known, capture=not bases_only)
+    asked = options.build_options(
+        engine=engine, network=network, secrets=secrets, insecure=insecure, named_base=chosen.base
+    )
+    locks = lock(plans, asked, display(), known=known, capture=not bases_only)
     entries = [
         {"lock": shown(path), "variant": key.partition(":")[2], "platform": name, **asdict(entry)}
         for path, found in locks.items()
@@ -42,4 +42,4 @@ def lock(
         options.print_json(entries)
         return
     print(*(f"Wrote {shown(path)}" for path in locks), sep="\n")
-    print(*dict.fromkeys(f"  {name}  {digest}" for plan in entries for name, digest in plan["bases"].items()), sep="\n")
+    print(*dict.fromkeys(f"  {name}  {digest}" for row in entries for name, digest in row["bases"].items()), sep="\n")

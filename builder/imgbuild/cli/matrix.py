@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variants, with_lock
 from imgbuild.cli.options import option
-from imgbuild.errors import bad_input, suggest
+from imgbuild.cli.variants import Variants, with_lock
+from imgbuild.errors import bad_input, check_choice
 
-FORMATS = ("github", "bake")
 MAX_JOBS = 256
 BAKE_CONTEXTS = Path("out/bake")
 
@@ -20,13 +19,11 @@ def matrix(
     caching: options.Caching,
     platform: options.Platforms = None,
     changed: Annotated[bool, option("changed", "Only those that differ from what --image holds.")] = False,
-    # IMGBUILD_FORMAT and IMGBUILD_OUTPUT are for build's files.
+    # IMGBUILD_FORMAT and IMGBUILD_OUTPUT are meant for `build`, so these two are not read from the environment.
     form: Annotated[
         str, typer.Option("--format", help="bake: for `docker buildx bake`.", metavar="github|bake")
     ] = "github",
-    output: Annotated[
-        Path, typer.Option(help="Gets the build contexts of a bake file.", metavar="DIR")
-    ] = BAKE_CONTEXTS,
+    output: Annotated[Path, typer.Option(help="Where a bake file's contexts go.", metavar="DIR")] = BAKE_CONTEXTS,
     bootstrap: Annotated[bool, option("bootstrap", "The images are built with --bootstrap.")] = False,
     locked: options.Locked = False,
     network: options.Network = None,
@@ -35,11 +32,9 @@ def matrix(
 ) -> None:
     """Print the variants as a matrix for GitHub Actions, or as a file for buildx.
 
-    \b
     Example: imgbuild matrix --changed --image registry.example.org/team/hpc
     """
-    if form not in FORMATS:
-        raise bad_input(f'unknown format "{form}"', advice=suggest(form, FORMATS, "Formats"))
+    check_choice("format", form, ("github", "bake"))
     if changed and naming.image is None:
         raise bad_input("--changed needs --image, the repository to compare with")
     plans = chosen.licensed(chosen.plans(platform, default_all=True), may_be_empty=True)
@@ -48,11 +43,8 @@ def matrix(
         from imgbuild.cli.display import Lines
         from imgbuild.pipeline.bakefile import bake_file
         from imgbuild.pipeline.matrix import changed_plans
-        from imgbuild.pipeline.options import BuildOptions
 
-        asked = BuildOptions(
-            **vars(naming), **caching.build_options(), bootstrap=bootstrap, network=network, insecure=insecure
-        )
+        asked = options.build_options(naming, caching, bootstrap=bootstrap, network=network, insecure=insecure)
         plans = changed_plans(plans, asked, Lines()) if changed else plans
         if form == "bake":
             options.print_json(bake_file(plans, asked, output))

@@ -10,6 +10,7 @@ import typer
 
 if TYPE_CHECKING:
     from imgbuild.convert.outputs import Outputs
+    from imgbuild.pipeline.options import BuildOptions
 
 
 def option(name: str, help: str, metavar: str | None = None, complete: Callable[..., list[str]] | None = None) -> Any:
@@ -36,12 +37,13 @@ Network = Annotated[str | None, option("network", "The network of steps, such as
 Secrets = Annotated[list[str] | None, option("secret", "Shown to run steps as /run/secrets/NAME.", "id=NAME,src=FILE")]
 Locked = Annotated[bool, option("locked", "Fail unless imgbuild.lock exists and is up to date.")]
 Insecure = Annotated[bool, option("insecure", "Skip TLS verification of registries, and allow plain HTTP.")]
+Formats = Annotated[list[str] | None, option("format", "Also write these; a push publishes them.", "sqsh,sif")]
 Json = Annotated[bool, option("json", "Print the result as JSON.")]
 
 
 @dataclass(frozen=True)
 class Naming:
-    """The name of a variant's image. The fields are those of BuildOptions."""
+    """The name of a variant's image."""
 
     image: Annotated[str | None, option("image", "The repository. Default: localhost/<name>.", "REPOSITORY")] = None
     tag_suffix: Annotated[str, option("tag-suffix", "Added to the variant's name to make the tag.", "TEXT")] = ""
@@ -54,17 +56,12 @@ class Caching:
     cache_from: Annotated[list[str] | None, option("cache-from", "Use a registry's build cache.", "REPOSITORY")] = None
     cache_to: Annotated[str | None, option("cache-to", "Write the build cache to a registry.", "REPOSITORY")] = None
 
-    def build_options(self) -> dict[str, Any]:
-        return {"cache_from": self.cache_from or (), "cache_to": self.cache_to}
-
 
 @dataclass(frozen=True)
 class Publishing:
     """What `build` and `push` write beside the image."""
 
-    formats: Annotated[list[str] | None, option("format", "Also write these; a push publishes them.", "sqsh,sif")] = (
-        None
-    )
+    formats: Formats = None
     output: Annotated[Path, option("output", "Where those files go.", "DIR")] = Path("out")
     compression: Compression = "gzip"
     keep_owners: KeepOwners = False
@@ -72,7 +69,8 @@ class Publishing:
     sbom_format: Annotated[str, option("sbom-format", "The SBOM's format.", "cyclonedx|spdx")] = "cyclonedx"
     summary: Annotated[Path | None, option("summary", "Append a Markdown table of the results.", "FILE")] = None
 
-    def build_options(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
+        """Return the options as BuildOptions names them."""
         files = {"formats": items(self.formats), "output": self.output, "sbom": self.sbom_format if self.sbom else None}
         return {**files, "compression": self.compression, "keep_owners": self.keep_owners}
 
@@ -90,6 +88,15 @@ class Files:
         from imgbuild.convert.outputs import Outputs
 
         return Outputs(**vars(self))
+
+
+def build_options(*groups: object, **values: Any) -> "BuildOptions":
+    """Fill BuildOptions, by name, from the fields of option groups and from `values`. None keeps the default."""
+    from imgbuild.pipeline.options import BuildOptions
+
+    for group in groups:
+        values |= vars(group)
+    return BuildOptions(**{name: value for name, value in values.items() if value is not None})
 
 
 def items(given: list[str] | None) -> list[str]:

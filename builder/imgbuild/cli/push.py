@@ -1,5 +1,5 @@
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variants
+from imgbuild.cli.variants import Variants
 
 
 def push(
@@ -13,15 +13,13 @@ def push(
 ) -> None:
     """Push variants that are built already, and confirm their digests.
 
-    \b
     Example: imgbuild push --variant mpich-glvnd --image registry.example.org/team/hpc
     """
     plans = chosen.licensed(chosen.plans(platform))
 
     from imgbuild.cli.display import display
     from imgbuild.cli.summary import report
-    from imgbuild.pipeline.options import BuildOptions
     from imgbuild.pipeline.push import push
 
-    asked = BuildOptions(**vars(naming), **publishing.build_options(), engine=engine, insecure=insecure)
+    asked = options.build_options(naming, **publishing.values(), engine=engine, insecure=insecure)
     report(push(plans, asked, display()), as_json, publishing.summary)

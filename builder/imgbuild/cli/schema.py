@@ -4,12 +4,11 @@ from imgbuild.cli import options
 
 
 def schema(
-    block: Annotated[bool, options.option("block", "That of blocks instead.")] = False,
+    block: Annotated[bool, options.option("block", "Print the schema of blocks instead.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Print the JSON Schema of recipes, with which editors complete and check them.
 
-    \b
     Example: imgbuild schema >imgbuild.schema.json
     """
     from imgbuild.recipe.schema import schema_text

@@ -1,17 +1,12 @@
 from typing import Any
 
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variants
+from imgbuild.cli.variants import Variants
 
 
-def show(
-    chosen: Variants,
-    platform: options.Platform = None,
-    as_json: options.Json = False,
-) -> None:
+def show(chosen: Variants, platform: options.Platform = None, as_json: options.Json = False) -> None:
     """Print a variant with every block, variable and condition resolved.
 
-    \b
     Example: imgbuild show --variant mpich-glvnd
     """
     import yaml

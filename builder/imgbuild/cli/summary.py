@@ -15,7 +15,7 @@ from imgbuild.shell import quote
 
 
 def report(results: Iterable[Built], as_json: bool, summary: Path | None = None) -> None:
-    """Print each result as it comes, and a table if there are several. Fails if one of them did."""
+    """Print each result as it arrives, then a table if there are several. Raise an Error if any failed."""
     done = []
     for built in results:
         done.append(built)
@@ -29,12 +29,8 @@ def report(results: Iterable[Built], as_json: bool, summary: Path | None = None)
         print("", *table(_rows(done)), sep="\n")
     if summary:
         head, *rows = _rows(done)
-        lines = (
-            " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in row)
-            for row in [head, ["---"] * len(head), *rows]
-        )
         with summary.open("a", encoding="utf-8") as file:
-            file.write("".join(f"| {line} |\n" for line in lines) + "\n")
+            file.write("".join(map(_markdown_row, [head, ["---"] * len(head), *rows])) + "\n")
     if failed := list(dict.fromkeys(built.variant for built in done if built.error)):
         raise Error(f"{len(failed)} of {len({built.variant for built in done})} variants failed: {', '.join(failed)}")
 
@@ -50,18 +46,22 @@ def _rows(done: Sequence[Built]) -> list[list[str]]:
     return rows
 
 
+def _markdown_row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in cells) + " |\n"
+
+
 def _preview(built: Built) -> Iterator[str]:
     yield f"Would build {built.variant}"
     yield from (f"  {made}" for made in (built.image, built.sqsh, built.sif, built.sbom) if made)
 
 
 def _summary(built: Built) -> Iterator[str]:
-    yield (f"\nBuilt {built.variant} in {duration(built.seconds)}" if built.seconds else f"\nPushed {built.variant}")
+    yield f"\nBuilt {built.variant} in {duration(built.seconds)}" if built.seconds else f"\nPushed {built.variant}"
     yield from image_lines(built.image, built.digest, built.pushed)
     yield from (f"  {name}" for name in built.artifacts)
     yield from file_lines(built.sqsh, built.sif, built.sbom)
     yield "Run it:"
-    yield from run_lines(built.sqsh, built.sif, built.gpu, built.engine, built.image)
+    yield from run_lines(built.sqsh, built.sif, gpu=built.gpu, engine=built.engine, image=built.image)
     yield from (f"  apptainer pull oras://{name}" for name in built.artifacts if name.endswith("-sif"))
 
 
@@ -76,8 +76,9 @@ def file_lines(*paths: Path | None) -> Iterator[str]:
 
 
 def run_lines(
-    sqsh: Path | None, sif: Path | None, gpu: bool, engine: str | None = None, image: str | None = None
+    sqsh: Path | None, sif: Path | None, *, gpu: bool, engine: str | None = None, image: str | None = None
 ) -> Iterator[str]:
+    """Yield the commands that run the image and its files."""
     if engine == "buildah":
         yield f"  buildah run --tty $(buildah from {image}) bash"
     elif engine and image:

@@ -2,35 +2,35 @@
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from imgbuild.cli.display import printable, table
 from imgbuild.shell import quote
 from imgbuild.verify.verify import Outcome, Verdict
 
 COLUMNS = ("environment", "commands", "processes", "checks")
-CELL = 26
+CELL_WIDTH = 26
 
 
 def verdict_lines(verdict: Verdict) -> Iterator[str]:
     yield f"\n{verdict.source}\n"
     head = [f"{kind} ({verdict.compared[kind]})" if kind in verdict.compared else kind for kind in COLUMNS]
     yield from table([["route", *head], *(_row(outcome, verdict) for outcome in verdict.routes)])
-    yield from _timings([outcome for outcome in verdict.routes if outcome.timing])
+    yield from _timings(verdict.routes)
     ran = [outcome for outcome in verdict.routes if outcome.status != "not run"]
-    where: dict[str, list[str]] = defaultdict(list)
+    routes_with: dict[str, list[str]] = defaultdict(list)
     for outcome in ran:
         for message in dict.fromkeys(finding.message for finding in outcome.findings):
-            where[message].append(outcome.route)
+            routes_with[message].append(outcome.route)
     yield ""
     if verdict.trouble:
         yield f"The start-up files could not be read: {verdict.trouble}"
-    for message, routes in where.items():
+    for message, routes in routes_with.items():
         yield printable(message)
         names = "every route" if len(routes) == len(ran) > 1 else "; ".join(routes)
         yield textwrap.fill(names, 110, initial_indent="    on: ", subsequent_indent="        ")
     if any(finding.kind != "checks" for outcome in ran for finding in outcome.findings):
-        yield f"For the causes and their cures, run: imgbuild doctor {quote(verdict.source)}"
+        yield f"For causes and fixes, run: imgbuild doctor {quote(verdict.source)}"
     counts = Counter(outcome.status for outcome in verdict.routes)
     yield f"Routes: {counts['passed']} agree, {counts['failed']} differ, {counts['not run']} not run."
 
@@ -44,17 +44,16 @@ def _row(outcome: Outcome, verdict: Verdict) -> list[str]:
     for kind in COLUMNS:
         names = [finding.name for finding in outcome.findings if finding.kind == kind]
         text = f"FAIL {len(names)}: {', '.join(names)}" if names else "-" if verdict.compared.get(kind) == 0 else "ok"
-        cells.append(text if len(text) <= CELL else text[: CELL - 3] + "...")
+        cells.append(text if len(text) <= CELL_WIDTH else text[: CELL_WIDTH - 3] + "...")
     return [outcome.route, *cells]
 
 
-def _timings(outcomes: list[Outcome]) -> Iterator[str]:
+def _timings(outcomes: Sequence[Outcome]) -> Iterator[str]:
     rows = [["route", "start-up", "median", "spread", "CPU of other processes"]]
     for outcome in outcomes:
-        assert outcome.timing
-        timing = outcome.timing
-        times = [f"{seconds:.3f} s" for seconds in (timing.startup, timing.median, timing.spread)]
-        rows.append([outcome.route, *times, f"{timing.other_cores:.2f} cores  {timing.busiest[:60]}"])
-    if outcomes:
+        if timing := outcome.timing:
+            times = [f"{seconds:.3f} s" for seconds in (timing.startup, timing.median, timing.spread)]
+            rows.append([outcome.route, *times, f"{timing.other_cores:.2f} cores  {timing.busiest[:60]}"])
+    if len(rows) > 1:
         yield ""
         yield from table(rows)

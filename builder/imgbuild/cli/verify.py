@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from imgbuild.cli import options
-from imgbuild.cli.choosing import Variants
 from imgbuild.cli.options import option
+from imgbuild.cli.variants import Variants
 from imgbuild.errors import FAILED, bad_input
 
 
@@ -25,33 +25,30 @@ def verify(
 ) -> None:
     """Run an image by every route that this machine has, and compare what each gives.
 
-    \b
     Example: imgbuild verify --variant mpich-glvnd --bench gl-selftest
     """
     from imgbuild.cli.display import display
     from imgbuild.cli.verdict import verdict_lines
     from imgbuild.pipeline.find import source_of
-    from imgbuild.pipeline.options import BuildOptions
     from imgbuild.verify.verify import Settings, verify
 
     if repeats < 1 or timeout <= 0:
         raise bad_input("--repeats and --timeout must be above 0")
     try:
-        asked = Settings(
-            timeout, bench=bench, repeats=repeats, srun_options=shlex.split(srun_options), insecure=insecure
-        )
+        srun_words = shlex.split(srun_options)
     except ValueError as error:
         raise bad_input(f"--srun-options: {error}") from error
+    settings = Settings(timeout, bench=bench, repeats=repeats, srun_options=srun_words, insecure=insecure)
     plans = chosen.licensed(chosen.plans()) if source is None or chosen.variant or chosen.recipe else []
-    where = BuildOptions(**vars(naming), output=output)
     if source is None:
-        subjects = [(source_of(plan, where, display()), plan.checks) for plan in plans]
+        built_with = options.build_options(naming, output=output)
+        subjects = [(source_of(plan, built_with, display()), plan.checks) for plan in plans]
     else:
         subjects = [(source, tuple(check for plan in plans for check in plan.checks))]
 
     verdicts = []
     for subject, checks in subjects:
-        verdicts.append(verify(subject, checks, asked, display()))
+        verdicts.append(verify(subject, checks, settings, display()))
         if not as_json:
             print("\n".join(verdict_lines(verdicts[-1])), flush=True)
     if as_json:

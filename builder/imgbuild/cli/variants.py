@@ -1,10 +1,10 @@
-"""The options that choose variants, and the plans that they lead to."""
+"""The options that select variants, and the plans that they resolve to."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from imgbuild.cli.display import Lines
 from imgbuild.cli.options import RecipeFile, items, option
 from imgbuild.errors import Error, bad_input
 
@@ -23,7 +23,7 @@ def _complete_variant(incomplete: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Variant:
-    """For a command that takes one variant."""
+    """The options of a command that takes one variant."""
 
     recipe: RecipeFile = None
     variant: Annotated[
@@ -32,9 +32,7 @@ class Variant:
     settings: Annotated[list[str] | None, option("set", "Override a var, or BLOCK.PARAMETER.", "NAME=VALUE")] = None
     base: Annotated[str | None, option("base", "Another base image, also for build stages.", "REF")] = None
     context: Annotated[Path | None, option("context", "Let copy steps reach all of this directory.", "DIR")] = None
-
-    def patterns(self) -> list[str]:
-        return items(self.variant)
+    everything = False  # An option only in Variants.
 
     def plans(self, platform: str | None = None, *, default_all: bool = False) -> "list[Plan]":
         """Return a plan for each variant and platform."""
@@ -50,7 +48,9 @@ class Variant:
             if value != value.encode(errors="replace").decode():
                 raise bad_input(f"--set {name}: the value is not UTF-8 text")
             values[name] = value
-        recipes, patterns = find_recipes(self.recipe), self.patterns() or (["*"] if default_all else [])
+        recipes, patterns = find_recipes(self.recipe), items(self.variant)
+        if self.everything or (default_all and not self.variant):
+            patterns.append("*")
         platforms = dict.fromkeys(str(parse_platform(name)) for name in items([platform or ""]) or [""])
         overrides = (Overrides(vars=values, base=self.base, platform=name, context=self.context) for name in platforms)
         return [plan for override in overrides for plan in choose(recipes, patterns, override)]
@@ -58,15 +58,12 @@ class Variant:
 
 @dataclass(frozen=True)
 class Variants(Variant):
-    """For a command that takes any number of them."""
+    """The options of a command that takes any number of variants."""
 
     everything: Annotated[bool, option("all", "Every variant.")] = False
 
-    def patterns(self) -> list[str]:
-        return [*items(self.variant), "*"] if self.everything else items(self.variant)
-
     def licensed(self, plans: "list[Plan]", *, may_be_empty: bool = False) -> "list[Plan]":
-        """Leave out, with a warning, variants that need a licence accepted and were not named outright."""
+        """Leave out, with a warning, variants that need a licence accepted and that only a glob or --all selected."""
         named = {name.replace("+", "-") for name in items(self.variant)}
         kept = [plan for plan in plans if not plan.licences or plan.variant in named]
         if not kept and not may_be_empty:
@@ -74,12 +71,12 @@ class Variants(Variant):
         for plan in plans:
             if plan not in kept:
                 needed = " ".join(licence.setting for licence in plan.licences)
-                print(f"warning: leaving out {plan.variant}, which needs {needed}", file=sys.stderr)
+                Lines().warn(f"leaving out {plan.variant}, which needs {needed}")
         return kept
 
 
 def with_lock(plans: "list[Plan]", locked: bool) -> "list[Plan]":
-    from imgbuild.cli.display import Lines
+    """Apply the pins of imgbuild.lock."""
     from imgbuild.recipe.lock import apply_lock
 
     return apply_lock(plans, locked, Lines())
