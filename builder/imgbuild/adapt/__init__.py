@@ -1,1 +1,1 @@
-"""`adapt`: somebody else's image, with one more layer and a new config. A build's own scripts fill that layer."""
+"""`adapt`: repairs any image with one more layer, written by the scripts that a build uses."""

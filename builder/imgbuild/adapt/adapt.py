@@ -32,7 +32,7 @@ class Target:
 class Adapted:
     image: str | None
     digest: str
-    """Of the manifest after a push; otherwise the image's ID."""
+    """The manifest's digest after a push, or else the image's ID."""
     engine: str | None
     gpu: bool
     changes: Changes
@@ -43,24 +43,25 @@ class Adapted:
 def adapt(source: str, platform: str | None, options: AdaptOptions, target: Target, progress: Progress) -> Adapted:
     options.check()
     name = _checked_name(source, target)
-    access = Access(name.host if name and target.push else "", target.insecure)
+    push_to = name if target.push else None
+    access = Access(push_to.host if push_to else "", target.insecure)
     engine = None
-    if name and target.push:
-        Uploader(name, access, progress).check_rights()
+    if push_to:
+        Uploader(push_to, access, progress).check_rights()
     elif name:
-        own = stored[0] if (stored := engine_name(source)) and target.engine == "auto" else STORES
-        engine = next(stores(candidates(target.engine, own)))
+        preferred = stored[0] if (stored := engine_name(source)) and target.engine == "auto" else STORES
+        engine = next(stores(candidates(target.engine, preferred)))
     with open_source(source, platform, progress, access) as original:
         image, changes = adapt_image(original, options, progress)
         digest = image.config.digest
         with open_files(image, progress, options.compression) as files:
             findings = examine(of_image(image, files))
-        if manifest := publish(image, Destination(target.outputs, name if target.push else None, access), progress):
+        if manifest := publish(image, Destination(target.outputs, push_to, access), progress):
             digest = manifest.digest
         elif engine and name:
-            digest = store(engine, image, name, original.config, progress)
-    engine_used = engine.name if engine else None
-    return Adapted(str(name) if name else None, digest, engine_used, image.config.runtime.gpu, changes, findings)
+            digest = store(engine, image, name, parent=original.config, progress=progress)
+    tag, stored_in = str(name) if name else None, engine.name if engine else None
+    return Adapted(tag, digest, engine=stored_in, gpu=image.config.runtime.gpu, changes=changes, findings=findings)
 
 
 def _checked_name(source: str, target: Target) -> Reference | None:

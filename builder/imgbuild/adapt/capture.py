@@ -1,5 +1,6 @@
-"""A plan's steps and the baking, carried out in an unpacked image. What they wrote is read back."""
+"""Runs a plan's steps and the baking in an unpacked image, and reads back what they wrote."""
 
+import contextlib
 import posixpath
 import re
 import stat
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import environment, shell
-from imgbuild.adapt.rootfs import Rootfs, new_rootfs
+from imgbuild.adapt.rootfs import Rootfs
 from imgbuild.convert.merged import MergedFiles
 from imgbuild.doctor.image import LOGIN_FILES, ExaminedImage
 from imgbuild.doctor.startup import SYSTEM_FILES
@@ -21,12 +22,11 @@ from imgbuild.system import cache
 from imgbuild.system.process import Result
 
 MOUNT_POINTS = "/etc/imgbuild/mount-points"
-WRITTEN = (
+KEPT_PATHS = (
     *(environment.HOME, "/etc/imgbuild", environment.ALIAS_DIRECTORY, "/var/cache/imgbuild"),
     *("/etc/profile.d/00-imgbuild.sh", "/.singularity.d/env/91-imgbuild.sh"),
 )
-"""With the start-up files and mount points, all that is kept. What the image's own scripts write is not."""
-NEEDED_DIRECTORIES = {"dev": 0o755, "proc": 0o755, "sys": 0o755, "tmp": 0o1777}
+"""Only these, the start-up files and the mount points are read back. What the image's own scripts write is dropped."""
 PARTIAL_ROUNDS = 3
 
 
@@ -41,28 +41,27 @@ def capture(
     image: ExaminedImage,
     files: MergedFiles,
     program: Program,
-    env: Mapping[str, str],
-    entrypoint: Sequence[str],
+    *,
+    script: str,
     sandboxes: Sequence[Sandbox],
     progress: Progress,
 ) -> dict[str, Written]:
-    """By path. `entrypoint` is the one to bake. The scripts are added to `files`."""
-    put = _add_files(files, program)
-    command = ["/bin/sh", "-c", _commands(image, program, env, entrypoint)]
-    whole: set[str] = set()
+    """Add the program's files to `files`, unpack them, and run `script` there. Return what it wrote, by path."""
+    added = _add_files(files, program)
+    in_full: set[str] = set()
     for round_number in range(PARTIAL_ROUNDS + 1):
-        with cache.scratch() as scratch, new_rootfs(scratch / "root") as rootfs:
+        with cache.scratch() as scratch, contextlib.closing(Rootfs(scratch / "root")) as rootfs:
             with progress.task("Unpacking the image") as task:
-                rootfs.unpack(files, whole if round_number < PARTIAL_ROUNDS else None, task.advance)
+                rootfs.unpack(files, in_full if round_number < PARTIAL_ROUNDS else None, task.advance)
             sandbox = first_working(sandboxes, rootfs.directory)
             with progress.task(f"Baking in a sandbox ({sandbox.name})"):
-                result = sandbox.run(rootfs.directory, command)
-            if not (missed := rootfs.missed()):
+                result = sandbox.run(rootfs.directory, ["/bin/sh", "-c", script])
+            if not (missed := rootfs.opened_placeholders()):
                 _check(result)
-                return dict(_read_back(image, rootfs, put))
-        whole |= missed
+                return dict(_read_back(image, rootfs, added))
+        in_full |= missed
         progress.note(f"The start-up files need {', '.join(sorted(missed))}, which was left out for its size")
-    raise AssertionError("the last round leaves no file hollow")
+    raise AssertionError("the last round unpacks every file in full")
 
 
 def _add_files(files: MergedFiles, program: Program) -> list[str]:
@@ -72,18 +71,20 @@ def _add_files(files: MergedFiles, program: Program) -> list[str]:
             for path, file in sorted(copy.source.under(copy.to.rstrip("/")).items()):
                 data = file.content.read_bytes() if isinstance(file.content, Path) else file.content
                 added[files.real(path)] = copy.mode or 0o644, data
-    directories = [Entry(name.encode(), stat.S_IFDIR, mode) for name, mode in NEEDED_DIRECTORIES.items()]
-    # Something is mounted on these, so none may be a link.
-    directories = [entry for entry in directories if entry.path != b"tmp" or not files.find("/tmp")]
+    # Something is mounted on these, so they replace any link of the same name.
+    directories = [Entry(name, stat.S_IFDIR, 0o755) for name in (b"dev", b"proc", b"sys")]
+    if not files.find("/tmp"):
+        directories.append(Entry(b"tmp", stat.S_IFDIR, 0o1777))
     entries = [Entry(path.encode(), stat.S_IFREG, mode, size=len(data)) for path, (mode, data) in added.items()]
-    files.tree.apply([*directories, *entries], [*[None] * len(directories), *(data for _, data in added.values())])
+    files.tree.apply(directories + entries, [None for _ in directories] + [data for _, data in added.values()])
     return list(added)
 
 
-def _commands(image: ExaminedImage, program: Program, env: Mapping[str, str], entrypoint: Sequence[str]) -> str:
-    # Only the caller's own uid exists in the sandbox, so the image's user is played by giving its HOME.
+def bake_script(image: ExaminedImage, program: Program, *, env: Mapping[str, str], entrypoint: Sequence[str]) -> str:
+    """Return a script that runs the program's steps, then bakes the start-up files and `entrypoint`."""
+    # The sandbox has only the caller's uid, so HOME alone stands in for the image's user.
     # user.sh would replace a HOME that is exactly /root.
-    variables = {**env, "HOME": image.home + "/" * (image.home == "/root")}
+    variables = {**env, "HOME": "/root/" if image.home == "/root" else image.home}
     clean = ["-i", *(f"{name}={value}" for name, value in variables.items() if shell.NAME.fullmatch(name))]
     bake = list(program.bake.argv)
     if "--user" in bake:
@@ -103,9 +104,9 @@ def _check(result: Result) -> None:
     result.checked("cannot bake the image")
 
 
-def _read_back(image: ExaminedImage, rootfs: Rootfs, put: list[str]) -> Iterator[tuple[str, Written]]:
+def _read_back(image: ExaminedImage, rootfs: Rootfs, added: list[str]) -> Iterator[tuple[str, Written]]:
     points = [line for _, _, text in rootfs.entries(MOUNT_POINTS) for line in (text or b"").decode().split()]
-    for root in (*WRITTEN, *put, *(point for point in points if not image.files.find(point))):
+    for root in (*KEPT_PATHS, *added, *(point for point in points if not image.files.find(point))):
         yield from ((path, Written(mode, content)) for path, mode, content in rootfs.entries(root))
     for name in (*SYSTEM_FILES, *(posixpath.join(image.home, name) for name in (*LOGIN_FILES, ".bashrc"))):
         for path, mode, content in rootfs.entries(name):

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from imgbuild import environment
 from imgbuild import plan as p
-from imgbuild.adapt.capture import capture
-from imgbuild.adapt.layer import new_layer, opened
-from imgbuild.adapt.repairs import entrypoint_mode, repair_plan
+from imgbuild.adapt.capture import bake_script, capture
+from imgbuild.adapt.layer import made_readable, new_layer
+from imgbuild.adapt.repairs import declared_variables, entrypoint_mode, repair_plan
 from imgbuild.convert.merged import open_files
 from imgbuild.doctor.entrypoint import read_entrypoint
 from imgbuild.doctor.finding import listed
-from imgbuild.doctor.homes import closed, needed
+from imgbuild.doctor.homes import unreadable, used_in_homes
 from imgbuild.doctor.image import of_image
 from imgbuild.doctor.startup import read_startup
 from imgbuild.environment.report import Report, announce, parse_report
@@ -21,7 +21,6 @@ from imgbuild.oci.image import Config, Image, Layer, RuntimeConfig, timestamp, w
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs, lower
 from imgbuild.runtimes import sandbox
-from imgbuild.shell import join
 
 MODES: dict[str, p.Entrypoint | None] = {"auto": None, "strip": "strip", "keep": "keep", "bake": "bake"}
 ADAPTED_LABEL = "imgbuild.adapted-from"
@@ -34,7 +33,7 @@ class AdaptOptions:
     exclude: Sequence[str] = ()
     sandbox: str = "auto"
     compression: str = "gzip"
-    """Of the files that will be written, whose layer cache then serves here too."""
+    """The output files' compression, so that reading the image shares their layer cache."""
 
     def check(self) -> None:
         if self.entrypoint not in MODES:
@@ -49,13 +48,13 @@ class Changes:
     variables: list[str]
     commands: list[str]
     opened: list[str]
-    """Home directories in which what jobs need is now every user's to read."""
+    """The home directories in which files were made world-readable."""
     files: list[str]
     layer_size: int
 
 
 def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT) -> tuple[Image, Changes]:
-    """The new image has the layers of `image`, so it lasts as long as that."""
+    """Add the repair layer. The result shares the layers of `image`, so use it only while that is open."""
     options.check()
     with open_files(image, progress, options.compression) as files:
         examined, before = of_image(image, files), image.config.runtime
@@ -65,46 +64,47 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
         if mode == "strip" and (found := read_entrypoint(examined)).is_wrapper and found.settings:
             lost = listed(name for name, _ in found.settings)
             progress.warn(f"the entrypoint set {lost}, now lost; --entrypoint bake keeps what it sets")
-        plan = repair_plan(examined, startup, mode, list(options.exclude))
-        program = lower(replace(plan, bake=replace(plan.bake, enabled=options.bake)), BuildInputs(base=before))
-        declared = {v.name: v.value for step in plan.steps if isinstance(step, p.Env) for v in step.variables}
-        env, wrapper = examined.env | declared, before.entrypoint if mode == "bake" and any(before.entrypoint) else ()
+        bake = p.Bake(enabled=options.bake, exclude=tuple(options.exclude))
+        plan = repair_plan(examined, startup, entrypoint=mode, bake=bake)
+        program, env = lower(plan, BuildInputs(base=before)), examined.env | declared_variables(plan)
+        wrapper = before.entrypoint if mode == "bake" and any(before.entrypoint) else ()
 
-        written = capture(examined, files, program, env, wrapper, sandbox.installed(options.sandbox), progress)
+        script = bake_script(examined, program, env=env, entrypoint=wrapper)
+        sandboxes = sandbox.installed(options.sandbox)
+        written = capture(examined, files, program, script=script, sandboxes=sandboxes, progress=progress)
         report = parse_report(written[files.real(f"{environment.HOME}/report")].content or b"")
         announce(Report(complaints=report.complaints, skipped=report.skipped), progress)
-        env |= {
-            **report.baked,
-            environment.MARKER: "baked" if report.baked else env.get(environment.MARKER, "declared"),
-        }
+        env |= report.baked
+        env[environment.MARKER] = "baked" if report.baked else env.get(environment.MARKER, "declared")
         runtime = replace(before, env=env, labels={**before.labels, ADAPTED_LABEL: image.config.digest})
         if mode != "keep":
             runtime = replace(runtime, entrypoint=(), cmd=program.runtime.cmd)
 
         after, homes = replace(examined, runtime=runtime), []
-        for home, paths in needed(after, startup).items():
-            written |= (mended := opened(files, closed(after, home, paths), written))
-            homes += [home] * bool(mended)
-        # doctor takes a start-up file that is newer than the baking for one that was changed since.
+        for home, paths in used_in_homes(after, startup).items():
+            if readable := made_readable(files, unreadable(after, home, paths), written):
+                written |= readable
+                homes.append(home)
+        # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
         read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))
         layer = new_layer(files, written, max([image.config.created, *read]))
     changes = Changes(
-        [] if mode == "keep" else list(filter(None, before.entrypoint)),
-        [name for name, value in env.items() if examined.env.get(name) != value] + list(report.per_user),
-        list(report.commands),
-        homes,
-        sorted(path for path, file in written.items() if file.content is not None),
-        layer.size or 0,
+        entrypoint=[] if mode == "keep" else list(filter(None, before.entrypoint)),
+        variables=[name for name, value in env.items() if examined.env.get(name) != value] + list(report.per_user),
+        commands=list(report.commands),
+        opened=homes,
+        files=sorted(path for path, file in written.items() if file.content is not None),
+        layer_size=layer.size or 0,
     )
-    return Image(_config(image.config, runtime, layer, mode), (*image.layers, layer)), changes
+    return Image(_config(image.config, runtime, layer, mode=mode), (*image.layers, layer)), changes
 
 
-def _config(source: Config, runtime: RuntimeConfig, layer: Layer, mode: p.Entrypoint) -> Config:
+def _config(source: Config, runtime: RuntimeConfig, layer: Layer, *, mode: p.Entrypoint) -> Config:
     document = json.loads(written_config(json.loads(source.data)).data)
     settings = {**(document.get("config") or {}), **runtime.document()}
     if mode != "keep":
         # A health check belongs to the service that the entrypoint started.
         settings |= {"Entrypoint": None, "Healthcheck": {"Test": ["NONE"]}}
-    step = {"created": timestamp(source.created), "created_by": join(["imgbuild", "adapt", "--entrypoint", str(mode)])}
+    step = {"created": timestamp(source.created), "created_by": f"imgbuild adapt --entrypoint {mode}"}
     rootfs = {"type": "layers", "diff_ids": [*source.diff_ids, layer.diff_id]}
     return written_config(document | {"config": settings, "rootfs": rootfs, "history": [*document["history"], step]})

@@ -13,15 +13,15 @@ from imgbuild.oci.image import Layer, digest_of
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import XATTR
 
-MAX_OPENED = 64 << 20
-"""A layer changes a file's mode only by holding all of it again."""
+MAX_CHMOD_BYTES = 64 << 20
+"""To change a file's mode, a layer must hold the whole file again."""
 
 
-def opened(files: Files, closed: Mapping[str, Node[Any]], written: Mapping[str, Written]) -> dict[str, Written]:
-    """These paths after `chmod a+rX`. If the files among them are large, only the directories."""
-    fits = sum(node.entry.size for node in closed.values()) <= MAX_OPENED
+def made_readable(files: Files, nodes: Mapping[str, Node[Any]], written: Mapping[str, Written]) -> dict[str, Written]:
+    """Return these paths as after `chmod a+rX`. If the files exceed MAX_CHMOD_BYTES, return only the directories."""
+    fits = sum(node.entry.size for node in nodes.values()) <= MAX_CHMOD_BYTES
     found = {}
-    for path, node in closed.items():
+    for path, node in nodes.items():
         mode = node.entry.mode | (0o555 if node.entry.mode & 0o111 or node.children is not None else 0o444)
         if node.children is not None:
             found[path] = Written(mode, None)
@@ -31,20 +31,21 @@ def opened(files: Files, closed: Mapping[str, Node[Any]], written: Mapping[str, 
 
 
 def new_layer(files: Files, written: Mapping[str, Written], time: int) -> Layer:
-    """What was there keeps its owner. Directories above are listed as they were, or an engine would reset their modes."""
+    """Existing paths keep their owners. Parents are included unchanged, or an engine would reset their modes."""
     parents = {str(parent) for path in written for parent in PurePosixPath(path).parents[:-1]}
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as archive:
         for path in sorted({*parents, *written}):
-            member, content = tarfile.TarInfo(path.lstrip("/")), written[path].content if path in written else None
-            member.mode, member.mtime = 0o755, time
-            if node := files.at(path):
-                member.mode, member.uid, member.gid = node.entry.mode, node.entry.uid, node.entry.gid
+            node = files.at(path)
+            new = written.get(path) or Written(node.entry.mode if node else 0o755, None)
+            member, content = tarfile.TarInfo(path.lstrip("/")), new.content or b""
+            member.type = tarfile.DIRTYPE if new.content is None else tarfile.REGTYPE
+            member.mode, member.mtime, member.size = new.mode, time, len(content)
+            if node:
+                member.uid, member.gid = node.entry.uid, node.entry.gid
                 member.pax_headers = {os.fsdecode(XATTR + key): os.fsdecode(value) for key, value in node.entry.xattrs}
-                if content is not None and content == files.read(path, len(content) + 1) and node.entry.mtime:
-                    member.mtime = node.entry.mtime
-            member.mode = written[path].mode if path in written else member.mode
-            member.type, member.size = tarfile.DIRTYPE if content is None else tarfile.REGTYPE, len(content or b"")
-            archive.addfile(member, io.BytesIO(content or b""))
+                if new.content == files.read(path, len(content) + 1):
+                    member.mtime = node.entry.mtime or time
+            archive.addfile(member, io.BytesIO(content))
     data = buffer.getvalue()
     return Layer(digest_of(data), lambda: io.BytesIO(data), size=len(data))

@@ -17,21 +17,21 @@ RECIPE = Path(__file__).with_name("repairs.yaml")
 
 
 def entrypoint_mode(image: ExaminedImage) -> p.Entrypoint:
-    """What a wrapper sets is worth keeping; anything else is not run."""
+    """Bake a wrapper, to keep what it sets. Strip any other entrypoint without running it."""
     return "bake" if any(image.runtime.entrypoint) and read_entrypoint(image).is_wrapper else "strip"
 
 
-def repair_plan(image: ExaminedImage, startup: Startup, entrypoint: p.Entrypoint, exclude: list[str]) -> p.Plan:
+def declared_variables(plan: p.Plan) -> dict[str, str]:
+    return {v.name: v.value for step in plan.steps if isinstance(step, p.Env) for v in step.variables}
+
+
+def repair_plan(image: ExaminedImage, startup: Startup, *, entrypoint: p.Entrypoint, bake: p.Bake) -> p.Plan:
     warned = {found.id for found in (*gpu.gpu_vars(image), *gpu.egl_vendor(image)) if found.severity == "warning"}
-    wanted = {
-        "defaults": PER_USER not in image.env,
-        "egl_vendor": "egl-vendor" in warned,
-        "gpu": "gpu-vars" in warned,
-    }
+    wanted = {"defaults": PER_USER not in image.env, "egl_vendor": "egl-vendor" in warned, "gpu": "gpu-vars" in warned}
     plan = Recipe(RECIPE).plan("latest", Overrides({name: str(value) for name, value in wanted.items()}))
-    declared = {v.name: v.value for step in plan.steps if isinstance(step, p.Env) for v in step.variables}
+    declared = declared_variables(plan)
     earlier = bake_options(image)
-    # What the image's makers chose stays, and so does what an earlier recipe set.
+    # Keep the values that the image's authors, or an earlier recipe, have set.
     own = {name: image.env[name] for name in (gpu.VISIBLE, "TERM", *earlier["_declared"]) if name in image.env}
     if gpu.CAPABILITIES in declared and (had := image.env.get(gpu.CAPABILITIES)):
         both = dict.fromkeys(f"{had},{declared[gpu.CAPABILITIES]}".split(","))
@@ -39,12 +39,12 @@ def repair_plan(image: ExaminedImage, startup: Startup, entrypoint: p.Entrypoint
     if packages := lost_packages(image):
         own["PYTHONUSERBASE"] = packages[0].rpartition("/lib/")[0]
     variables = p.Env(p.Origin(Place(str(RECIPE))), tuple(p.Variable(*pair) for pair in own.items()))
-    bake = p.Bake(True, _startup_files(image, startup) or earlier["_files"], tuple(exclude))
+    bake = replace(bake, files=_startup_files(image, startup) or earlier["_files"])
     return replace(plan, steps=(*plan.steps, variables), entrypoint=entrypoint, bake=bake)
 
 
 def _startup_files(image: ExaminedImage, startup: Startup) -> tuple[str, ...]:
-    """The usual ones, unless root's matter too: pyxis makes every user root. "?" marks a file as optional."""
+    """Return () for the default files, unless root's matter too: pyxis runs every user as root. "?" means optional."""
     events = [*(event for _, event in settings(image, startup.events)), *(e for e, _ in aliases(image, startup))]
     if image.home == "/root" or not any(event.root.startswith("/root/") for event in events):
         return ()

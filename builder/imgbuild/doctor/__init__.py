@@ -1,1 +1,1 @@
-"""`doctor`: what will go wrong with an image on a cluster, found by reading it. Nothing in it is run."""
+"""`doctor`: finds what will go wrong with an image on a cluster, without running anything in it."""

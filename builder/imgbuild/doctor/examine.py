@@ -1,7 +1,7 @@
-"""Every rule, in turn."""
+"""Runs all of doctor's rules."""
 
 from imgbuild.doctor import gpu
-from imgbuild.doctor.entrypoint import entrypoint, read_entrypoint
+from imgbuild.doctor.entrypoint import entrypoint
 from imgbuild.doctor.finding import SEVERITIES, Finding
 from imgbuild.doctor.homes import home_files
 from imgbuild.doctor.image import ExaminedImage
@@ -12,10 +12,10 @@ from imgbuild.doctor.values import env_value
 
 
 def examine(image: ExaminedImage) -> list[Finding]:
-    """The worst come first."""
+    """Return the image's findings, the most severe first."""
     startup = read_startup(image)
     findings = [
-        *entrypoint(image, read_entrypoint(image)),
+        *entrypoint(image),
         *bashrc_env(image, startup),
         *bashrc_alias(image, startup),
         *path_reset(image),

@@ -9,7 +9,7 @@ SEVERITIES = ("error", "warning", "note")
 CLUSTER = ("enroot", "pyxis", "apptainer")
 EVERY_RUNTIME = ("docker", *CLUSTER)
 ADAPT = "`imgbuild adapt`"
-MOST_NAMED = 8
+MAX_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -25,5 +25,5 @@ class Finding:
 
 def listed(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
-    more = len(distinct) - MOST_NAMED
-    return ", ".join(distinct[:MOST_NAMED]) + f" and {more} more" * (more > 0)
+    shown, more = ", ".join(distinct[:MAX_LISTED]), len(distinct) - MAX_LISTED
+    return f"{shown} and {more} more" if more > 0 else shown

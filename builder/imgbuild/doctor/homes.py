@@ -16,13 +16,13 @@ PROGRAMS = (".local/bin", "bin", ".cargo/bin", "go/bin", "*conda*/bin", "*forge*
 SETTINGS = (".condarc", ".config/*", ".pip/pip.conf", ".openmpi", ".jupyter", ".keras", ".Rprofile", ".Renviron")
 
 
-def is_closed(node: Node[Any]) -> bool:
-    """Whether other users may not read it, or may not enter or run it as its owner may."""
-    mode = node.entry.mode
-    return node.entry.kind != stat.S_IFLNK and (not mode & 0o004 or bool(mode & 0o100 and not mode & 0o001))
+def _is_world_readable(node: Node[Any]) -> bool:
+    """Whether others may read it, and also enter or run it if its owner may."""
+    needed = stat.S_IROTH | stat.S_IXOTH if node.entry.mode & stat.S_IXUSR else stat.S_IROTH
+    return node.entry.kind == stat.S_IFLNK or node.entry.mode & needed == needed
 
 
-def needed(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
+def used_in_homes(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
     """For each home directory, the programs and directories in it that the image uses."""
     values = [value for name, value in image.env.items() if name != "HOME"]
     values += [event.value for event in startup.events if event.kind == "export" and event.name != "HOME"]
@@ -38,22 +38,22 @@ def needed(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
     return found
 
 
-def closed(image: ExaminedImage, home: str, paths: list[str]) -> dict[str, Node[Any]]:
-    """What stands between other users and these paths: the home itself, and all of its directories that hold them."""
+def unreadable(image: ExaminedImage, home: str, paths: list[str]) -> dict[str, Node[Any]]:
+    """What is not world-readable, among the home itself and its subtrees that hold these paths."""
     home, found = image.files.real(home), dict[str, Node[Any]]()
     for real in map(image.files.real, paths):
         parts = posixpath.relpath(real, home).split("/")
-        # These hold the private settings of other programs too.
+        # Go one level deeper in these, since they also hold other programs' private settings.
         depth = 2 if parts[0] in (".local", ".config", ".cache") else 1
         tops = [posixpath.join(home, *parts[:number]) for number in range(depth + 1)]
         if parts[0] != ".." and tops[-1] not in found:
             found |= {top: node for top in tops if (node := image.files.at(top))}
             found |= dict(image.files.walk(tops[-1]))
-    return {path: node for path, node in found.items() if is_closed(node)}
+    return {path: node for path, node in found.items() if not _is_world_readable(node)}
 
 
 def lost_packages(image: ExaminedImage) -> list[str]:
-    """What `pip install --user` has put where Python looks only while HOME is that directory."""
+    """The `pip install --user` directories that Python will not find under another HOME."""
     found = [path for home in image.homes for path in image.files.glob(f"{home}/{USER_PACKAGES}")]
     reached = [*image.env.get("PYTHONPATH", "").split(":"), image.env.get("PYTHONUSERBASE", "")]
     return [path for path in found if image.files.names(path) and not any(map(path.startswith, filter(None, reached)))]
@@ -61,21 +61,23 @@ def lost_packages(image: ExaminedImage) -> list[str]:
 
 def home_files(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
     move = "Install under /opt or /usr/local instead."
-    for home, paths in needed(image, startup).items():
-        if shut := closed(image, home, paths):
+    for home, paths in used_in_homes(image, startup).items():
+        if private := unreadable(image, home, paths):
             message = f"On a cluster you are not the owner of {home}, and cannot read {listed(paths)}."
-            evidence = tuple(f"{path} has mode {node.entry.mode:o}" for path, node in list(shut.items())[:3])
-            fix = f"{ADAPT} opens them, unless large files are closed; then run `chmod -R a+rX` in a build. {move}"
-            yield Finding("home-files", "warning", message, fix, evidence, EVERY_RUNTIME)
+            evidence = tuple(f"{path} has mode {node.entry.mode:o}" for path, node in list(private.items())[:3])
+            fix = f"{ADAPT} makes them readable, unless they are large; then run `chmod -R a+rX` in a build. {move}"
+            yield Finding("home-files", "warning", message, fix=fix, evidence=evidence, runtimes=EVERY_RUNTIME)
         elif home == "/root" or home.startswith("/home/"):
             when = "a job runs as root with your home mounted" if home == "/root" else "a site mounts its own /home"
-            message = f"Where {when}, that hides {listed(paths)}."
             fix = f"Pass `--no-container-mount-home` or Apptainer's `--no-home`. {move}"
-            yield Finding("home-files", "note", message, fix, tuple(paths))
+            message = f"Where {when}, that hides {listed(paths)}."
+            yield Finding("home-files", "note", message, fix=fix, evidence=tuple(paths))
     if packages := lost_packages(image):
         message = f"In a job HOME is yours, so Python does not look in {listed(packages)}."
-        yield Finding("home-files", "warning", message, f"{ADAPT} sets PYTHONUSERBASE. {move}", tuple(packages))
+        fix = f"{ADAPT} sets PYTHONUSERBASE. {move}"
+        yield Finding("home-files", "warning", message, fix=fix, evidence=tuple(packages))
     found = [path for home in image.homes for name in SETTINGS for path in image.files.glob(f"{home}/{name}")]
-    if found := [path for path in found if image.files.read(path, 1) or image.files.names(path)]:
-        message = f"In a job HOME is yours, so programs do not read {listed(found)}."
-        yield Finding("home-files", "note", message, "Put such settings in /etc, or into variables.", tuple(found))
+    if settings := tuple(path for path in found if image.files.read(path, 1) or image.files.names(path)):
+        message = f"In a job HOME is yours, so programs do not read {listed(settings)}."
+        fix = "Put such settings in /etc, or into variables."
+        yield Finding("home-files", "note", message, fix=fix, evidence=settings)

@@ -1,13 +1,13 @@
-"""The image that is examined, in whatever form it came, and what several rules need to know of it."""
+"""The image that doctor examines, and the facts about it that several rules share."""
 
 import contextlib
-import functools
 import posixpath
 import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from imgbuild import environment
@@ -33,28 +33,24 @@ class ExaminedImage:
     platform: Platform | None
     oci: Image | None = None
     compression: str = ""
-    """Of a .sqsh or SIF."""
+    """Empty unless it is a .sqsh or SIF."""
     env_source: str = "config.Env"
     entrypoint_source: str = "config.Entrypoint"
 
-    @functools.cached_property
+    @cached_property
     def env(self) -> dict[str, str]:
         return {"PATH": DEFAULT_PATH, **self.runtime.env}
 
-    @functools.cached_property
-    def accounts(self) -> list[list[str]]:
-        return [fields for line in self.files.text("/etc/passwd").splitlines() if len(fields := line.split(":")) == 7]
-
-    @functools.cached_property
+    @cached_property
     def home(self) -> str:
-        """Of the image's user."""
         user = self.runtime.user.partition(":")[0] or "0"
-        homes = (fields[5] for fields in self.accounts if user in (fields[0], fields[2]))
+        accounts = (line.split(":") for line in self.files.text("/etc/passwd").splitlines())
+        homes = (fields[5] for fields in accounts if len(fields) == 7 and user in (fields[0], fields[2]))
         return posixpath.normpath(self.env.get("HOME") or next(homes, "") or "/root")
 
-    @functools.cached_property
+    @cached_property
     def homes(self) -> list[str]:
-        """That one first. A .sqsh or SIF does not say whose it is, so there every directory in /home counts."""
+        """The user's home, then root's. A .sqsh or SIF names no user, so there all of /home counts too."""
         found = dict.fromkeys([self.home, "/root", *(self.files.glob("/home/*") if self.oci is None else ())])
         return [home for home in found if home != "/" and self.files.find(home)]
 
@@ -62,46 +58,41 @@ class ExaminedImage:
         login = [path for name in LOGIN_FILES if self.files.is_file(path := posixpath.join(home, name))]
         return [*login[:1], posixpath.join(home, ".bashrc")]
 
-    @functools.cached_property
+    @cached_property
     def baked_at(self) -> int | None:
         """When imgbuild baked the image, if it did."""
         return node.entry.mtime if (node := self.files.find(f"{environment.HOME}/values.sh")) else None
 
-    @functools.cached_property
+    @cached_property
     def libraries(self) -> dict[str, list[str]]:
         """The paths of shared libraries, by their names up to `.so`."""
         found = defaultdict(list)
         for path, node in self.files.walk():
-            if (
-                ".so" in path
-                and LIBRARY.fullmatch(name := posixpath.basename(path))
-                and node.entry.kind != stat.S_IFDIR
-            ):
+            if ".so" in path and node.entry.kind != stat.S_IFDIR and LIBRARY.fullmatch(name := path.rpartition("/")[2]):
                 found[name.partition(".so")[0]].append(path)
         return {name: sorted(paths) for name, paths in found.items()}
 
-    def program(self, word: str, path: str | None = None) -> str | None:
-        """Where a command is."""
+    def program(self, word: str, path: str | None = None) -> str:
+        """Find a command as `which` would. Return "" if there is none."""
         directories = [self.runtime.workdir or "/"] if "/" in word else (path or self.env["PATH"]).split(":")
-        return next(
-            (found for directory in directories if self.files.is_file(found := posixpath.join(directory, word))), None
-        )
+        return next(filter(self.files.is_file, (posixpath.join(directory, word) for directory in directories)), "")
 
     def variable(self, name: str) -> str:
-        """Evidence that is a variable."""
+        """Cite a variable as a finding's evidence."""
         return f"{self.env_source}: {name}"
 
 
 def of_image(image: Image, files: Files) -> ExaminedImage:
-    return ExaminedImage(files, image.config.runtime, image.config.platform, image)
+    return ExaminedImage(files, image.config.runtime, image.config.platform, oci=image)
 
 
 @contextlib.contextmanager
 def open_examined(source: str, platform: str | None, access: Access, progress: Progress) -> Iterator[ExaminedImage]:
     if Path(source).is_file() and converted_kind(Path(source)):
         with open_converted(Path(source)) as squashfs:
-            runtime, *sources = recorded.runtime_of(squashfs)
-            yield ExaminedImage(squashfs, runtime, recorded.platform_of(squashfs), None, squashfs.compression, *sources)
+            runtime, env, entrypoint = recorded.runtime_of(squashfs)
+            image = ExaminedImage(squashfs, runtime, recorded.platform_of(squashfs), compression=squashfs.compression)
+            yield replace(image, env_source=env, entrypoint_source=entrypoint)
     else:
-        with open_source(source, platform, progress, access) as image, open_files(image, progress) as files:
-            yield of_image(image, files)
+        with open_source(source, platform, progress, access) as oci, open_files(oci, progress) as files:
+            yield of_image(oci, files)

@@ -12,7 +12,7 @@ READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {HOME}/report"
 SURVEY_SCRIPTS = ("survey.sh", "rules.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh")
 SURVEY_SECONDS = 120
 BEGIN, END = "\0imgbuild-begin\0", "imgbuild-end\0"
-"""Frame the records in output that an image's own scripts may print into."""
+"""Delimit the records, since the image's own scripts may print to the same output."""
 
 Record = tuple[str, str, str]
 
@@ -24,11 +24,11 @@ class Report:
     baked: dict[str, str] = field(default_factory=dict)
     """Variables for ENV."""
     per_user: dict[str, str] = field(default_factory=dict)
-    """What follows the user's HOME in each of these."""
+    """Variables whose value starts with the user's HOME, each with the rest of that value."""
     commands: dict[str, str] = field(default_factory=dict)
     """Aliases that become commands."""
     present: dict[str, str] = field(default_factory=dict)
-    """Such commands that the image has already."""
+    """Alias commands that the image has already."""
     complaints: dict[str, str] = field(default_factory=dict)
     """The shell's error messages, as keys."""
     skipped: dict[str, str] = field(default_factory=dict)
@@ -57,8 +57,8 @@ def from_records(records: Iterable[Record]) -> Report:
     return report
 
 
-def survey_command(runtime: RuntimeConfig, files: bool = True) -> Sequence[str]:
-    """A command for any image, which brings survey.sh with it."""
+def survey_command(runtime: RuntimeConfig, *, files: bool = True) -> Sequence[str]:
+    """Return a command that runs survey.sh in any image. Without `files`, it reads only the entrypoint."""
     lines = ["_tools=/usr/bin:/bin:$PATH", "_to=$(PATH=$_tools mktemp -d /tmp/.imgbuild.XXXXXX) || exit"]
     lines += [f'printf %s {quote((SCRIPTS / name).read_text())} >"$_to/{name}"' for name in SURVEY_SCRIPTS]
     lines += ['/bin/sh "$_to/survey.sh" "$@"', "_status=$?", 'PATH=$_tools rm -rf "$_to"', 'exit "$_status"']

@@ -37,5 +37,5 @@ def is_cosmetic(program: str) -> bool:
 
 
 def only_launches(words: str) -> bool:
-    """Whether these words, each ended by a space, just start the command that follows them."""
+    """Whether these words, each followed by a space, only launch the command that follows them."""
     return _BEFORE_ARGUMENTS.fullmatch(words) is not None
