@@ -1,4 +1,4 @@
-"""What runs containers: finding and starting Docker, enroot, Apptainer or SingularityCE, and our own namespace."""
+"""The one place that starts each runtime: Docker, enroot, Apptainer, and our own namespace."""
 
 
 class Unavailable(Exception):

@@ -11,7 +11,6 @@ from imgbuild.system import process
 
 
 def program() -> str:
-    """Return the name under which it is installed."""
     if found := next(filter(shutil.which, ("apptainer", "singularity")), None):
         return found
     raise Unavailable("it is not installed")
@@ -39,7 +38,7 @@ def image_arguments(sif: Path, unpack_to: Path | None = None, progress: Progress
         yield ["--userns", str(unpack_to)]
 
     for arguments in attempts():
-        # Not silent: a message is the only sign that it has unpacked the image instead of mounting it.
+        # No --silent: a message is the only sign that it unpacked the image instead of mounting it.
         trial = process.run([program(), "exec", "--cleanenv", *arguments, "/bin/sh", "-c", ":"])
         if trial.status == 0 and not (unpack_to and "temporary sandbox" in trial.output):
             return arguments

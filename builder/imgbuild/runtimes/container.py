@@ -14,7 +14,7 @@ SHIMS = ("appinit", "sinit", "starter", "starter-suid")
 
 
 def contained_process(pid: int) -> Path:
-    """The /proc directory of this process, or if it is a runtime's wrapper, of the first one inside."""
+    """Return the /proc directory of `pid`, or of its nearest descendant that is inside a container."""
     if not Path(f"/proc/{pid}").exists():
         raise bad_input(f"there is no process {pid}", advice=FINDING_A_PID)
     pending, denied = deque([pid]), False

@@ -39,8 +39,11 @@ class Daemon:
         self.network_options = ["--network", network] if network else []
 
     def _current_endpoint(self) -> str:
-        found = process.run([self.client, "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"])
+        found = self.call("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
         return found.text if found.status == 0 and found.text else "unix:///var/run/docker.sock"
+
+    def call(self, *arguments: str) -> process.Result:
+        return process.run([self.client, *arguments])
 
     @contextlib.contextmanager
     def container(self, image: str, options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

@@ -29,11 +29,15 @@ def container(sqsh: Path) -> Iterator[str]:
         process.run(["enroot", "remove", "--force", name])
 
 
+def start_command(name: str, *options: str) -> list[str]:
+    return ["enroot", "start", *options, name]
+
+
 def srun_command(options: Sequence[str], timeout: float) -> list[str]:
     """Return an `srun` for one task, after checking that Slurm has pyxis and starts a job."""
     if not shutil.which("srun"):
         raise Unavailable("Slurm is not installed")
-    # Without a configuration, srun would go asking DNS for one.
+    # Without a configuration, srun would look for one in DNS.
     if not (os.environ.get("SLURM_CONF") or any(Path(path).exists() for path in SLURM_CONFIGS)):
         raise Unavailable("there is no slurm.conf; set SLURM_CONF")
     if "--container-image" not in process.run(["srun", "--help"], timeout=timeout).text:

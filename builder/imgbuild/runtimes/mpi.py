@@ -1,4 +1,4 @@
-"""Which MPI a library in an image is, and so which `srun --mpi` starts it."""
+"""Identifies an image's MPI library, and the `srun --mpi` value that it needs."""
 
 import posixpath
 import re
@@ -21,7 +21,6 @@ class Mpi:
 
 
 def mpi_of(files: Files, path: str) -> Mpi | None:
-    """The MPI that a library is, if it is one."""
     if not (match := re.search(r"/libmpi(?:ch)?\.so\.(12|20|40)$", path)) or not files.is_file(path):
         return None
     head, directories = files.read(path, SEARCHED_BYTES), {posixpath.dirname(name) for name in (path, files.real(path))}

@@ -48,7 +48,7 @@ def confine(root: str) -> None:
     # Inside another container the kernel may refuse this, and few start-up files miss it.
     with contextlib.suppress(OSError):
         call("mount", "proc", "proc", "proc", NO_SUID_DEVICES_OR_PROGRAMS, None)
-    # Baking leaves out each value that holds the machine's name, so that must be no common word.
+    # Baking skips every value that contains the hostname, so it must not be a common word.
     socket.sethostname("imgbuild-capture")
     # Unlike chroot, this leaves no way back to the host's files.
     call("pivot_root", ".", ".")

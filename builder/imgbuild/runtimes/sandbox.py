@@ -16,8 +16,8 @@ SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")
 """In the order that `auto` tries them."""
 NAMESPACE = (sys.executable, "-I", "-S", str(Path(__file__).with_name("namespace.py")))
 KEPT_VARIABLES = ("PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "CONTAINERS_STORAGE_CONF", "LD_LIBRARY_PATH")
-"""For the runtime itself. Any other, such as APPTAINER_BIND, could let something in."""
-SECONDS = 600
+"""The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host."""
+TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,11 @@ class Sandbox:
 
     def run(self, root: Path, command: Sequence[str]) -> process.Result:
         hidden = {name: None for name in os.environ if name not in KEPT_VARIABLES}
-        return process.run([*self.argv, str(root), *command], env=hidden, timeout=SECONDS)
+        return process.run([*self.argv, str(root), *command], env=hidden, timeout=TIMEOUT_SECONDS)
 
 
 def installed(name: str) -> list[Sandbox]:
+    """Return the sandboxes that `--sandbox NAME` may use on this machine."""
     if name != "auto" and name not in SANDBOXES:
         raise bad_input(f'unknown sandbox "{name}"', advice=suggest(name, ["auto", *SANDBOXES], "Sandboxes"))
     if sys.platform != "linux":

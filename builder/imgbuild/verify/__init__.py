@@ -1,1 +1,1 @@
-"""`verify`: one image, run by every route that this machine has, and compared."""
+"""`verify`: runs an image by every route that this machine has, and compares them."""

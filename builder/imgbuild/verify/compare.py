@@ -1,16 +1,56 @@
-"""What one route showed, against what is expected."""
+"""What every route should show (the image's ENV, and all that baking would add), and how one route differs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from imgbuild.environment import ALIAS_DIRECTORY, rules
-from imgbuild.oci.image import DEFAULT_PATH
-from imgbuild.verify.expect import Expected
-from imgbuild.verify.probe import Answer
-from imgbuild.verify.routes import Route
+from imgbuild.environment import ALIAS_DIRECTORY, PER_USER, rules
+from imgbuild.environment.report import SURVEY_SECONDS, from_records, survey_command
+from imgbuild.errors import Error
+from imgbuild.oci.image import DEFAULT_PATH, RuntimeConfig
+from imgbuild.runtimes import Unavailable
+from imgbuild.verify.probe import ProbeOutput, run_on
+from imgbuild.verify.routes import Route, RouteFailed, Routes
 
 APPTAINER_LIBS = "/.singularity.d/libs"
 SYSTEM_DIRECTORIES = set(DEFAULT_PATH.split(":"))
+SET_BY_RUNTIMES = ("HOME", "HOSTNAME", "TERM", "SHELL", "USER", "LOGNAME", "PS1", "IMGBUILD_ENV")
+
+
+@dataclass(frozen=True)
+class Expected:
+    variables: dict[str, str]
+    under_home: dict[str, str]
+    """Variables that start with HOME, each with the rest of its value. Only start-up scripts set them."""
+    directories: list[str]
+    """Variables that must name a writable directory."""
+    commands: list[str]
+    workdir: str
+    """Checks start here on every route, as they do in the build."""
+    trouble: str = ""
+    """Why the start-up files could not be read, in which case the rest is incomplete."""
+
+
+def expectation(routes: Routes, runtime: RuntimeConfig | None) -> Expected:
+    """Run survey.sh on the plainest route that this machine has. `runtime` is None for a .sqsh or SIF."""
+    records, trouble = [], ""
+    for route in routes.plain():
+        try:
+            records = run_on(route, survey_command(runtime or RuntimeConfig()), SURVEY_SECONDS).records
+        except Unavailable:
+            continue
+        except RouteFailed as failure:
+            trouble = str(failure).removeprefix("the command did not run: imgbuild: ")
+        break
+    else:
+        advice = "verify uses Docker, enroot and Apptainer."
+        raise Error("no runtime on this machine can run this source", advice=advice)
+    report = from_records(records)
+    variables = {**(runtime.env if runtime else report.image), **report.baked}
+    directories = variables.get(PER_USER, "").replace(":", " ").split()
+    varying = {*SET_BY_RUNTIMES, *directories, *report.per_user}
+    fixed = {name: value for name, value in variables.items() if name not in varying}
+    commands, workdir = sorted({*report.commands, *report.present}), (runtime.workdir or "/") if runtime else "."
+    return Expected(fixed, report.per_user, directories, commands=commands, workdir=workdir, trouble=trouble)
 
 
 @dataclass(frozen=True)
@@ -21,8 +61,8 @@ class Finding:
     message: str
 
 
-def compare(route: Route, expected: Expected, answer: Answer) -> Iterator[Finding]:
-    found = answer.environment
+def compare(route: Route, expected: Expected, output: ProbeOutput) -> Iterator[Finding]:
+    found = output.environment
     wanted = dict(expected.variables)
     if route.scripts:
         wanted |= {name: found.get("HOME", "").rstrip("/") + rest for name, rest in expected.under_home.items()}
@@ -31,14 +71,13 @@ def compare(route: Route, expected: Expected, answer: Answer) -> Iterator[Findin
             yield Finding("environment", name, f"{name} is not set")
         elif not _same(name, value, found[name]):
             yield Finding("environment", name, _difference(name, value, found[name]))
-    writable = {name for name, _ in answer.of("writable")}
     for name in expected.directories:
-        if name not in writable:
+        if name not in dict(output.of("writable")):
             yield Finding("environment", name, f"{name} does not name a writable directory")
-    for name, path in answer.of("command"):
+    for name, path in output.of("command"):
         if path != f"{ALIAS_DIRECTORY}/{name}":
             yield Finding("commands", name, f"{name} runs {path}, not its alias" if path else f"{name} is not found")
-    for _, command in answer.of("stray"):
+    for _, command in output.of("stray"):
         yield Finding("processes", command.strip()[:60], f"something else is running: {command.strip()[:200]}")
 
 

@@ -1,59 +1,34 @@
 """The image under test, in the form that each runtime needs. Each form is made when first asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from imgbuild.convert.outputs import Outputs, convert_image
 from imgbuild.engines.docker import Docker
 from imgbuild.engines.stored import store
-from imgbuild.oci.image import Image, RuntimeConfig
+from imgbuild.oci.archive import converted_kind
+from imgbuild.oci.image import Image
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
 from imgbuild.runtimes import Unavailable, apptainer, enroot
 from imgbuild.runtimes.docker import Daemon
 from imgbuild.system import cache
 
-T = TypeVar("T")
-
-
-def _once(make: Callable[[TestedImage], T]) -> Callable[[TestedImage], T]:
-    """Remember a form, or that there is none."""
-
-    @functools.wraps(make)
-    def remembered(self: TestedImage) -> T:
-        if make not in self.made:
-            try:
-                self.made[make] = make(self)
-            except Unavailable as absent:
-                self.made[make] = absent
-        if isinstance(found := self.made[make], Unavailable):
-            raise found
-        return found  # type: ignore[return-value]
-
-    return remembered
-
 
 class TestedImage:
-    def __init__(self, image: Image | None, files: dict[str, Path], stack: contextlib.ExitStack, progress: Progress):
-        self._image = image
-        self._files = files
+    def __init__(self, source: Image | Path, stack: contextlib.ExitStack, progress: Progress) -> None:
+        """A `source` that is a path is a .sqsh or SIF. Closing `stack` removes all that was made."""
+        self._image = source if isinstance(source, Image) else None
+        self._files = {converted_kind(source): source} if isinstance(source, Path) else {}
         self._stack = stack
         self._progress = progress
         self._scratch = stack.enter_context(cache.scratch())
-        self.made: dict[object, object] = {}
-
-    @property
-    def runtime(self) -> RuntimeConfig | None:
-        """None for a file that is converted already."""
-        return self._image.config.runtime if self._image else None
+        self._docker_failure: Unavailable | None = None
 
     def file(self, kind: str) -> Path:
+        """Return the image as a "sqsh" or a "sif"."""
         if kind not in self._files:
             if self._image is None:
                 raise Unavailable(f"the source is not a .{kind}")
@@ -64,36 +39,39 @@ class TestedImage:
         return self._files[kind].absolute()
 
     def plain_rc(self) -> Path:
-        """In place of /etc/rc, this makes enroot skip the entrypoint."""
+        """Write a replacement for /etc/rc that makes enroot skip the entrypoint."""
         path = self._scratch / "rc"
         path.write_text('exec "$@"\n')
         return path
 
-    @_once
+    @functools.cached_property
     def docker(self) -> tuple[Daemon, str]:
+        """The daemon, and the image's ID in it."""
         if self._image is None:
             raise Unavailable("the source has no layers for Docker")
+        if self._docker_failure:  # Asking again could cost a timeout on every route.
+            raise self._docker_failure
         try:
             engine = Docker(building=False)
         except Unavailable as reason:
-            raise Unavailable(f"Docker: {reason}") from reason
+            self._docker_failure = Unavailable(f"Docker: {reason}")
+            raise self._docker_failure from reason
         if engine.config(self._image.config.digest):
             return engine.daemon, self._image.config.digest
         name = Reference("localhost", "imgbuild-verify", os.urandom(4).hex())
         self._stack.callback(engine.remove, str(name))
-        return engine.daemon, store(engine, self._image, name, None, self._progress)
+        return engine.daemon, store(engine, self._image, name, parent=None, progress=self._progress)
 
-    @_once
+    @functools.cached_property
     def enroot(self) -> str:
-        """Return the name of an enroot container."""
         enroot.require()
         sqsh = self.file("sqsh")
         with self._progress.task("Unpacking the image for enroot"):
             return self._stack.enter_context(enroot.container(sqsh))
 
-    @_once
+    @functools.cached_property
     def apptainer(self) -> list[str]:
-        """Return the options and the image with which Apptainer runs it."""
+        """The options and the image with which Apptainer runs it."""
         try:
             apptainer.program()
         except Unavailable:

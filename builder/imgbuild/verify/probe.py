@@ -1,6 +1,5 @@
-"""Running probe.sh by one route, and reading what it says."""
+"""Runs probe.sh on one route, and parses its output."""
 
-import functools
 import os
 import time
 from collections.abc import Sequence
@@ -12,9 +11,11 @@ from imgbuild.environment.report import BEGIN, END, Record, records_in
 from imgbuild.system import process
 from imgbuild.verify.routes import Route, RouteFailed
 
+SCRIPT = Path(__file__).with_name("probe.sh").read_text()
+
 
 @dataclass(frozen=True)
-class Answer:
+class ProbeOutput:
     records: list[Record]
     seconds: float
 
@@ -27,32 +28,24 @@ class Answer:
         return {name: value for name, _, value in (item.partition("=") for item in text.split("\0") if item)}
 
 
-@functools.cache
-def _script() -> str:
-    return Path(__file__).with_name("probe.sh").read_text()
+def probe(route: Route, arguments: Sequence[str], timeout: float) -> ProbeOutput:
+    return run_on(route, ["/bin/sh", "-c", SCRIPT, "imgbuild-probe", *arguments], timeout)
 
 
-def probe(route: Route, arguments: Sequence[str], timeout: float) -> Answer:
-    return ask(route, ["/bin/sh", "-c", _script(), "imgbuild-probe", *arguments], timeout)
-
-
-def ask(route: Route, argv: Sequence[str], timeout: float) -> Answer:
+def run_on(route: Route, argv: Sequence[str], timeout: float) -> ProbeOutput:
     """Run a command that prints records between BEGIN and END."""
-    with route.enter() as way:
-        typed = f"exec {shell.join(argv)}\n".encode() if way.typed else b""
+    with route.enter() as launcher:
+        words, stdin = ((), f"exec {shell.join(argv)}\n") if launcher.via_stdin else (argv, "")
         started = time.monotonic()
-        result = process.run([*way.argv, *([] if way.typed else argv)], env=way.env, stdin=typed, timeout=timeout)
+        result = process.run([*launcher.argv, *words], env=launcher.env, stdin=stdin.encode(), timeout=timeout)
         seconds = time.monotonic() - started
     text = result.stdout.decode(errors="surrogateescape")
-    began = BEGIN in text
-    if END not in text:
-        blame = "; the entrypoint may have taken over" if route.entrypoint and not began else ""
-        if result.status == process.TIMED_OUT:
-            raise RouteFailed(
-                f"the command {'did not end' if began else 'did not start'} within {timeout:.0f} s{blame}"
-            )
-        # srun's last line only says that the task failed.
-        said = [line for line in result.output.splitlines() if line.strip() and "Exited with exit" not in line]
-        reason = " / ".join(said[-1:] if "imgbuild: " in result.complaint else said[-4:]) or result.complaint
-        raise RouteFailed(f"the command did not run{blame}: {reason[-400:]}")
-    return Answer(records_in(text), seconds)
+    if END in text:
+        return ProbeOutput(records_in(text), seconds)
+    hint = "; the entrypoint may have taken over" if route.entrypoint and BEGIN not in text else ""
+    if result.status == process.TIMED_OUT:
+        raise RouteFailed(f"the command did not {'end' if BEGIN in text else 'start'} within {timeout:.0f} s{hint}")
+    # srun's last line only says that the task failed.
+    lines = [line for line in result.output.splitlines() if line.strip() and "Exited with exit" not in line]
+    reason = " / ".join(lines[-1:] if "imgbuild: " in result.complaint else lines[-4:]) or result.complaint
+    raise RouteFailed(f"the command did not run{hint}: {reason[-400:]}")

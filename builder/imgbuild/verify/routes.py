@@ -1,13 +1,12 @@
 """The ways into a container, each with the runtime's own command."""
 
-import contextlib
-import functools
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 from imgbuild.errors import Error
 from imgbuild.runtimes import Unavailable, apptainer, enroot
@@ -18,41 +17,45 @@ from imgbuild.verify.image import TestedImage
 OTHER_UID = "1457"
 OTHER_HOME = "/tmp/another-home"
 HOLD = ["/bin/sh", "-c", 'echo "imgbuild-holds $$" && exec sleep 86399']
-"""probe.sh knows this process by its number of seconds."""
-OURS = "IMGBUILD_VERIFY=1"
-"""probe.sh ends only processes that have this."""
+"""probe.sh recognises this process by the 86399."""
+MARKER = "IMGBUILD_VERIFY=1"
+"""probe.sh kills only processes that have this variable."""
 LOGIN = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -l -c \'exec "$@"\' login "$@"', "sh"]
-NSENTER_FLAGS = {"mnt": "--mount"}
 
 
 class RouteFailed(Exception):
-    """The route is there, but the image does not run a command by it."""
+    """The route exists, but the command did not run."""
 
 
 @dataclass(frozen=True)
-class Way:
+class Launcher:
+    """The words that go before a command, to run it in the container."""
+
     argv: Sequence[str]
-    """The command goes after these words."""
     env: process.Variables = field(default_factory=dict)
-    typed: bool = False
+    via_stdin: bool = False
     """The command goes to standard input instead."""
 
 
 @dataclass(frozen=True)
 class Route:
     name: str
-    enter: Callable[[], AbstractContextManager[Way]]
+    enter: Callable[[], AbstractContextManager[Launcher]]
     """Raises Unavailable if this machine or this image has no such route."""
     entrypoint: bool = False
     scripts: bool = True
     """Whether any of the image's start-up scripts runs."""
-    patience: float = 0
-    """Seconds that the runtime itself may need."""
+    extra_seconds: float = 0
+    """Added to the timeout, for a runtime that queues."""
+
+
+Holder = Callable[[], AbstractContextManager[int]]
+"""Keeps a container running, and yields the PID of its process."""
 
 
 class Routes:
-    def __init__(self, subject: TestedImage, timeout: float, srun_options: Sequence[str] = ()) -> None:
-        self._subject = subject
+    def __init__(self, image: TestedImage, timeout: float, srun_options: Sequence[str] = ()) -> None:
+        self._image = image
         self._timeout = timeout
         self._srun_options = srun_options
 
@@ -64,19 +67,19 @@ class Routes:
             Route("docker exec", self._docker_exec, scripts=False),
             Route("docker, login shell", lambda: self._docker_run([], LOGIN), entrypoint=True),
             Route("enroot start", self._enroot, entrypoint=True),
-            Route("srun with pyxis", self._pyxis, patience=enroot.QUEUE_SECONDS + 240),
+            Route("srun with pyxis", self._pyxis, extra_seconds=enroot.QUEUE_SECONDS + 240),
             Route("apptainer exec", lambda: self._apptainer("exec")),
             Route("apptainer run", lambda: self._apptainer("run"), entrypoint=True),
             Route("apptainer shell", lambda: self._apptainer("shell")),
         ]
-        holders: dict[str, Callable[[], AbstractContextManager[int]]] = {
+        holders: dict[str, Holder] = {
             "docker": self._docker_pid,
             "enroot": lambda: self._held(self._enroot()),
             "apptainer": lambda: self._held(self._apptainer("exec")),
         }
         for name, holder in holders.items():
-            routes.append(Route(f"attach to {name}", functools.partial(_attach, holder), scripts=name != "docker"))
-            routes.append(Route(f"nsenter {name}, login shell", functools.partial(_nsenter, holder)))
+            routes.append(Route(f"attach to {name}", partial(_attach, holder), scripts=name != "docker"))
+            routes.append(Route(f"nsenter {name}, login shell", partial(_nsenter, holder)))
         return routes
 
     def plain(self) -> list[Route]:
@@ -84,86 +87,82 @@ class Routes:
         return [
             Route("docker", lambda: self._docker_run(["--entrypoint", ""])),
             Route("apptainer", lambda: self._apptainer("exec", ["--no-mount", "home,cwd"])),
-            Route("enroot", lambda: self._enroot(["--root", "--rc", str(self._subject.plain_rc())])),
+            Route("enroot", lambda: self._enroot(["--root", "--rc", str(self._image.plain_rc())])),
         ]
 
-    @contextlib.contextmanager
-    def _docker(self, options: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
-        """The client with the container's name, and the command that starts the container."""
-        daemon, image = self._subject.docker()
-        with daemon.container(image, options) as (name, argv):
-            yield [argv[0], name], argv
+    @contextmanager
+    def _docker_run(self, options: Sequence[str], prefix: Sequence[str] = ()) -> Iterator[Launcher]:
+        daemon, image = self._image.docker
+        with daemon.container(image, options) as (_, argv):
+            yield Launcher([*argv, *prefix])
 
-    @contextlib.contextmanager
-    def _docker_run(self, options: Sequence[str], prefix: Sequence[str] = ()) -> Iterator[Way]:
-        with self._docker(options) as (_, argv):
-            yield Way([*argv, *prefix])
-
-    @contextlib.contextmanager
-    def _docker_held(self) -> Iterator[list[str]]:
-        with self._docker([]) as (container, argv), self._held(contextlib.nullcontext(Way(argv))):
+    @contextmanager
+    def _docker_held(self) -> Iterator[str]:
+        daemon, image = self._image.docker
+        with daemon.container(image, []) as (name, argv), self._held(nullcontext(Launcher(argv))):
             try:
-                yield container
+                yield name
             finally:
-                # The client would sit out a request to stop.
-                process.run([container[0], "kill", container[1]])
+                daemon.call("kill", name)  # The client does not stop on SIGTERM.
 
-    @contextlib.contextmanager
-    def _docker_exec(self) -> Iterator[Way]:
-        with self._docker_held() as (client, name):
-            yield Way([client, "exec", name])
+    @contextmanager
+    def _docker_exec(self) -> Iterator[Launcher]:
+        daemon, _ = self._image.docker
+        with self._docker_held() as name:
+            yield Launcher([daemon.client, "exec", name])
 
-    @contextlib.contextmanager
+    @contextmanager
     def _docker_pid(self) -> Iterator[int]:
-        if not self._subject.docker()[0].is_local or os.geteuid() != 0:
+        daemon, _ = self._image.docker
+        if not daemon.is_local or os.geteuid() != 0:
             raise Unavailable("it needs root on the daemon's machine")
-        with self._docker_held() as (client, name):
-            found = process.run([client, "inspect", "--format", "{{.State.Pid}}", name])
-            if not found.text.isdigit():
+        with self._docker_held() as name:
+            if not (pid := daemon.call("inspect", "--format", "{{.State.Pid}}", name).text).isdigit():
                 raise RouteFailed("the container stopped at once")
-            yield int(found.text)
+            yield int(pid)
 
-    @contextlib.contextmanager
-    def _enroot(self, options: Sequence[str] = ()) -> Iterator[Way]:
-        yield Way(["enroot", "start", "--env", OURS, *options, self._subject.enroot()], enroot.gpu_hook_variables())
+    @contextmanager
+    def _enroot(self, options: Sequence[str] = ()) -> Iterator[Launcher]:
+        yield Launcher(enroot.start_command(self._image.enroot, "--env", MARKER, *options), enroot.gpu_hook_variables())
 
-    @contextlib.contextmanager
-    def _pyxis(self) -> Iterator[Way]:
+    @contextmanager
+    def _pyxis(self) -> Iterator[Launcher]:
         srun = enroot.srun_command(self._srun_options, self._timeout)
-        yield Way(["env", OURS, *srun, f"--container-image={self._subject.file('sqsh')}"], enroot.gpu_hook_variables())
+        argv = ["env", MARKER, *srun, f"--container-image={self._image.file('sqsh')}"]
+        yield Launcher(argv, enroot.gpu_hook_variables())
 
-    @contextlib.contextmanager
-    def _apptainer(self, action: str, options: Sequence[str] = ()) -> Iterator[Way]:
-        argv = apptainer.command(action, "--env", OURS, *options, *self._subject.apptainer())
-        yield Way(argv, typed=action == "shell")
+    @contextmanager
+    def _apptainer(self, action: str, options: Sequence[str] = ()) -> Iterator[Launcher]:
+        argv = apptainer.command(action, "--env", MARKER, *options, *self._image.apptainer)
+        yield Launcher(argv, via_stdin=action == "shell")
 
-    @contextlib.contextmanager
-    def _held(self, entering: AbstractContextManager[Way]) -> Iterator[int]:
-        """Keep a container running, and give the number that its process has for itself."""
-        with entering as way, process.running([*way.argv, *HOLD], env=way.env) as child:
+    @contextmanager
+    def _held(self, entering: AbstractContextManager[Launcher]) -> Iterator[int]:
+        """The PID is as seen from inside the container."""
+        with entering as launcher, process.running([*launcher.argv, *HOLD], env=launcher.env) as child:
             if (found := child.wait_for(rb"imgbuild-holds (\d+)\n", self._timeout)) is None:
                 raise RouteFailed("the container never ran its command; the entrypoint may have taken over")
             yield int(found[1])
 
 
-@contextlib.contextmanager
-def _attach(holder: Callable[[], AbstractContextManager[int]]) -> Iterator[Way]:
+@contextmanager
+def _attach(holder: Holder) -> Iterator[Launcher]:
     with holder() as pid:
-        yield Way([sys.executable, "-m", "imgbuild", "attach", str(pid), "--"])
+        yield Launcher([sys.executable, "-m", "imgbuild", "attach", str(pid), "--"])
 
 
-@contextlib.contextmanager
-def _nsenter(holder: Callable[[], AbstractContextManager[int]]) -> Iterator[Way]:
+@contextmanager
+def _nsenter(holder: Holder) -> Iterator[Launcher]:
     if not (nsenter := shutil.which("nsenter")):
         raise Unavailable("nsenter is not installed")
     with holder() as pid:
         try:
             target = contained_process(pid)
-            flags = [NSENTER_FLAGS.get(name, f"--{name}") for name in foreign_namespaces(target)]
+            flags = ["--mount" if name == "mnt" else f"--{name}" for name in foreign_namespaces(target)]
         except (Error, OSError) as error:
             raise Unavailable(f"the container cannot be entered: {error}") from error
         if os.geteuid() != 0 and "--user" not in flags:
             raise Unavailable("this runtime's containers need root to enter")
-        # As condor_ssh_to_job arrives: with the host's few variables, and none of the job's.
+        # Enter as condor_ssh_to_job does: with a few of the host's variables, and none of the job's.
         bare = ["env", "-i", "PATH=/usr/bin:/bin", f"HOME={OTHER_HOME}"]
-        yield Way([*bare, nsenter, "--target", target.name, *flags, "--preserve-credentials", "--root", *LOGIN])
+        yield Launcher([*bare, nsenter, "--target", target.name, *flags, "--preserve-credentials", "--root", *LOGIN])

@@ -1,7 +1,7 @@
-"""Every route in turn: look, run the recipe's checks, and time a command if asked."""
+"""On each route: compare the environment, run the recipe's checks, and time a command if asked."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,8 +15,7 @@ from imgbuild.runtimes import Unavailable
 from imgbuild.sources import open_source
 from imgbuild.system.process import Result
 from imgbuild.verify.bench import Timing, bench
-from imgbuild.verify.compare import Finding, compare
-from imgbuild.verify.expect import Expected, expectation
+from imgbuild.verify.compare import Expected, Finding, compare, expectation
 from imgbuild.verify.image import TestedImage
 from imgbuild.verify.probe import probe
 from imgbuild.verify.routes import Route, RouteFailed, Routes
@@ -39,7 +38,6 @@ class Outcome:
     """passed, failed or not run"""
     findings: list[Finding] = field(default_factory=list)
     reason: str = ""
-    """Why it was not run."""
     timing: Timing | None = None
 
 
@@ -48,7 +46,7 @@ class Verdict:
     source: str
     ok: bool
     compared: dict[str, int]
-    """How many variables, commands and checks each route was held to."""
+    """How many variables, commands and checks were compared on each route."""
     trouble: str
     """Why the image's start-up files could not be read, if they could not."""
     routes: list[Outcome]
@@ -56,52 +54,48 @@ class Verdict:
 
 def verify(source: str, checks: Sequence[Check], settings: Settings, progress: Progress) -> Verdict:
     with contextlib.ExitStack() as stack:
-        if Path(source).is_file() and (kind := converted_kind(Path(source))):
-            subject = TestedImage(None, {kind: Path(source)}, stack, progress)
-        else:
+        image = None
+        if not (Path(source).is_file() and converted_kind(Path(source))):
             image = stack.enter_context(open_source(source, None, progress, Access(insecure=settings.insecure)))
-            subject = TestedImage(image, {}, stack, progress)
-        routes = Routes(subject, settings.timeout, settings.srun_options)
+        routes = Routes(TestedImage(image or Path(source), stack, progress), settings.timeout, settings.srun_options)
         with progress.task("Reading the image's start-up files"):
-            expected = expectation(routes, subject.runtime)
+            expected = expectation(routes, image.config.runtime if image else None)
         with progress.task("Running every route") as task:
             outcomes = []
             for route in routes.all():
                 task.detail(route.name)
-                outcomes.append(_take(route, expected, checks, settings))
+                outcomes.append(_try_route(route, expected, checks=checks, settings=settings))
     variables = len(expected.variables) + len(expected.under_home) + len(expected.directories)
     compared = {"environment": variables, "commands": len(expected.commands), "checks": len(checks)}
     statuses = {outcome.status for outcome in outcomes}
     ok = "passed" in statuses and "failed" not in statuses and not expected.trouble
-    return Verdict(source, ok, compared, expected.trouble, outcomes)
+    return Verdict(source, ok, compared=compared, trouble=expected.trouble, routes=outcomes)
 
 
-def _take(route: Route, expected: Expected, checks: Sequence[Check], settings: Settings) -> Outcome:
-    timeout, timing = settings.timeout + route.patience, None
+def _try_route(route: Route, expected: Expected, *, checks: Sequence[Check], settings: Settings) -> Outcome:
+    timeout, timing = settings.timeout + route.extra_seconds, None
     try:
-        answer = probe(route, ["look", " ".join(expected.commands), " ".join(expected.directories)], timeout)
+        output = probe(route, ["look", " ".join(expected.commands), " ".join(expected.directories)], timeout)
     except Unavailable as absent:
         return Outcome(route.name, "not run", reason=str(absent))
     except (RouteFailed, Error) as failure:
         return Outcome(route.name, "failed", [Finding("start", "", str(failure))])
-    findings = list(compare(route, expected, answer))
+    findings = list(compare(route, expected, output))
     try:
         if checks:
-            findings += _checks(route, checks, expected.workdir, timeout)
+            findings += _run_checks(route, checks, workdir=expected.workdir, timeout=timeout)
         if settings.bench:
-            timing = bench(route, settings.bench, expected.workdir, settings.repeats, timeout)
+            timing = bench(route, settings.bench, workdir=expected.workdir, repeats=settings.repeats, timeout=timeout)
     except (RouteFailed, Unavailable) as failure:
         findings.append(Finding("checks", "could not finish", str(failure)))
     return Outcome(route.name, "failed" if findings else "passed", findings, timing=timing)
 
 
-def _checks(route: Route, checks: Sequence[Check], workdir: str, timeout: float) -> list[Finding]:
+def _run_checks(route: Route, checks: Sequence[Check], *, workdir: str, timeout: float) -> Iterator[Finding]:
     arguments = ["check", workdir, str(LIMIT_SECONDS), *(check.run for check in checks)]
     results = probe(route, arguments, timeout + LIMIT_SECONDS * len(checks)).of("check")
-    findings = []
     for check, (status, output) in zip(checks, results, strict=True):
         result = Result(int(status), output.encode(errors="surrogateescape"))
         if fault := fault_in(check, result):
             name = check.run.splitlines()[0][:60]
-            findings.append(Finding("checks", name, f"{check.origin.at}: `{name}` {fault}: {result.complaint[-200:]}"))
-    return findings
+            yield Finding("checks", name, f"{check.origin.at}: `{name}` {fault}: {result.complaint[-200:]}")
