@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -29,9 +29,8 @@ def export_default(name: str, value: str) -> str:
     return f'[ -n "${{{name}+set}}" ] || {export(name, value)}'
 
 
-def runscript(entrypoint: Iterable[str], cmd: Iterable[str], workdir: str) -> list[str]:
+def runscript(entrypoint: Sequence[str], cmd: Sequence[str], workdir: str) -> list[str]:
     """The lines of a script that treats its arguments as `docker run` does, and leaves them untouched."""
-    entrypoint, cmd = list(entrypoint), list(cmd)
     # A user's own command starts in the user's directory, as everything does under Apptainer.
     enter = [f"cd {quote(workdir)} || exit"] if workdir not in ("", "/") else []
     if entrypoint:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 UNKNOWN = "\0"
-"""Stands for text that only running something would tell."""
+"""Stands for text that cannot be known without running something."""
 Lookup = Callable[[str], str | None]
 """A variable's value; None if it is not set."""
 
@@ -13,7 +13,8 @@ _BRACED = re.compile(r"([A-Za-z_]\w*|[0-9]+|[@*])(?:(:?[-+=?])(.*))?", re.ASCII 
 
 
 def expand(word: str, lookup: Lookup, escape: str = "\\", *, commands: bool = True) -> str:
-    """Without `commands`, as in a Dockerfile, `$(...)` and backticks are plain text."""
+    """Expand a word. Without `commands`, as in a Dockerfile, `$(...)` and backticks are plain text."""
+    escaped_in_quotes = ('"', "$", escape, "`" if commands else "")
     pieces, position, quoted = [], 0, False
     while position < len(word):
         character, start, position = word[position], position, position + 1
@@ -22,9 +23,7 @@ def expand(word: str, lookup: Lookup, escape: str = "\\", *, commands: bool = Tr
         elif character == "'" and not quoted:
             position = word.find("'", position) + 1 or len(word) + 1
             pieces.append(word[start + 1 : position - 1])
-        elif character == escape and (
-            not quoted or word[position : position + 1] in ('"', "$", escape, "`" * commands)
-        ):
+        elif character == escape and (not quoted or word[position : position + 1] in escaped_in_quotes):
             pieces.append(word[position : position + 1].strip("\n"))
             position += 1
         elif commands and character == "`":
@@ -35,7 +34,7 @@ def expand(word: str, lookup: Lookup, escape: str = "\\", *, commands: bool = Tr
             pieces.append(UNKNOWN)
         elif word.startswith("${", start):
             position = _closing(word, position, "{}")
-            pieces.append(_braced(word[start + 2 : position - 1], lookup, escape, commands))
+            pieces.append(_braced(word[start + 2 : position - 1], lookup, escape, commands=commands))
         elif (simple := _SIMPLE.match(word, start)) and (commands or simple[1].isidentifier()):
             position = simple.end()
             pieces.append(lookup(simple[1]) or "")
@@ -53,13 +52,11 @@ def _closing(word: str, start: int, pair: str) -> int:
     return len(word)
 
 
-def _braced(text: str, lookup: Lookup, escape: str, commands: bool) -> str:
+def _braced(text: str, lookup: Lookup, escape: str, *, commands: bool) -> str:
     if not (match := _BRACED.fullmatch(text)):
         return UNKNOWN
     value, operator = lookup(match[1]), match[2] or ""
     present = bool(value) if operator.startswith(":") else value is not None
-    if operator.endswith("+"):
-        return expand(match[3], lookup, escape, commands=commands) if present else ""
-    if operator.endswith(("-", "=")) and not present:
+    if (operator.endswith("+") and present) or (operator.endswith(("-", "=")) and not present):
         return expand(match[3], lookup, escape, commands=commands)
     return value or ""

@@ -1,15 +1,14 @@
 """What a shell script would set and start, worked out by reading it and the files that it sources.
 
-A condition is decided where the image's files and variables decide it; otherwise both branches count.
+A condition is evaluated if the image's files and variables decide it. Otherwise both branches are followed.
 """
-
-from __future__ import annotations
 
 import posixpath
 import re
 import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -41,7 +40,7 @@ class Event:
     file: str
     line: int
     root: str
-    """The file that was read first, and led here."""
+    """The outermost file, which sourced the others."""
 
     @property
     def place(self) -> str:
@@ -56,21 +55,21 @@ class Shell:
     events: list[Event] = field(default_factory=list)
     _functions: dict[str, tuple[Node, str]] = field(default_factory=dict)
     _stack: list[str] = field(default_factory=list)
-    _read: set[str] = field(default_factory=set)
+    _sourced: set[str] = field(default_factory=set)
     _arguments: Sequence[str] = ()
     _depth: int = 0
     _nodes: int = 0
     _all_exported: bool = False
 
     @classmethod
-    def of(cls, files: Files, env: Mapping[str, str], **unexported: str) -> Shell:
+    def of(cls, files: Files, env: Mapping[str, str], **unexported: str) -> Self:
         return cls(files, {"BASH_VERSION": "5", "BASH": "/bin/bash", **unexported, **env}, set(env))
 
     def source(self, path: str) -> None:
-        """Each file counts once."""
+        """Follow a file, unless it has been sourced before."""
         real = self.files.real(path)
-        if real not in self._read and not NOT_FOLLOWED.search(path) and self.files.is_file(path):
-            self._read.add(real)
+        if real not in self._sourced and not NOT_FOLLOWED.search(path) and self.files.is_file(path):
+            self._sourced.add(real)
             self.run(self.files.read(path), path, self._arguments)
 
     def run(self, script: bytes, name: str, arguments: Sequence[str]) -> None:
@@ -102,13 +101,13 @@ class Shell:
         word = expand(re.sub(r"^~(?=/|$)", "${HOME}", text), self._lookup)
         return word if len(word) <= MAX_VALUE else UNKNOWN
 
-    def _note(self, kind: str, name: str, value: str, node: Node) -> None:
-        file = self._stack[-1]
+    def _record(self, kind: str, node: Node, *, name: str | None = None, value: str = "") -> None:
+        file, name = self._stack[-1], _text(node) if name is None else name
         line = node.start_point[0] + 1 if file.startswith("/") else 0
-        self.events.append(Event(kind, name, value, file, line, self._stack[0]))
+        self.events.append(Event(kind, name, value, file=file, line=line, root=self._stack[0]))
 
     def _visit(self, node: Node) -> bool | None:
-        """Whether the statement succeeds, where that is known."""
+        """Follow a statement. Return whether it succeeds, or None if that is unknown."""
         self._nodes += 1
         if self._depth > MAX_DEPTH or self._nodes > MAX_NODES:
             return None
@@ -120,7 +119,7 @@ class Shell:
 
     def _statement(self, node: Node) -> bool | None:
         if node.next_sibling and node.next_sibling.type == "&":
-            self._note("background", _text(node).splitlines()[0], "", node)
+            self._record("background", node, name=_text(node).splitlines()[0])
             return None
         match node.type:
             case "command":
@@ -145,7 +144,8 @@ class Shell:
             case "subshell" | "pipeline" | "comment" | "file_redirect" | "heredoc_redirect" | "string":
                 pass
             case _:
-                return [None, *(self._visit(child) for child in node.named_children if child.child_count)][-1]
+                results = [self._visit(child) for child in node.named_children if child.child_count]
+                return results[-1] if results else None
         return None
 
     def _list(self, node: Node) -> bool | None:
@@ -156,7 +156,7 @@ class Shell:
         return second if first is not None or second == stops_at else None
 
     def _branches(self, node: Node) -> bool:
-        """Whether one of them is sure to be taken."""
+        """Follow the branches of an `if`. Return whether one is certain to be taken."""
         holds, in_body = None, False
         for child in node.children:
             if child.type in ("elif_clause", "else_clause"):
@@ -205,7 +205,7 @@ class Shell:
         appends = any(child.type == "+=" for child in node.children)
         self.variables[name] = self.variables.get(name, "") + value if appends else value
         if name in self.exported or self._all_exported:
-            self._note("export", name, self.variables[name], node)
+            self._record("export", node, name=name, value=self.variables[name])
 
     def _declare(self, node: Node) -> None:
         exports = re.match(r"export\s+(?!-[fn])|(declare|typeset)\s+-\w*x", _text(node))
@@ -217,7 +217,7 @@ class Shell:
             if child.type == "variable_assignment":
                 self._assign(child)
             elif fresh and name in self.variables:
-                self._note("export", name, self.variables[name], child)
+                self._record("export", child, name=name, value=self.variables[name])
 
     def _command(self, node: Node) -> bool | None:
         # The grammar takes a line of several assignments for the start of the next line's command.
@@ -225,19 +225,19 @@ class Shell:
             if child.type == "variable_assignment" and child.end_point[0] < node.named_children[-1].start_point[0]:
                 self._assign(child)
         words = list(map(self._word, [node.child_by_field_name("name"), *node.children_by_field_name("argument")]))
-        words = words[words[0] in ("builtin", "command") and len(words) > 1 :]
+        if words[0] in ("builtin", "command") and len(words) > 1:
+            del words[0]
         name, line = words[0], " ".join(words)
         if ACTIVATES.match(line) or words[:2] == ["source", "activate"]:
-            self._note("activate", _text(node), "", node)
+            self._record("activate", node)
         elif name in (".", "source") and len(words) > 1 and UNKNOWN not in words[1]:
             self.source(posixpath.join(self.variables.get("PWD", "/"), words[1]))
         elif name in (".", "source", "eval") and ARGUMENTS not in line:
             if UNKNOWN in line:
-                self._note("eval", _text(node), "", node)
+                self._record("eval", node)
         elif name == "alias":
-            for alias, equals, text in (word.partition("=") for word in words[1:]):
-                if equals:
-                    self._note("alias", alias, text, node)
+            for alias, text in (word.split("=", 1) for word in words[1:] if "=" in word):
+                self._record("alias", node, name=alias, value=text)
         elif name == "set" and len(words) > 1 and re.match(r"[-+]\w*a", words[1]):
             self._all_exported = words[1].startswith("-")
         elif name == "test":
@@ -246,7 +246,7 @@ class Shell:
             self._call(*function, words[1:])
             self._functions.setdefault(name, function)
         else:
-            self._note("background" if STARTS_A_SERVICE.match(line) else "command", _text(node), line, node)
+            self._record("background" if STARTS_A_SERVICE.match(line) else "command", node, value=line)
         return {"true": True, ":": True, "false": False}.get(name)
 
 
