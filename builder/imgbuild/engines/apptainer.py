@@ -14,8 +14,7 @@ class Apptainer:
     name = "apptainer"
 
     def __init__(self) -> None:
-        version = process.run([apptainer.program(), "--version"])
-        if version.status:
+        if (version := process.run([apptainer.program(), "--version"])).status:
             raise Unavailable(version.complaint)
         self.description = version.text.replace(" version", "")
         self._mount_options: list[str] | None = None

@@ -1,4 +1,4 @@
-"""Lending imgbuild's login to an engine, in a private file: a command line is for every user to read."""
+"""Passes registry credentials to an engine in a private file, since every user can read a command line."""
 
 import base64
 import contextlib
@@ -21,7 +21,7 @@ AUTH_FILE_VARIABLES = ("REGISTRY_AUTH_FILE", "APPTAINER_AUTH_FILE", "SINGULARITY
 class RegistryAuth:
     variables: process.Variables = field(default_factory=dict)
     unchecked: bool = False
-    """The user has given up TLS, or a registry on loopback has none."""
+    """Skip TLS verification: the user passed --insecure, or a registry on loopback has no TLS."""
 
 
 @contextlib.contextmanager
@@ -30,12 +30,12 @@ def registry_auth(references: Sequence[Reference], access: Access) -> Iterator[R
     unchecked = any(_is_unchecked(reference, access) for reference in remote)
     auths = {}
     for reference in remote:
-        if login := find_credentials(reference, access):
-            pair = base64.b64encode(os.fsencode(f"{login.username or '<token>'}:{login.password}")).decode()
-            token = {"identitytoken": login.identity_token} if login.identity_token else {}
+        if found := find_credentials(reference, access):
+            pair = base64.b64encode(os.fsencode(f"{found.username or '<token>'}:{found.password}")).decode()
+            token = {"identitytoken": found.identity_token} if found.identity_token else {}
             auths[config_key(reference.host)] = {"auth": pair, **token}
     if not auths:
-        yield RegistryAuth({}, unchecked)
+        yield RegistryAuth(unchecked=unchecked)
         return
     with cache.scratch() as directory:
         settings = {}

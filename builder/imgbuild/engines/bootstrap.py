@@ -28,13 +28,13 @@ SLIM = (
     "path-include=/usr/share/man/man[1-9]",
 )
 # mmdebstrap copies the first two from the host. The last keeps packages from starting services in a build.
-OWN_FILES = {
+REPLACED_FILES = {
     "./etc/hostname": (b"localhost\n", 0o644),
     "./etc/resolv.conf": (b"", 0o644),
     "./usr/sbin/policy-rc.d": (b"#!/bin/sh\nexit 101\n", 0o755),
 }
 USE_MIRROR = 'cd "$1/etc/apt" && cp sources.list sources.own && sed -i -E "$IMGBUILD_MIRRORS" sources.list'
-FORGET_MIRROR = 'cd "$1/etc/apt" && mv sources.own sources.list'
+RESTORE_SOURCES = 'cd "$1/etc/apt" && mv sources.own sources.list'
 
 
 @dataclass(frozen=True)
@@ -45,27 +45,28 @@ class Distribution:
     platform: Platform
 
     @property
+    def _tag(self) -> str:
+        return f"{self.release}-slim" if self.slim else self.release
+
+    @property
     def reference(self) -> Reference:
-        foreign = "" if self.platform == native() else f"-{self.platform.architecture}"
-        return Reference(
-            "localhost", f"imgbuild-bootstrap/{self.name}", f"{self.release}{'-slim' * self.slim}{foreign}"
-        )
+        tag = self._tag if self.platform == native() else f"{self._tag}-{self.platform.architecture}"
+        return Reference("localhost", f"imgbuild-bootstrap/{self.name}", tag)
 
     @property
     def archive(self) -> Path:
-        name = f"{self.name}-{self.release}{'-slim' * self.slim}-{self.platform.architecture}.tar"
-        return cache.directory("bases") / name
+        return cache.directory("bases") / f"{self.name}-{self._tag}-{self.platform.architecture}.tar"
 
 
 def distribution_of(base: Reference, platform: Platform) -> Distribution | None:
-    """What to bootstrap in place of a base. One that is pinned by digest or date has no stand-in."""
+    """Return what to bootstrap in place of a base, or None if its tag names no known release."""
     name = base.path.rpartition("/")[2]
     releases = RELEASES.get(name, {})
     version = base.version.removesuffix("-slim")
     release = releases.get(version, version)
     if release not in releases.values():
         return None
-    return Distribution(name, release, base.version.endswith("-slim"), platform)
+    return Distribution(name, release, slim=base.version.endswith("-slim"), platform=platform)
 
 
 def require_mmdebstrap() -> None:
@@ -78,46 +79,40 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
     options = ["--variant=minbase", f"--architectures={DEBIAN_NAMES[distribution.platform.architecture]}"]
     options += ["--components=main,universe"] if distribution.name == "ubuntu" else []
     options += [f"--dpkgopt={rule}" for rule in SLIM] if distribution.slim else []
-    options += [f"--setup-hook={USE_MIRROR}", f"--customize-hook={FORGET_MIRROR}"] if host.mirrors else []
+    options += [f"--setup-hook={USE_MIRROR}", f"--customize-hook={RESTORE_SOURCES}"] if host.mirrors else []
     # mmdebstrap reads none of the host's apt settings, and would write its own into the image.
-    variables = {f"{scheme}_proxy": host.apt_proxies.get(f"Acquire::{scheme}::Proxy") for scheme in ("http", "https")}
-    env = {
-        **host.variables,
-        **{k: v for k, v in variables.items() if v},
-        "IMGBUILD_MIRRORS": host.mirror_edits,
-    }
+    env = {**host.variables, "IMGBUILD_MIRRORS": host.mirror_edits}
+    for scheme in ("http", "https"):
+        if proxy := host.apt_proxies.get(f"Acquire::{scheme}::Proxy"):
+            env[f"{scheme}_proxy"] = proxy
     with cache.scratch() as scratch:
-        argv = ["mmdebstrap", *options, distribution.release, str(scratch / "root.tar")]
-        made = process.follow(argv, task.output, env=env)
+        root, layer = scratch / "root.tar", scratch / "layer.tar"
+        made = process.follow(["mmdebstrap", *options, distribution.release, str(root)], task.output, env=env)
         if made.status:
             unsigned = re.search(r"NO_PUBKEY|not signed|keyring", made.output)
+            advice = f"It needs a current {distribution.name} archive keyring and distro-info-data." if unsigned else ""
             raise Error(
-                f"mmdebstrap cannot make {distribution.name} {distribution.release}",
-                details=made.tail,
-                advice=f"It needs a current {distribution.name} archive keyring and distro-info-data." * bool(unsigned),
+                f"mmdebstrap cannot make {distribution.name} {distribution.release}", details=made.tail, advice=advice
             )
-        _clean(scratch / "root.tar", scratch / "layer.tar")
-        _wrap(scratch / "layer.tar", distribution, task)
+        _clean(root, layer)
+        write_archive(_image_of(layer, distribution), distribution.archive, task.advance, [str(distribution.reference)])
 
 
 def _clean(source: Path, target: Path) -> None:
     with tarfile.open(source) as root, tarfile.open(target, "w") as layer:
         for member in root:
-            if member.name not in OWN_FILES and not member.name.startswith("./dev/"):
+            if member.name not in REPLACED_FILES and not member.name.startswith("./dev/"):
                 layer.addfile(member, root.extractfile(member) if member.isreg() else None)
-        for name, (content, mode) in OWN_FILES.items():
+        for name, (content, mode) in REPLACED_FILES.items():
             add_file(layer, name, content, mode)
 
 
-def _wrap(layer: Path, distribution: Distribution, task: Task) -> None:
+def _image_of(layer: Path, distribution: Distribution) -> Image:
     diff_id = file_digest(layer)
     labels = {LABEL: f"{distribution.name} {distribution.release}"}
     runtime = RuntimeConfig({"PATH": DEFAULT_PATH}, cmd=("bash",), labels=labels)
-    made = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
-    document = {"created": made["created"], "config": runtime.document(), "history": [made]}
+    step = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
+    document = {"created": step["created"], "config": runtime.document(), "history": [step]}
     rootfs = {"type": "layers", "diff_ids": [diff_id]}
-    image = Image(
-        written_config({**distribution.platform.document(), **document, "rootfs": rootfs}),
-        (Layer(diff_id, lambda: layer.open("rb")),),
-    )
-    write_archive(image, distribution.archive, task.advance, [str(distribution.reference)])
+    config = written_config({**distribution.platform.document(), **document, "rootfs": rootfs})
+    return Image(config, (Layer(diff_id, lambda: layer.open("rb")),))

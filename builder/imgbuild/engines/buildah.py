@@ -1,4 +1,4 @@
-"""buildah and podman: no daemon, one store, and nearly one command line."""
+"""buildah and podman, which share a store and most of a command line."""
 
 import contextlib
 import json
@@ -22,11 +22,13 @@ from imgbuild.runtimes import Unavailable
 from imgbuild.system import cache, process
 
 RESULTS = "/run/imgbuild-results"
-# Failing on purpose spares the builder from committing a layer that nobody wants.
-RECORD = f'"$@" >{RESULTS}/stdout 2>{RESULTS}/stderr; echo "$?" >{RESULTS}/status; exit 1'
+# It fails on purpose, so that the builder commits no layer.
+SAVE_RESULTS = f'"$@" >{RESULTS}/stdout 2>{RESULTS}/stderr; echo "$?" >{RESULTS}/status; exit 1'
 
 
 class Buildah:
+    loads_top_layers = True
+
     def __init__(self, program: str, network: str | None = None) -> None:
         if not shutil.which(program):
             raise Unavailable("it is not installed")
@@ -34,21 +36,20 @@ class Buildah:
         # Both refuse to work when DOCKER_CONFIG names a directory without a config.json.
         has_config = os.access(Path(os.environ.get("DOCKER_CONFIG", ""), "config.json"), os.R_OK)
         self._variables = {} if has_config else {"DOCKER_CONFIG": None}
-        info = self._call("info")
-        if info.status:
+        if (info := self._call("info")).status:
             raise Unavailable(info.complaint)
         version = re.search(r"\d[\d.]+", self._call("--version").text)
         self.description = f"{program} {version[0] if version else ''}"
         self._copies_every_step = re.search(r'(?i)GraphDriverName"?: "?vfs', info.text) is not None
         self._network = network
-        self._options: list[str] | None = None
-        self._note = ""
+        self._options: list[str] = []
+        self._note: str | None = None
 
     def _call(self, *words: str) -> process.Result:
         return process.run([self.name, *words], env=self._variables)
 
     def adjust_to(self, base: str) -> str:
-        if self._options is None:
+        if self._note is None:
             self._options, self._note = self._first_that_works(base)
             if self._copies_every_step:
                 self._note += " Its vfs storage copies the whole image at every step; overlay is far quicker."
@@ -61,9 +62,8 @@ class Buildah:
         # A chroot always has the host's network.
         if self._network in (None, "host") and "BUILDAH_ISOLATION" not in os.environ:
             ways.append((["--isolation", "chroot"], "It cannot start containers, so steps run in a chroot."))
-        failure = process.Result(1)
         for options, note in ways:
-            ran, failure = self._attempt(base, ["/bin/sh", "-c", ":"], options)
+            ran, failure = self._run_as_step(base, ["/bin/sh", "-c", ":"], options)
             if ran:
                 return options, note
         raise Error(
@@ -74,30 +74,30 @@ class Buildah:
         )
 
     def _build_command(self, options: Sequence[str]) -> list[str]:
-        # Only Docker's format has HEALTHCHECK, and enroot cannot import the other from every registry.
+        # Only Docker's format has HEALTHCHECK, and enroot cannot import the OCI format from every registry.
         return [self.name, "build", "--format", "docker", "--pull=never", "--force-rm", *options]
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
-        options = ["--layers", *(self._options or []), *request.options(), *_transport(request.auth)]
+        options = ["--layers", *self._options, *request.options(), *_tls_options(request.auth)]
         options += [f"--cache-from={name}" for name in dict.fromkeys(name.repository for name in request.cache_from)]
         options += [f"--cache-to={request.cache_to.repository}"] if request.cache_to else []
         argv = self._build_command([*options, str(request.directory)])
         return process.follow(argv, on_line, log=request.log, env={**self._variables, **request.auth.variables})
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
-        ran, result = self._attempt(image, argv, self._options or [])
+        ran, result = self._run_as_step(image, argv, self._options)
         if not ran:
             raise Error(f"{self.name} cannot run a command in {image}", details=result.tail)
         return result
 
-    def _attempt(self, image: str, argv: Sequence[str], options: Sequence[str]) -> tuple[bool, process.Result]:
-        """Run a command as a build step, which unlike `podman run` works wherever building does."""
+    def _run_as_step(self, image: str, argv: Sequence[str], options: Sequence[str]) -> tuple[bool, process.Result]:
+        """Return whether the command ran, and its result. A step works wherever building does; `podman run` may not."""
         with cache.scratch() as scratch:
             results, context = scratch / "results", scratch / "context"
             context.mkdir()
             results.mkdir()
             results.chmod(0o777)
-            command = json.dumps(["/bin/sh", "-c", RECORD, "sh", *argv])
+            command = json.dumps(["/bin/sh", "-c", SAVE_RESULTS, "sh", *argv])
             (context / "Dockerfile").write_text(f"FROM {image}\nRUN {command}\n")
             words = [*options, "--layers=false", "--volume", f"{results}:{RESULTS}:z", str(context)]
             built = process.run(self._build_command(words), env=self._variables)
@@ -117,7 +117,7 @@ class Buildah:
 
     def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result:
         always = ["--policy", "always"] if self.name == "buildah" else []
-        argv = [self.name, "pull", *always, *platform_option(platform), *_transport(auth), str(reference)]
+        argv = [self.name, "pull", *always, *platform_option(platform), *_tls_options(auth), str(reference)]
         return process.follow(argv, task.output, env={**self._variables, **auth.variables})
 
     def pulled_as(self, reference: Reference) -> str:
@@ -125,25 +125,20 @@ class Buildah:
         found = self._call("inspect", "--type", "image", "--format", field, str(reference)).text
         return found if DIGEST.fullmatch(found) and not reference.local else ""
 
-    @property
-    def loads_top_layers(self) -> bool:
-        return True
-
     def load(self, archive: Path) -> None:
         self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
 
     @contextlib.contextmanager
-    def export(self, config: Config, first: int, directory: Path, task: Task) -> Iterator[dict[str, Opener]]:
+    def export(self, config: Config, first: int, *, directory: Path, task: Task) -> Iterator[dict[str, Opener]]:
         # A push leaves out each layer that has a file in the layout already, whatever that file holds.
         (directory / "blobs/sha256").mkdir(parents=True)
         for diff_id in set(config.diff_ids[:first]) - set(config.diff_ids[first:]):
             (directory / "blobs" / diff_id.replace(":", "/")).write_text("left out")
         plain = ["--disable-compression"] if self.name == "buildah" else []
-        # The directory's own path may hold a colon, which would end it there.
+        # "." because a colon in the directory's path would be read as the start of the tag.
         argv = [self.name, "push", "--quiet", "--remove-signatures", *plain, config.digest, "oci:.:export"]
-        process.follow(argv, task.output, env=self._variables, cwd=directory).checked(
-            f"{self.name} cannot export layers"
-        )
+        pushed = process.follow(argv, task.output, env=self._variables, cwd=directory)
+        pushed.checked(f"{self.name} cannot export layers")
         with open_archive(directory, "", config.platform) as image:
             yield {layer.diff_id: layer.open for layer in image.layers[first:]}
 
@@ -154,5 +149,5 @@ class Buildah:
         return contextlib.nullcontext(image)
 
 
-def _transport(auth: RegistryAuth) -> list[str]:
-    return ["--tls-verify=false"] * auth.unchecked
+def _tls_options(auth: RegistryAuth) -> list[str]:
+    return ["--tls-verify=false"] if auth.unchecked else []

@@ -20,15 +20,13 @@ def candidates(name: str, among: Sequence[str] = ENGINES) -> Sequence[str]:
 
 
 def working(names: Sequence[str], network: str | None = None, *, building: bool = True) -> Iterator[Engine]:
-    """Each engine that works, started only when it is asked for. Fails, with the reasons, if none does."""
+    """Yield each engine that works, starting them lazily. If none does, raise an Error with the reasons."""
     reasons = []
     for name in names:
         try:
-            engine = _start(name, network, building)
+            yield _start(name, network, building=building)
         except Unavailable as reason:
             reasons.append(f"{name}: {reason}")
-        else:
-            yield engine
     if len(reasons) == len(names) == 1:
         raise Error(f"cannot use {reasons[0]}")
     if len(reasons) == len(names):
@@ -37,11 +35,11 @@ def working(names: Sequence[str], network: str | None = None, *, building: bool 
 
 
 def stores(names: Sequence[str]) -> Iterator[Store]:
-    """As `working`, for engines that are to keep or give images and to build nothing."""
+    """Like `working`, for engines that only load and export images."""
     return (engine for engine in working(names, building=False) if isinstance(engine, Store))
 
 
-def _start(name: str, network: str | None, building: bool) -> Engine:
+def _start(name: str, network: str | None, *, building: bool) -> Engine:
     if name == "docker":
         from imgbuild.engines.docker import Docker
 

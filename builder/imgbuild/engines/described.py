@@ -1,4 +1,4 @@
-"""An image's config, written again from what Docker or podman says of it. Neither gives the document itself."""
+"""Rebuilds an image's config from `inspect`, since Docker and podman do not return the original."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from imgbuild.oci.image import Config, timestamp, written_config
 
-OF_THE_BUILD = ("Hostname", "Image")
+BUILD_ONLY_KEYS = ("Hostname", "Image")
 
 
 def described_config(found: Mapping[str, Any], history: Sequence[Mapping[str, Any]]) -> Config:
@@ -20,7 +20,7 @@ def described_config(found: Mapping[str, Any], history: Sequence[Mapping[str, An
         "os": "linux",
         "author": found.get("Author"),
         "created": found.get("Created"),
-        "config": {key: value for key, value in sorted(settings.items()) if value and key not in OF_THE_BUILD},
+        "config": {key: value for key, value in sorted(settings.items()) if value and key not in BUILD_ONLY_KEYS},
         "rootfs": {"type": "layers", "diff_ids": found["RootFS"].get("Layers") or []},
         "history": history,
     }

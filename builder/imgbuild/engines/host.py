@@ -1,4 +1,4 @@
-"""The host's proxy, certificates and package mirrors, which a build borrows and the image never holds."""
+"""The host's proxy, certificates and package mirrors, passed in at build time and never stored in the image."""
 
 import configparser
 import contextlib
@@ -21,16 +21,13 @@ INDEXES = (
     *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "UV_DEFAULT_INDEX", "UV_INDEX_URL"),
     *("CONDA_CHANNEL_ALIAS", "NPM_CONFIG_REGISTRY", "GOPROXY"),
 )
-# By apt's label for an archive: the variable that overrides its mirror, and its own addresses in an image.
+# For each of apt's archive labels: the variable that overrides the mirror, and a pattern for the official URLs.
 ARCHIVES = {
     "Debian": ("IMGBUILD_DEBIAN_MIRROR", r"https?://[a-z.]+\.debian\.org/debian/?( |$)"),
-    "Debian-Security": (
-        "IMGBUILD_DEBIAN_SECURITY_MIRROR",
-        r"https?://[a-z.]+\.debian\.org/debian-security/?( |$)",
-    ),
+    "Debian-Security": ("IMGBUILD_DEBIAN_SECURITY_MIRROR", r"https?://[a-z.]+\.debian\.org/debian-security/?( |$)"),
     "Ubuntu": ("IMGBUILD_UBUNTU_MIRROR", r"https?://[a-z.]+\.ubuntu\.com/ubuntu/?( |$)"),
 }
-MAX_CERTIFICATES = 450_000
+MAX_BUNDLE_BYTES = 450_000
 """BuildKit takes a secret of up to 500 KB."""
 
 
@@ -61,7 +58,7 @@ class HostSettings:
         return "\n".join(edits)
 
     def script(self) -> str:
-        """Return the settings as the shell code that step.sh follows. A variable that the recipe sets keeps the recipe's value."""
+        """Return the shell code that goes before step.sh. It overrides no variable that the recipe sets."""
         apt_conf = " ".join(f'{name} "{value}";' for name, value in self.apt_proxies.items())
         lines = [
             *(shell.export_default(name, value) for name, value in self.variables.items()),
@@ -82,7 +79,8 @@ def host_settings() -> HostSettings:
     # The host's directories mean nothing inside a build.
     for name in [name for name in variables if "INDEX" in name]:
         variables[name] = " ".join(url for url in variables[name].split() if url.startswith("http"))
-    return HostSettings({k: v for k, v in variables.items() if v}, _certificates(), _apt_proxies(), _mirrors())
+    variables = {name: value for name, value in variables.items() if value}
+    return HostSettings(variables, certificates=_certificates(), apt_proxies=_apt_proxies(), mirrors=_mirrors())
 
 
 def _certificates() -> str:
@@ -90,8 +88,8 @@ def _certificates() -> str:
         return ""
     found = re.findall(r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", _text_of(Path(bundle)))
     text = "\n".join(dict.fromkeys(found))
-    if len(text) > MAX_CERTIFICATES:
-        summary = f"the certificates in {bundle} are over the limit of {MAX_CERTIFICATES:,} bytes"
+    if len(text) > MAX_BUNDLE_BYTES:
+        summary = f"the certificates in {bundle} are over the limit of {MAX_BUNDLE_BYTES:,} bytes"
         raise bad_input(summary, advice="Set SSL_CERT_FILE to a smaller bundle.")
     return text
 

@@ -16,8 +16,6 @@ from imgbuild.system import process
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """One run of a builder."""
-
     directory: Path
     """The build context."""
     result: Path
@@ -35,12 +33,9 @@ class BuildRequest:
 
     def options(self) -> list[str]:
         """The options that `docker build` and `buildah build` spell alike."""
-        options = [
-            "--iidfile",
-            str(self.result),
-            *platform_option(self.platform),
-            *["--no-cache"] * self.no_cache,
-        ]
+        options = ["--iidfile", str(self.result), *platform_option(self.platform)]
+        if self.no_cache:
+            options.append("--no-cache")
         for path in sorted(self.secrets.iterdir()) if self.secrets else ():
             options += ["--secret", f"id={path.name},src={path}"]
         for name, value in self.arguments.items():
@@ -56,7 +51,7 @@ class Engine(Protocol):
     description: str
 
     def adjust_to(self, base: str) -> str:
-        """Find out how steps can run on this machine. Says so if that is not in the usual way."""
+        """Find out how steps can run on this machine. Return a note for the user if that is unusual."""
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result: ...
 
@@ -68,6 +63,9 @@ class Engine(Protocol):
 class Store(Engine, Protocol):
     """An engine that builds Dockerfiles and keeps images by name."""
 
+    loads_top_layers: bool
+    """Whether an archive may leave out the layers that the engine has."""
+
     def config(self, image: str) -> Config | None: ...
 
     def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result: ...
@@ -75,21 +73,17 @@ class Store(Engine, Protocol):
     def pulled_as(self, reference: Reference) -> str:
         """The digest under which the image came from its registry, if that is known."""
 
-    @property
-    def loads_top_layers(self) -> bool:
-        """Whether an archive may leave out the layers that the engine has."""
-
     def load(self, archive: Path) -> None: ...
 
     def export(
-        self, config: Config, first: int, directory: Path, task: Task
+        self, config: Config, first: int, *, directory: Path, task: Task
     ) -> AbstractContextManager[dict[str, Opener]]:
-        """The layers from number `first` upwards, by diff ID. `directory` is empty, and outlasts them."""
+        """Export the layers from index `first` upwards into the empty `directory`. Yield them by diff ID."""
 
     def tag(self, image: str, reference: Reference) -> None: ...
 
     def as_base(self, image: str) -> AbstractContextManager[str]:
-        """A name for an image ID that FROM takes."""
+        """Give an image ID a name that FROM accepts."""
 
 
 def platform_option(platform: Platform) -> list[str]:

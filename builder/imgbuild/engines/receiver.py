@@ -1,9 +1,8 @@
-"""Takes an image's top layers from a Docker daemon, which can save only whole images but pushes layer by layer.
+"""Gets an image's top layers from a Docker daemon, which can save only whole images but pushes layer by layer.
 
-The daemon pushes to a registry endpoint that lives on loopback for a moment. It starts with the top layer and has
-several uploads under way at once. An upload does not say which layer it carries, so they are let in one at a time,
-and the next layer to report progress is that one. Uploads of lower layers are then left waiting. This only saves
-work: what counts is the digest of what arrived.
+The daemon pushes to a temporary registry on loopback, top layer first and several uploads at once. An upload does not
+say which layer it carries, so they are admitted one at a time: the next layer to report progress is that upload's.
+Uploads of lower layers are then stalled. That only saves work; a layer is identified by the digest of its bytes.
 """
 
 import contextlib
@@ -29,9 +28,9 @@ class LayerReceiver(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, diff_ids: Sequence[str], first: int, directory: Path, advance: Callable[[int], None]) -> None:
+    def __init__(self, diff_ids: Sequence[str], first: int, *, directory: Path, advance: Callable[[int], None]) -> None:
         super().__init__(("127.0.0.1", 0), _Upload)
-        # The name keeps out the machine's other users.
+        # A random name keeps out the machine's other users.
         self.reference = Reference(f"127.0.0.1:{self.server_address[1]}", f"imgbuild-{secrets.token_hex(12)}", "new")
         self.directory = directory
         self.advance = advance
@@ -41,7 +40,7 @@ class LayerReceiver(socketserver.ThreadingTCPServer):
         self.ended = threading.Event()
         self._wanted = set(diff_ids[first:])
         self._lower = {_short(diff_id) for diff_id in set(diff_ids) - self._wanted}
-        self._door = threading.Lock()
+        self._admitting = threading.Lock()
         self._started: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._identifying = True
 
@@ -55,8 +54,8 @@ class LayerReceiver(socketserver.ThreadingTCPServer):
                 self.ended.set()
                 self.shutdown()
 
-    def follow(self, events: Iterable[Mapping[str, Any]], most: int) -> dict[str, Path] | None:
-        """Read the push's events until the layers are here. None if it fails, or if they are over `most` bytes."""
+    def follow(self, events: Iterable[Mapping[str, Any]], limit: int) -> dict[str, Path] | None:
+        """Read the push's events until the layers are here. None if it fails, or if they are over `limit` bytes."""
         sizes: dict[str, int] = {}
         for event in events:
             if self._wanted <= self.arrived.keys():
@@ -65,13 +64,13 @@ class LayerReceiver(socketserver.ThreadingTCPServer):
             if status in ("Pushing", "Pushed") and layer not in sizes:
                 sizes[layer] = event.get("progressDetail", {}).get("total", 0)
                 self._started.put(layer)
-            too_much = sum(sizes.get(_short(diff_id), 0) for diff_id in self._wanted) > most
+            too_much = sum(sizes.get(_short(diff_id), 0) for diff_id in self._wanted) > limit
             if too_much or status.startswith("Retrying"):
                 break
         return None
 
-    def let_in(self, upload: str, answer: Callable[[], None]) -> None:
-        with self._door:
+    def admit(self, upload: str, answer: Callable[[], None]) -> None:
+        with self._admitting:
             answer()
             try:
                 if self._identifying and self._started.get(timeout=PROGRESS_SECONDS) in self._lower:
@@ -88,7 +87,7 @@ def _short(diff_id: str) -> str:
 
 
 class _Upload(http.server.BaseHTTPRequestHandler):
-    """Closes the connection after each answer, since the thread that let an upload in is still busy."""
+    """Closes the connection after each answer, since the thread that admitted an upload is still busy."""
 
     server: LayerReceiver
     rfile: Any
@@ -108,7 +107,7 @@ class _Upload(http.server.BaseHTTPRequestHandler):
         elif self.command == "POST" and url.path == f"{blobs}uploads/":
             upload = secrets.token_hex(8)
             (self.server.directory / upload).touch()
-            self.server.let_in(upload, lambda: self._answer(202, Location=url.path + upload, Range="0-0"))
+            self.server.admit(upload, lambda: self._answer(202, Location=url.path + upload, Range="0-0"))
         elif self.command in ("PATCH", "PUT") and directory == f"{blobs}uploads" and file.is_file():
             self._receive(file)
             if self.command == "PATCH":

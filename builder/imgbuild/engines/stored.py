@@ -1,4 +1,4 @@
-"""An engine's image as an `Image`. Layers are exported only when read, and only from that one upwards."""
+"""An engine's image as an `Image`. Reading a layer exports it and those above it, and no others."""
 
 import contextlib
 import functools
@@ -18,23 +18,25 @@ def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[I
     with contextlib.ExitStack() as stack:
         exported: dict[str, Opener] = {}
 
-        def opened(diff_id: str) -> contextlib.AbstractContextManager[Readable]:
+        def open_layer(diff_id: str) -> contextlib.AbstractContextManager[Readable]:
             if diff_id not in exported:
                 first, count = config.diff_ids.index(diff_id), len(config.diff_ids)
                 directory = stack.enter_context(cache.scratch())
                 with progress.task(f"Exporting {count - first} of {count} layers from {engine.name}") as task:
-                    exported.update(stack.enter_context(engine.export(config, first, directory, task)))
+                    exported.update(stack.enter_context(engine.export(config, first, directory=directory, task=task)))
             return exported[diff_id]()
 
-        yield Image(config, tuple(Layer(diff_id, functools.partial(opened, diff_id)) for diff_id in config.diff_ids))
+        yield Image(
+            config, tuple(Layer(diff_id, functools.partial(open_layer, diff_id)) for diff_id in config.diff_ids)
+        )
 
 
-def store(engine: Store, image: Image, name: Reference, parent: Config | None, progress: Progress) -> str:
-    """Put an image into an engine, and give its ID there. If that has `parent`, only the layers above it are sent."""
+def store(engine: Store, image: Image, name: Reference, *, parent: Config | None, progress: Progress) -> str:
+    """Load an image into an engine, and return its ID there. If the engine has `parent`, its layers are not sent."""
     with progress.task(f"Loading {name} into {engine.name}") as task, cache.scratch() as scratch:
 
         def load(without: Sequence[str]) -> str:
-            write_archive(image, scratch / "image.tar", task.advance, [str(name)], without)
+            write_archive(image, scratch / "image.tar", task.advance, names=[str(name)], without=without)
             engine.load(scratch / "image.tar")
             if (config := engine.config(str(name))) is None:
                 raise Error(f"{engine.name} does not have {name} after loading it")

@@ -1,4 +1,4 @@
-"""Following a builder's output, to know which step of the recipe it is at and which one failed."""
+"""Maps a builder's output to the recipe's steps."""
 
 import re
 from collections import defaultdict, deque
@@ -30,7 +30,7 @@ class Trace:
         self._announced: Origin | None = None
         self._current = ""
         self._failed = ""
-        self._words: dict[str, str] = {}
+        self._instructions: dict[str, str] = {}
 
     @property
     def failed(self) -> Origin | None:
@@ -43,7 +43,7 @@ class Trace:
     def __call__(self, line: str) -> None:
         stages = self._context.dockerfile.stages
         if not self._current and (match := BUILDKIT_LINE.fullmatch(line)):
-            # Stages run side by side, and each line says whose it is.
+            # Stages run side by side, and each line starts with its step's number.
             key, line = match[1], match[2]
             if (step := BUILDKIT_STEP.match(line)) and step[1] in stages:
                 counted = [item for item in stages[step[1]] if item.text.startswith(BUILDKIT_COUNTS)]
@@ -55,7 +55,7 @@ class Trace:
         elif (step := BUILDAH_STEP.match(line)) and int(step[1]) <= len(stages):
             lines, position = list(stages.values())[int(step[1]) - 1], int(step[2]) - 2
             self._current = step[0]
-            self._words[step[0]] = _letters(line[step.end() :])
+            self._instructions[step[0]] = _letters(line[step.end() :])
             self._begin(step[0], lines[position].origin if 0 <= position < len(lines) else None)
             return
         elif (step := APPTAINER_STEP.match(line)) and int(step[1]) <= len(self._context.definition.origins):
@@ -66,7 +66,7 @@ class Trace:
             key = self._current
             # buildah runs other stages while a `COPY --from` waits, and may begin one more after a failure.
             if (named := BUILDAH_FAILURE.match(line)) and not self._failed:
-                same = (other for other, words in reversed(self._words.items()) if words == _letters(named[1]))
+                same = (other for other, text in reversed(self._instructions.items()) if text == _letters(named[1]))
                 self._failed = next(same, "")
         self._task.output(line)
         if key and not NOISE.match(line):
@@ -80,5 +80,5 @@ class Trace:
 
 
 def _letters(instruction: str) -> str:
-    """buildah quotes an instruction in one way when it begins, and in another when it fails."""
+    """Drop all punctuation, since buildah quotes an instruction differently when it reports a failure."""
     return re.sub(r"\W", "", instruction)
