@@ -53,11 +53,11 @@ def test_both_take_the_same_entrypoints_for_wrappers(script, wrapper):
     assert baking_says("is_wrapper", start) == doctor_agrees == wrapper
 
 
-def test_doctor_announces_exactly_what_baking_then_keeps(busybox):
+def test_doctor_announces_exactly_what_baking_then_keeps(debian):
     variables = {**dict.fromkeys(IGNORED[:4], "a"), **SECRET, **ORDINARY}
     profile = "".join(f"export {name}={value}\n" for name, value in variables.items())
     profile += "alias ls='ls -F' pack='tar -c'\n"
-    base = derive("ruled", f"FROM {busybox}\nCOPY profile /root/.profile", {"profile": profile})
+    base = derive("ruled", f"FROM {debian}\nCOPY profile /root/.bashrc", {"profile": profile})
     findings = {found["id"]: found for found in imgbuild_json("doctor", f"docker-daemon:{base}")["findings"]}
     lines = [profile.splitlines()[int(place.split(":")[1]) - 1] for place in findings["bashrc-env"]["evidence"]]
     announced = {re.match(r"export (\w+)", line)[1] for line in lines}
