@@ -86,9 +86,9 @@ def test_its_lock_only_warns_of_other_inputs_while_the_baked_values_agree(busybo
 
 def test_its_labels_and_baking_records_are_read():
     layout("image", [["bin/sh", "bin/tar"], LAYER], CONFIG)
-    imgbuild("convert", "image", "--sqsh", "a.sqsh")
-    assert imgbuild_json("doctor", "image")["findings"] == imgbuild_json("doctor", "a.sqsh")["findings"] == []
-    job = imgbuild_json("job", "a.sqsh", "--interactive")
+    imgbuild("convert", "image", "--sif", "a.sif")
+    assert imgbuild_json("doctor", "image")["findings"] == imgbuild_json("doctor", "a.sif")["findings"] == []
+    job = imgbuild_json("job", "a.sif", "--interactive")
     assert job["mpi"] == "pmix" and "/work/conf" in job["script"]
 
 
