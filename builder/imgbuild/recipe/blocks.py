@@ -1,5 +1,6 @@
 """Finding blocks, and binding their typed parameters."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.words import Names, Word, as_text
 
 TYPES = ("string", "int", "bool", "list")
-SPELLINGS = {"str": "string", "text": "string", "integer": "int", "boolean": "bool"}
+TYPE_ALIASES = {"str": "string", "text": "string", "integer": "int", "boolean": "bool"}
 
 
 def bundled_directory() -> Path:
@@ -34,39 +35,43 @@ class Block:
     model: models.Block
     is_bundled: bool
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Blocks:
-    """The bundled blocks and those in `blocks/` beside a recipe, which win. Each is read when first used."""
+    """The bundled blocks, overridden by those in `blocks/` beside a recipe. Each is read on first use."""
 
     def __init__(self, recipe_directory: Path) -> None:
         self._bundled = {path.stem: path for path in yaml_files(bundled_directory() / "blocks")}
         self.paths = self._bundled | {path.stem: path for path in yaml_files(recipe_directory / "blocks")}
-        self._read: dict[Path, Block] = {}
+        self._read = functools.cache(_read_block)  # Blocks compare by identity, so each is made once.
 
-    def get(self, name: str, at: Place | None = None, user: Block | None = None) -> Block:
-        """`user` is the block that asks. A bundled one gets bundled ones, whatever a recipe's own are called."""
+    def get(self, name: str, at: Place | None = None, caller: Block | None = None) -> Block:
+        """Look a block up. A bundled `caller` always gets the bundled one, even if the recipe overrides it."""
         if name not in self.paths:
             raise bad_input(f'unknown block "{name}"', at, suggest(name, self.paths, "Blocks"))
         if not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
             raise bad_input(f'the block name "{name}" may only have letters, digits and "_.+-"', at)
-        path = self._bundled[name] if user and user.path == self._bundled.get(user.name) else self.paths[name]
-        if path not in self._read:
-            model = models.validate(models.Block, *read_document(path))
-            if bool(model.build) != bool(model.outputs):
-                raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
-            if model.licence and ACCEPT_LICENCE not in model.params:
-                advice = f"Add `{ACCEPT_LICENCE}: {{type: bool, default: false}}` to its params."
-                raise bad_input("a block with a licence needs a parameter that accepts it", model.licence.at, advice)
-            self._read[path] = Block(
-                name, path, model, is_bundled=path.resolve().parent == (bundled_directory() / "blocks").resolve()
-            )
-        return self._read[path]
+        from_bundled = caller and caller.path == self._bundled.get(caller.name)
+        return self._read(self._bundled[name] if from_bundled else self.paths[name])
+
+
+def _read_block(path: Path) -> Block:
+    model = models.validate(models.Block, *read_document(path))
+    if bool(model.build) != bool(model.outputs):
+        raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
+    if model.licence and ACCEPT_LICENCE not in model.params:
+        advice = f"Add `{ACCEPT_LICENCE}: {{type: bool, default: false}}` to its params."
+        raise bad_input("a block with a licence needs a parameter that accepts it", model.licence.at, advice)
+    is_bundled = path.resolve().parent == (bundled_directory() / "blocks").resolve()
+    return Block(path.stem, path, model, is_bundled)
 
 
 def type_of(parameter: models.Parameter) -> str:
     if parameter.type is None:
         return "list" if isinstance(parameter.default, list) else "string"
-    kind = SPELLINGS.get(parameter.type, str(parameter.type))
+    kind = TYPE_ALIASES.get(parameter.type, str(parameter.type))
     if kind not in TYPES:
         raise bad_input(f'unknown type "{kind}"', parameter.type.at, suggest(kind, TYPES, "Types"))
     return kind
@@ -74,49 +79,45 @@ def type_of(parameter: models.Parameter) -> str:
 
 @dataclass(frozen=True)
 class Setting:
-    """A parameter's value from the recipe's `params`, or with no place from the command line."""
+    """A parameter's value from the recipe's `params`, or from `--set`, in which case `at` is None."""
 
     value: Any
     at: Place | None = None
 
 
 def bind(block: Block, step: models.Step, caller: Scope, settings: Mapping[str, Setting]) -> Scope:
-    """The scope inside a block: the caller's names, with the block's own `params`."""
+    """Return the scope inside a block. A parameter comes from `settings`, else the step's `with`, else its default."""
     declared = {str(name): parameter for name, parameter in block.model.params.items()}
     named = [*((name, name.at) for name in step.arguments), *((name, found.at) for name, found in settings.items())]
     for name, where in named:
         if name not in declared:
-            advice = suggest(name, declared, "It has")
-            raise bad_input(f'the block "{block.name}" has no parameter "{name}"', where, advice)
+            raise bad_input(f'the block "{block}" has no parameter "{name}"', where, suggest(name, declared, "It has"))
     bound: dict[str, Any] = {}
     inside = Scope({**caller.names, "params": Names("params", bound, bound.__getitem__)})
-    for key, parameter in declared.items():
-        if setting := settings.get(key):
-            bound[key] = _set(block, key, setting, inside)
-            continue
-        if (given := step.arguments.get(Text(key, step.at))) is not None:
-            value, at = caller.value(given), given.at
+    for name, parameter in declared.items():
+        if name in settings:
+            setting = settings[name]
+        elif (given := step.arguments.get(Text(name, step.at))) is not None:
+            setting = Setting(caller.value(given), given.at)
         elif parameter.default is not None:
-            value, at = inside.value(parameter.default), parameter.default.at
+            setting = Setting(inside.value(parameter.default), parameter.default.at)
         else:
-            advice = f"Add `with: {{{key}: ...}}` to the step."
-            raise bad_input(f'the block "{block.name}" needs the parameter "{key}"', step.at, advice)
-        bound[key] = _typed(key, parameter, value, at, inside)
+            advice = f"Add `with: {{{name}: ...}}` to the step."
+            raise bad_input(f'the block "{block}" needs the parameter "{name}"', step.at, advice)
+        if setting.at is None and type_of(parameter) == "list":
+            setting = Setting(values.split_option(setting.value))
+        try:
+            bound[name] = _convert(name, parameter, setting, inside)
+        except Error as error:
+            if setting.at:
+                raise
+            raise bad_input(f"--set {block}.{name}: {error.summary}", advice=error.advice) from error
     return inside
 
 
-def _set(block: Block, name: str, setting: Setting, scope: Scope) -> Any:
-    parameter = block.model.params[Text(name, block.model.at)]
-    if setting.at:
-        return _typed(name, parameter, setting.value, setting.at, scope)
-    value = values.set_list(setting.value) if type_of(parameter) == "list" else setting.value
-    try:
-        return _typed(name, parameter, value, parameter.at, scope)
-    except Error as error:
-        raise bad_input(f"--set {block.name}.{name}: {error.summary}", advice=error.advice) from error
-
-
-def _typed(name: str, parameter: models.Parameter, value: Any, at: Place, scope: Scope) -> Any:
+def _convert(name: str, parameter: models.Parameter, setting: Setting, scope: Scope) -> Any:
+    """Check a value against the parameter's choices, and convert it to its type."""
+    value, at = setting.value, setting.at or parameter.at
     kind = type_of(parameter)
     if kind != "list" and isinstance(value, list):
         raise bad_input(f'"{name}" takes one {kind}, not a list', at)

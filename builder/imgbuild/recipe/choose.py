@@ -1,4 +1,4 @@
-"""Finding the recipes that a command is about, and the variants that it names."""
+"""Finds a command's recipes, and selects their variants."""
 
 import fnmatch
 from collections.abc import Sequence

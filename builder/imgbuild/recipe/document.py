@@ -1,4 +1,4 @@
-"""YAML read as text, lists and mappings that remember where they were written.
+"""Reads YAML into strings, lists and mappings that keep their position in the file, as `at`.
 
 No scalar is ever interpreted here: `4.10`, `no` and `007` stay as they were typed.
 """
@@ -44,13 +44,13 @@ Node = Text | Items | Table
 
 
 def read_document(path: Path) -> tuple[Node, Problems]:
-    """With the faults that did not stop the reading, so that they can be reported beside others."""
+    """Return the root node and any non-fatal errors, which the caller reports along with its own."""
     reader = _Reader(shown(path), read_text(path))
     return reader.read(), reader.problems
 
 
 def drop_faulty(node: Node, faults: Container[Place | None]) -> bool:
-    """Take out the keys at these places, and the steps and checks that hold one. Says whether a fault remains."""
+    """Remove the keys at `faults`, and the steps and checks that have a fault. Return whether `node` is faulty."""
     if isinstance(node, Items):
         return node.at in faults or any([drop_faulty(item, faults) for item in node])  # noqa: C419  All are visited.
     if isinstance(node, Text):
@@ -68,6 +68,7 @@ def drop_faulty(node: Node, faults: Container[Place | None]) -> bool:
 
 
 def read_text(path: Path) -> str:
+    """Read a small UTF-8 or UTF-16 file, and normalise its line endings."""
     name = shown(path)
     try:
         with path.open("rb") as file:
@@ -76,13 +77,9 @@ def read_text(path: Path) -> str:
         raise bad_input(f"cannot read {name}: {error.strerror}") from error
     if len(data) > MAX_BYTES:
         raise bad_input(f"{name} is over the limit of {MAX_BYTES >> 20} MiB")
-    return _decode(data, name)
-
-
-def _decode(data: bytes, name: str) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         at = Place(name, data.count(b"\n", 0, error.start) + 1)
         raise bad_input("this is not UTF-8 text", at, "Save the file as UTF-8.") from error
@@ -97,9 +94,9 @@ class _Reader:
     def __init__(self, name: str, text: str) -> None:
         self.name = name
         self.text = text
-        self.nodes = 0
+        self.node_count = 0
         self.lines = text.split("\n")
-        self.starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines[:-1])]
+        self.line_starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines[:-1])]
         self.problems = Problems()
 
     def read(self) -> Node:
@@ -117,20 +114,23 @@ class _Reader:
         return self._convert(root, 0)
 
     def _compose(self) -> yaml.Node | None:
-        # libyaml is ten times as quick. It counts bytes where we count characters, and says less about faults.
+        # libyaml is ten times as quick. But its offsets count bytes, not characters, and its errors are vaguer.
         if yaml.__with_libyaml__ and self.text.isascii() and "\t" not in self.text:
             with contextlib.suppress(yaml.YAMLError):
                 depth = 0
                 for event in yaml.parse(self.text, yaml.CSafeLoader):
-                    depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+                    if isinstance(event, yaml.CollectionStartEvent):
+                        depth += 1
+                    elif isinstance(event, yaml.CollectionEndEvent):
+                        depth -= 1
                     if depth > 2 * MAX_DEPTH:
-                        raise RecursionError  # Its own recursion would end the process.
+                        raise RecursionError  # libyaml would overflow the C stack.
                 return yaml.compose(self.text, yaml.CSafeLoader)
         return yaml.compose(self.text, yaml.SafeLoader)
 
     def _place(self, start: int, end: int = 0) -> Place:
-        line = bisect.bisect(self.starts, start)
-        first, source = self.starts[line - 1], self.lines[line - 1]
+        line = bisect.bisect(self.line_starts, start)
+        first, source = self.line_starts[line - 1], self.lines[line - 1]
         comment = "" if source[: start - first].strip(" -") else self._comment_above(line)
         return Place(self.name, line, start - first + 1, min(end, first + len(source)) - start, source, comment)
 
@@ -161,12 +161,12 @@ class _Reader:
 
     def _convert(self, node: yaml.Node, depth: int) -> Node:
         at = self._place(node.start_mark.index, node.end_mark.index)
-        self.nodes += 1
-        if self.nodes > MAX_NODES:
+        self.node_count += 1
+        if self.node_count > MAX_NODES:
             raise bad_input(f"with aliases expanded, the file is over the limit of {MAX_NODES:,} values", at)
         if depth > MAX_DEPTH:
             raise bad_input(f"this is nested deeper than the limit of {MAX_DEPTH} levels", at)
-        # YAML would drop the "!" of `run: ! grep ...` without a word.
+        # YAML would silently drop the "!" of `run: ! grep ...`.
         if not node.tag.startswith("tag:yaml.org,2002:") or self.text.startswith("! ", node.start_mark.index):
             raise bad_input('YAML takes this "!" for the start of a tag', at, 'Quote a value that starts with "!".')
         if isinstance(node, yaml.ScalarNode):
@@ -175,6 +175,7 @@ class _Reader:
             items = Items(self._convert(item, depth + 1) for item in node.value)
             items.at = at
             return items
+        assert isinstance(node, yaml.MappingNode)
         return self._table(node, at, depth)
 
     def _text(self, node: yaml.ScalarNode, at: Place) -> Text:
@@ -185,32 +186,29 @@ class _Reader:
             self.problems.add(bad_input("this value is in curly quotes, which would become part of it", at, advice))
         return Text(node.value, at)
 
-    def _table(self, node: yaml.Node, at: Place, depth: int) -> Table:
+    def _table(self, node: yaml.MappingNode, at: Place, depth: int) -> Table:
         table = Table()
         table.at = at
         merged: list[Node] = []
-        after_text = False
+        after_flow_scalar = False
         for key_node, value_node in node.value:
-            if after_text and not re.match(r"\s*:", self.text[key_node.end_mark.index : key_node.end_mark.index + 80]):
-                at = self._place(key_node.start_mark.index, key_node.end_mark.index)
-                raise bad_input(
-                    "YAML takes this for a key of its own", at, "Inside { }, quote a value that holds a comma."
-                )
-            after_text = bool(
-                getattr(node, "flow_style", False) and value_node.value and isinstance(value_node, yaml.ScalarNode)
-            )
+            # YAML reads {run: echo a, b} as two keys, the second of which has no ":".
+            key_end = key_node.end_mark.index
+            if after_flow_scalar and not re.match(r"\s*:", self.text[key_end : key_end + 80]):
+                at = self._place(key_node.start_mark.index, key_end)
+                advice = "Inside { }, quote a value that holds a comma."
+                raise bad_input("YAML takes this for a key of its own", at, advice)
+            after_flow_scalar = bool(node.flow_style and value_node.value and isinstance(value_node, yaml.ScalarNode))
             key, value = self._convert(key_node, depth + 1), self._convert(value_node, depth + 1)
-            if isinstance(key, Text) and (odd := INVISIBLE.search(key)) and not getattr(key_node, "style", None):
-                raise bad_input("this key holds an invisible character", key.at, _invisible_advice(odd[0], key.at.line))
             if not isinstance(key, Text):
                 raise bad_input("a key must be text", key.at, 'Quote a value that starts with "{".')
+            if (odd := INVISIBLE.search(key)) and not key_node.style:
+                raise bad_input("this key holds an invisible character", key.at, _invisible_advice(odd[0], key.at.line))
             if key_node.tag == "tag:yaml.org,2002:merge":
                 merged += value if isinstance(value, Items) else [value]
             elif key in table:
-                first = next(other for other in table if other == key)
-                self.problems.add(
-                    bad_input(f'"{key}" is set twice, on lines {first.at.line} and {key.at.line}', key.at)
-                )
+                first = next(other.at.line for other in table if other == key)
+                self.problems.add(bad_input(f'"{key}" is set twice, on lines {first} and {key.at.line}', key.at))
             else:
                 table[key] = value
         for defaults in merged:

@@ -1,4 +1,4 @@
-"""`${{ }}` expressions, each evaluated alone. All other text passes untouched."""
+"""`${{ }}` expressions, evaluated one by one. The text around them is left as it is."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,19 +23,11 @@ class Scope:
     def value(self, node: Node) -> Any:
         """Expand a node. Text that is one whole expression keeps that expression's type."""
         if isinstance(node, Text):
-            parts = self._limited(self._parts(node), node)
+            parts = _within_limit(self._parts(node), node)
             whole = parts[0] if len(parts) == 1 else "".join(as_text(part, node.at) for part in parts)
             return Word(whole) if isinstance(whole, str) else whole
-        values = self._limited(map(self.value, node if isinstance(node, Items) else node.values()), node)
+        values = _within_limit(map(self.value, node if isinstance(node, Items) else node.values()), node)
         return values if isinstance(node, Items) else dict(zip(map(str, node), values, strict=True))
-
-    def _limited(self, values: Iterable[Any], node: Node) -> list[Any]:
-        kept, size = [], 0
-        for value in values:
-            kept.append(value)
-            if (size := size + _size(value)) > MAX_TEXT:
-                raise bad_input(f"this expands past the limit of {MAX_TEXT:,} characters", node.at)
-        return kept
 
     def text(self, node: Text) -> str:
         return as_text(self.value(node), node.at)
@@ -83,6 +75,15 @@ def _closing(text: Text, start: int) -> int:
             return token.start()
         depth += {"{": 1, "}": -1}.get(token[0], 0)
     raise bad_input('"${{" is never closed', text.at, 'End it with "}}", or write "$${{" for the text itself.')
+
+
+def _within_limit(values: Iterable[Any], node: Node) -> list[Any]:
+    kept, size = [], 0
+    for value in values:
+        kept.append(value)
+        if (size := size + _size(value)) > MAX_TEXT:
+            raise bad_input(f"this expands past the limit of {MAX_TEXT:,} characters", node.at)
+    return kept
 
 
 def _size(value: Any) -> int:

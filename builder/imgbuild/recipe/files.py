@@ -12,14 +12,14 @@ from imgbuild.recipe.values import one_line
 
 @dataclass(frozen=True)
 class SourceDirectory:
-    """Where `copy` steps start, and how far they may reach."""
+    """The directory that `copy` sources are relative to, and the build context that they must stay in."""
 
     path: Path
     context: Path
     recipe_name: str
 
     def select(self, text: str, at: Place) -> tuple[Path, tuple[str, ...] | None]:
-        """A file and None, or a directory and its members. A pattern makes a directory of what it matches."""
+        """Return (file, None) or (directory, members). A glob gives its parent, with the matches as members."""
         source, pattern = self.path / text, "*"
         if not source.exists() and any(mark in source.name for mark in "*?["):
             source, pattern = source.parent, source.name
@@ -55,6 +55,7 @@ class SourceDirectory:
         return output or generated or path.name in (".git", "imgbuild.lock", "imgbuild.schema.json")
 
     def _not_ignored(self) -> set[Path] | None:
+        """The paths that .dockerignore lets through, or None if there is no such file."""
         rules = self.path / ".dockerignore"
         if not rules.is_file():
             return None

@@ -7,16 +7,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError, ValidationInfo, model_validator
 
 from imgbuild.errors import Error, Place, Problems, bad_input, suggest
 from imgbuild.recipe.document import Items, Node, Table, Text
@@ -55,7 +46,7 @@ def _short_for(key: str, form: Any) -> BeforeValidator:
 
 
 Plain = str | float | bool | None
-"""What an editor takes a scalar for."""
+"""A scalar in the JSON Schema: unlike imgbuild, editors read `1.5` and `true` as a number and a boolean."""
 Scalar = Annotated[Text, PlainValidator(_text, json_schema_input_type=Plain)]
 Words = Annotated[Text | Items, PlainValidator(_words, json_schema_input_type=Plain | list[Plain])]
 Anything = Annotated[Node, PlainValidator(lambda value: value)]
@@ -64,8 +55,9 @@ Named = Annotated[dict[Scalar, T], BeforeValidator(lambda value: {} if _is_blank
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
+    model_config = {"frozen": True, "arbitrary_types_allowed": True, "defer_build": True}
 
+    # The space keeps the alias apart from a recipe's keys.
     at: Annotated[Place, PlainValidator(lambda value: value), Field(alias=" at")]
 
     @model_validator(mode="before")
@@ -221,17 +213,16 @@ M = TypeVar("M", bound=Model)
 
 
 def validate(model: type[M], document: Node, earlier: Problems) -> M:
-    """Check a whole file, and report all that is wrong with its shape at once, with the `earlier` faults."""
+    """Validate a whole file. Raise all of its errors at once, together with the `earlier` ones."""
     problems: list[Error] = []
     try:
         checked = model.model_validate(document, context=problems)
     except ValidationError as error:
         for found in error.errors():
-            problem = _explain(document, found["loc"], found["type"], found["msg"])
             # A misspelt key is also a missing one; the first report says it better.
             misspelt = f'Did you mean "{found["loc"][-1]}"?' if found["type"] == "missing" else None
             if not any(other.advice == misspelt for other in problems):
-                problems.append(problem)
+                problems.append(_explain(document, found["loc"], kind=found["type"], message=found["msg"]))
     for problem in problems:
         earlier.add(problem)
     earlier.report()

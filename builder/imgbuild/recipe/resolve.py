@@ -1,6 +1,5 @@
 """One variant of a recipe, resolved into a `Plan`."""
 
-import functools
 import json
 import re
 from collections import defaultdict
@@ -11,21 +10,21 @@ from typing import Any
 
 from imgbuild import plan
 from imgbuild.errors import Problems, bad_input, shown
-from imgbuild.oci.platform import Platform, parse_platform
+from imgbuild.oci.platform import parse_platform
 from imgbuild.oci.reference import COMPONENT, parse_reference
 from imgbuild.recipe import models, values
 from imgbuild.recipe.blocks import Blocks, Setting, bundled_directory
 from imgbuild.recipe.document import Items, Node, Text, drop_faulty, read_document
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.files import SourceDirectory
-from imgbuild.recipe.stages import Resolver, Settings, Stage
+from imgbuild.recipe.stages import Frame, Resolver, Settings, Stage
 from imgbuild.recipe.variants import Variant, expand
-from imgbuild.recipe.words import TRUTH, Names, Word
+from imgbuild.recipe.words import BOOLEANS, Names, Word
 
 MAX_VAR_DEPTH = 40
-MAX_LOOKED_AT = 30
-NEEDED_BY_OTHERS = re.compile(r'Did you mean "(vars|params|matrix|stages|variants|extends)"')
-"""Without such a key, sound lines would seem faulty."""
+MAX_VARIANTS_CHECKED = 30
+MISSPELT_DEFINITIONS = re.compile(r'Did you mean "(vars|params|matrix|stages|variants|extends)"')
+"""With one of these keys misspelt, the correct lines that refer to it would be reported too."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Recipe:
         with problems.noting():
             self._load(document, problems)
         if problems.errors:
-            self._look_further(document, problems)
+            self._find_more_errors(document, problems)
             problems.report()
 
     def _load(self, document: Node, problems: Problems) -> None:
@@ -59,14 +58,14 @@ class Recipe:
         self.name = str(model.name)
         self._variants = expand(model)
 
-    def _look_further(self, document: Node, problems: Problems) -> None:
-        """Resolve what is left without the faulty parts, so that its faults are reported in the same run."""
-        if any(NEEDED_BY_OTHERS.search(error.advice) for error in problems.errors):
+    def _find_more_errors(self, document: Node, problems: Problems) -> None:
+        """Drop the faulty parts and resolve the rest, so that one run reports its errors too."""
+        if any(MISSPELT_DEFINITIONS.search(error.advice) for error in problems.errors):
             return
         drop_faulty(document, {error.at for error in problems.errors})
         with problems.noting():
             self._load(document, Problems())
-            for name, variant in list(self._variants.items())[:MAX_LOOKED_AT]:
+            for name, variant in list(self._variants.items())[:MAX_VARIANTS_CHECKED]:
                 with problems.noting():
                     base = None if any(section.base for section in variant.sections) else "given-later"
                     self.plan(name, Overrides(base=base, context=Path("/")))
@@ -85,23 +84,21 @@ class Recipe:
             raise bad_input(f'{shown(self.path)} has no variant "{variant}"')
         chosen, overrides = self._variants[variant], overrides or Overrides()
         platform = parse_platform(overrides.platform)
-        scope = _scope(self.name, chosen, platform, overrides.vars)
+        scope = _scope(self.name, chosen, arch=platform.architecture, overridden=overrides.vars)
         beside = self.path.parent.resolve()
-        directory = SourceDirectory(beside, (overrides.context or beside).resolve(), self.name)
-
+        top = Frame(scope, SourceDirectory(beside, (overrides.context or beside).resolve(), self.name))
         stages = {str(name): stage for section in chosen.sections for name, stage in section.stages.items()}
-        settings = _settings(chosen, self._blocks, scope, overrides.vars)
-        resolver = Resolver(self.path, self._blocks, settings, stages, scope, directory)
+        settings = _settings(chosen, self._blocks, scope, overridden=overrides.vars)
+        resolver = Resolver(self.path, top, blocks=self._blocks, settings=settings, stages=stages)
         image = Stage()
         for section in chosen.sections:
-            resolver.add(section.steps, image, scope, directory, ())
-            resolver.add_checks(section.checks, image, scope, None)
+            resolver.add_steps(section.steps, image, top)
+            resolver.add_checks(section.checks, image, top)
 
         def last(key: str) -> Any:
             given = (getattr(section, key) for section in reversed(chosen.sections))
             return next((value for value in given if value is not None), None)
 
-        base, entrypoint, cmd, bake = "", _entrypoint(None, scope), None, plan.Bake()
         with resolver.problems.noting():
             if not overrides.base and last("base") is None:
                 raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
@@ -114,14 +111,14 @@ class Recipe:
         with resolver.problems.noting():
             bake = _bake(last("bake"), scope)
         resolver.problems.report()
-        # A CI matrix accepts a licence for all of its jobs alike, so that is no change to a variant.
-        given = {f"{block}.{name}": found.value for block in resolver.used for name, found in settings[block].items()}
-        is_bundled = beside == bundled_directory().resolve()
-        given = {
-            k: v for k, v in (overrides.vars if is_bundled else given).items() if not k.endswith(plan.ACCEPT_LICENCE)
-        }
-        keys = [overrides.base, given] if is_bundled else [base, entrypoint, cmd, astuple(bake), given]
-        own_parts = (*(() if is_bundled else resolver.own_parts), json.dumps(keys, sort_keys=True))
+        used = sorted(resolver.used_blocks)
+        own_keys: list[object]
+        if beside == bundled_directory().resolve():
+            # Of a bundled recipe, only the command line is the user's own.
+            own_steps, own_keys = [], [overrides.base, _without_licences(overrides.vars)]
+        else:
+            params = {f"{block}.{name}": given.value for block in used for name, given in settings[block].items()}
+            own_steps, own_keys = resolver.own_parts, [base, entrypoint, cmd, astuple(bake), _without_licences(params)]
         return plan.Plan(
             name=self.name,
             variant=variant,
@@ -134,22 +131,27 @@ class Recipe:
             cmd=cmd,
             bake=bake,
             checks=tuple(image.checks),
-            blocks=tuple(sorted(resolver.used)),
+            blocks=tuple(used),
             licences=tuple(resolver.licences.values()),
-            own_parts=own_parts,
+            own_parts=(*own_steps, json.dumps(own_keys, sort_keys=True)),
         )
 
 
-def _settings(variant: Variant, blocks: Blocks, scope: Scope, given: Mapping[str, str]) -> Settings:
+def _without_licences(settings: Mapping[str, Any]) -> dict[str, Any]:
+    # A CI matrix accepts a licence for all of its jobs alike, so that is no change to a variant.
+    return {name: value for name, value in settings.items() if not name.endswith(plan.ACCEPT_LICENCE)}
+
+
+def _settings(variant: Variant, blocks: Blocks, scope: Scope, *, overridden: Mapping[str, str]) -> Settings:
     settings: Settings = defaultdict(dict)
     for section in variant.sections:
         for block, nodes in section.params.items():
             settings[blocks.get(block, block.at).name] |= {
                 str(name): Setting(scope.value(node), node.at) for name, node in nodes.items()
             }
-    for key in given.keys() - _declared_vars(variant).keys():
+    for key in overridden.keys() - _declared_vars(variant).keys():
         name, _, parameter = key.rpartition(".")
-        settings[name][parameter] = Setting(given[key])
+        settings[name][parameter] = Setting(overridden[key])
     return settings
 
 
@@ -157,38 +159,26 @@ def _declared_vars(variant: Variant) -> dict[str, Node]:
     return {str(name): node for section in variant.sections for name, node in section.vars.items()}
 
 
-def _scope(name: str, variant: Variant, platform: Platform, settings: Mapping[str, str]) -> Scope:
+def _scope(name: str, variant: Variant, *, arch: str, overridden: Mapping[str, str]) -> Scope:
     declared = _declared_vars(variant)
-    trail: list[str] = []
+    chain: list[str] = []
 
     def compute(key: str) -> Any:
         node = declared[key]
-        if key in settings:
-            if isinstance(node, Items):
-                return values.set_list(settings[key])
-            if node in ("true", "false") and settings[key].lower() not in TRUTH:
-                raise bad_input(f'--set {key}: "{settings[key]}" is neither true nor false')
-            return Word(settings[key])
-        if key in trail:
-            circle = " -> ".join([*trail[trail.index(key) :], key])
-            raise bad_input(f"vars refer to each other in a circle: {circle}", node.at)
-        if len(trail) == MAX_VAR_DEPTH:
-            raise bad_input(f"vars refer to each other deeper than the limit of {MAX_VAR_DEPTH}", node.at)
-        trail.append(key)
+        if (given := overridden.get(key)) is not None:
+            if node in ("true", "false") and given.lower() not in BOOLEANS:
+                raise bad_input(f'--set {key}: "{given}" is neither true nor false')
+            return values.split_option(given) if isinstance(node, Items) else Word(given)
+        values.check_nesting("vars refer to each other", chain, key, at=node.at, limit=MAX_VAR_DEPTH)
+        chain.append(key)
         try:
             return scope.value(node)
         finally:
-            trail.pop()
+            chain.pop()
 
-    scope = Scope(
-        {
-            "vars": Names("vars", declared, compute),
-            "matrix": Names("matrix", variant.matrix, lambda axis: Word(variant.matrix[axis])),
-            "name": name,
-            "variant": variant.name,
-            "arch": platform.architecture,
-        }
-    )
+    variables = Names("vars", declared, compute)
+    matrix = Names("matrix", variant.matrix, lambda axis: Word(variant.matrix[axis]))
+    scope = Scope({"vars": variables, "matrix": matrix, "name": name, "variant": variant.name, "arch": arch})
     return scope
 
 
@@ -207,9 +197,8 @@ def _entrypoint(node: Text | Items | None, scope: Scope) -> plan.Entrypoint:
 def _bake(model: models.Bake | None, scope: Scope) -> plan.Bake:
     if model is None:
         return plan.Bake()
-    line = functools.partial(values.one_line, at=model.at, what="a name")
-    return plan.Bake(
-        enabled=model.enabled is None or values.boolean(scope.text(model.enabled), model.enabled.at),
-        files=tuple(map(line, values.words(scope, model.files))),
-        exclude=tuple(map(line, values.words(scope, model.exclude))),
-    )
+
+    def names(node: Text | Items | None) -> tuple[str, ...]:
+        return tuple(values.one_line(word, model.at, "a name") for word in values.words(scope, node))
+
+    return plan.Bake(values.flag(scope, model.enabled, default=True), names(model.files), names(model.exclude))

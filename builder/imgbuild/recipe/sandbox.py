@@ -1,4 +1,4 @@
-"""One expression, evaluated in Jinja's sandbox. It reaches the names that it is given, and nothing else."""
+"""Evaluates one expression in Jinja's sandbox, with limits on the size of the result."""
 
 import functools
 import re
@@ -15,7 +15,7 @@ from imgbuild.recipe.words import MAX_TEXT, Names, Word, as_text
 
 MAX_WIDTH = 10_000
 PADDING = ("batch", "center", "expandtabs", "format", "indent", "ljust", "rjust", "round", "slice", "to_bytes", "zfill")
-"""Filters and methods that make as much as a number tells them to."""
+"""Filters and methods whose output grows with a numeric argument."""
 MULTIPLYING = ("join", "replace")
 
 
@@ -78,7 +78,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
-            _check_size("format" if isinstance(left, str) else "", [left, *(right if isinstance(right, tuple) else ())])
+            if isinstance(left, str):
+                _check_size("format", [left, *(right if isinstance(right, tuple) else ())])
             return left % right
         if operator == "**" or not all(isinstance(side, int | float) for side in (left, right)):
             raise TypeError('"*" takes numbers (`| int` makes one of text), and there is no "**"')

@@ -7,7 +7,7 @@ from imgbuild.recipe import models
 from imgbuild.recipe.blocks import bundled_directory, yaml_files
 
 NAME = "imgbuild.schema.json"
-MEANINGS = {
+DESCRIPTIONS = {
     "name": "The image's name, in lower case",
     "base": "The image to start from",
     "vars": "Values for ${{ vars.NAME }}; --set overrides one",
@@ -23,14 +23,14 @@ MEANINGS = {
     "bake": "false, or which start-up files to read and what to leave out",
     "checks": "Commands that must succeed before the image is tagged",
     "packages": "Install with the base's package manager",
-    "fetch": "Download a file, and check it",
+    "fetch": "Download a file, and verify its sha256",
     "workdir": "Make a directory, and enter it",
     "copy": "Copy from beside the recipe, or from a stage",
     "file": "Write a file",
     "run": "A script for a fresh bash -e",
     "shell": "Another interpreter for `run`, such as [python3, -c]",
     "env": "Literal values, or {prepend: DIR} and {append: DIR}",
-    "alias": "Make real commands",
+    "alias": "Install commands that work like shell aliases",
     "user": "Later run steps, and the image, run as this user",
     "labels": "Add labels",
     "use": "Insert a block",
@@ -40,35 +40,33 @@ MEANINGS = {
 
 
 def schema_text(block: bool = False) -> str:
+    """Return the schema of recipes, or with `block` that of blocks."""
     document = (models.Block if block else models.Recipe).model_json_schema()
-    definitions = document["$defs"]
-    for model in (document, *definitions.values()):
+    blocks = [path.stem for path in yaml_files(bundled_directory() / "blocks")]
+    examples = {"use": blocks, "entrypoint": ["strip", "keep", "bake"]}
+    for model in (document, *document["$defs"].values()):
         del model["properties"][" at"]
         model["required"].remove(" at")
         model["additionalProperties"] = False
         for key, field in model["properties"].items():
             field.pop("title", None)
             field.pop("default", None)
-            field |= {"description": MEANINGS[key]} if key in MEANINGS else {}
-    definitions["Step"]["properties"]["use"]["examples"] = [
-        path.stem for path in yaml_files(bundled_directory() / "blocks")
-    ]
-    for field in (model["properties"].get("entrypoint") for model in (document, *definitions.values())):
-        if field:
-            field["examples"] = ["strip", "keep", "bake"]
+            if key in DESCRIPTIONS:
+                field["description"] = DESCRIPTIONS[key]
+            if key in examples:
+                field["examples"] = examples[key]
     document |= {"$schema": "https://json-schema.org/draft/2020-12/schema", "patternProperties": {"^x-": {}}}
     return json.dumps(_blanks_allowed(document), indent=1, sort_keys=True) + "\n"
 
 
 def _blanks_allowed(node: Any) -> Any:
-    """A key with nothing after it stands for an empty list or mapping. Plain types are listed in short."""
+    """Allow null for every list and mapping, and shorten an `anyOf` of bare types to a list of types."""
     if isinstance(node, list):
         return list(map(_blanks_allowed, node))
     if not isinstance(node, dict):
         return node
     if (forms := node.get("anyOf")) and all(list(form) == ["type"] for form in forms):
-        return {key: value for key, value in node.items() if key != "anyOf"} | {
-            "type": [form["type"] for form in forms]
-        }
+        del node["anyOf"]
+        return node | {"type": [form["type"] for form in forms]}
     blank = {"type": [node["type"], "null"]} if node.get("type") in ("array", "object") else {}
     return {key: _blanks_allowed(value) for key, value in node.items()} | blank

@@ -16,7 +16,7 @@ from imgbuild.recipe.blocks import Block, Blocks, Setting, bind, bundled_directo
 from imgbuild.recipe.document import Items, Text
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.files import SourceDirectory
-from imgbuild.recipe.steps import resolve_copy_from_stage, resolve_step, script
+from imgbuild.recipe.steps import StepResolver, script
 
 MAX_STEPS = 2000
 MAX_NESTING = 50
@@ -27,174 +27,160 @@ Settings = defaultdict[str, dict[str, Setting]]
 
 @dataclass
 class Stage:
+    """The image, or a build stage, while steps are added to it."""
+
     steps: list[plan.Step] = field(default_factory=list)
     checks: list[plan.Check] = field(default_factory=list)
     workdir: str = "/"
-    used: list[tuple[Block, dict[str, Any]]] = field(default_factory=list)
-    """Blocks, with their parameters."""
+    blocks_with_params: list[tuple[Block, dict[str, Any]]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where steps are written: in the recipe, or in one use of a block."""
+
+    scope: Scope
+    directory: SourceDirectory
+    blocks: tuple[Block, ...] = ()
+    """The blocks that led here, from the outermost to the one that holds the steps."""
+
+    @property
+    def block(self) -> Block | None:
+        return self.blocks[-1] if self.blocks else None
 
 
 class Resolver:
-    """Replaces `use` steps by what their blocks hold, and collects the blocks' build stages."""
+    """Replaces `use` steps by their blocks' steps, and collects the build stages."""
 
     def __init__(
-        self,
-        recipe: Path,
-        blocks: Blocks,
-        settings: Settings,
-        stages: Mapping[str, models.Stage],
-        scope: Scope,
-        directory: SourceDirectory,
+        self, recipe: Path, top: Frame, *, blocks: Blocks, settings: Settings, stages: Mapping[str, models.Stage]
     ) -> None:
         self.problems = Problems()
-        self.used: set[str] = set()
+        self.used_blocks: set[str] = set()
         self.licences: dict[str, plan.Licence] = {}
         self.stages: list[plan.Stage] = []
         self.own_parts: list[plan.Step | plan.Check | str] = []
-        self._recipe, self._blocks, self._settings = recipe, blocks, settings
-        self._declared, self._scope, self._directory = stages, scope, directory
-        self._names: dict[str, str] = {}
-        self._entered: list[str] = []
-        self._comments: list[str] = []
-        self._count = 0
+        self._recipe, self._top, self._blocks, self._settings, self._declared = recipe, top, blocks, settings, stages
+        self._names_in_plan: dict[str, str] = {}
+        self._open_stages: list[str] = []
+        self._pending_comments: list[str] = []
+        self._step_count = 0
 
     def _origin(self, at: Place, block: Block | None, comment: str = "") -> plan.Origin:
-        in_recipes = self._recipe.parent.name in ("recipes", bundled_directory().name) or (block and block.is_bundled)
         file = f"blocks/{block.path.name}" if block else self._recipe.name
-        return plan.Origin(at, block.name if block else None, f"recipes/{file}" if in_recipes else file, comment)
+        if self._recipe.parent.name in ("recipes", bundled_directory().name) or (block and block.is_bundled):
+            file = f"recipes/{file}"
+        return plan.Origin(at, block=block.name if block else None, file=file, comment=comment)
 
-    def _note(self, part: plan.Step | plan.Check | str, block: Block | None) -> None:
-        """Record a part for the lock file, unless a bundled block holds it."""
+    def _record(self, part: plan.Step | plan.Check | str, block: Block | None) -> None:
+        """Record what the user wrote, for the lock file."""
         if not (block and block.is_bundled):
             self.own_parts.append(part)
 
-    def add(
-        self,
-        steps: Iterable[models.Step],
-        stage: Stage,
-        scope: Scope,
-        directory: SourceDirectory,
-        trail: tuple[Block, ...],
-    ) -> None:
+    def add_steps(self, steps: Iterable[models.Step], stage: Stage, frame: Frame) -> None:
         for step in steps:
-            self._count += 1
-            if self._count > MAX_STEPS:
-                if self._count == MAX_STEPS + 1:
-                    self.problems.add(
-                        bad_input(f"this variant has more steps than the limit of {MAX_STEPS:,}", step.at)
-                    )
+            self._step_count += 1
+            if self._step_count == MAX_STEPS + 1:
+                self.problems.add(bad_input(f"this variant has more steps than the limit of {MAX_STEPS:,}", step.at))
+            if self._step_count > MAX_STEPS:
                 return
             with self.problems.noting():
-                if scope.holds(step.when):
-                    self._add(step, stage, scope, directory, trail)
+                if frame.scope.holds(step.when):
+                    self._add_step(step, stage, frame)
 
-    def _add(
-        self, step: models.Step, stage: Stage, scope: Scope, directory: SourceDirectory, trail: tuple[Block, ...]
-    ) -> None:
-        author = trail[-1] if trail else None
-        # The comment above a `use` goes to the first step of that block.
-        self._comments += filter(None, [step.at.comment])
+    def _add_step(self, step: models.Step, stage: Stage, frame: Frame) -> None:
+        if step.at.comment:
+            self._pending_comments.append(step.at.comment)
         if step.use is not None:
-            block = self._blocks.get(scope.text(step.use), step.use.at, author)
-            if block in trail:
-                circle = " -> ".join(other.name for other in (*trail[trail.index(block) :], block))
-                raise bad_input(f"blocks use each other in a circle: {circle}", step.use.at)
-            if len(trail) == MAX_NESTING:
-                raise bad_input(f"blocks use each other deeper than the limit of {MAX_NESTING}", step.use.at)
-            settings = self._settings[block.name] if block.path == self._blocks.paths[block.name] else {}
-            inside = bind(block, step, scope, settings)
-            if block.is_bundled:
-                given = {str(name): inside.names["params"][name] for name in step.arguments}
-                self._note(f"use {block.name} {json.dumps(given, sort_keys=True)}", author)
-            self._use(block, stage, inside, directory, (*trail, block))
-            self._comments.clear()
+            # The comment above a `use` goes to the first step of that block.
+            self._use(step, step.use, stage, frame)
+            self._pending_comments.clear()
             return
-        origin = self._origin(step.at, author, "\n".join(self._comments))
-        self._comments.clear()
+        origin = self._origin(step.at, frame.block, "\n".join(self._pending_comments))
+        self._pending_comments.clear()
+        resolver = StepResolver(origin, scope=frame.scope, directory=frame.directory, workdir=stage.workdir)
         resolved: plan.Step | None
-        if step.copy_ is not None and step.copy_.stage is not None:
-            name = self._named_stage(Text(scope.text(step.copy_.stage), step.copy_.stage.at))
-            resolved = resolve_copy_from_stage(step.copy_, name, origin, scope, stage.workdir)
+        if step.copy_ is not None and (source := step.copy_.stage) is not None:
+            resolved = resolver.copy_from_stage(step.copy_, self._named_stage(frame.scope.text(source), source.at))
         else:
-            resolved = resolve_step(step, origin, scope, directory, stage.workdir)
+            resolved = resolver.resolve(step)
         if resolved:
             stage.steps.append(resolved)
-            self._note(resolved, author)
+            self._record(resolved, frame.block)
         if isinstance(resolved, plan.Workdir):
             stage.workdir = resolved.path
 
-    def add_checks(self, checks: Iterable[models.Check], stage: Stage, scope: Scope, block: Block | None) -> None:
+    def add_checks(self, checks: Iterable[models.Check], stage: Stage, frame: Frame) -> None:
         for check in checks:
             with self.problems.noting():
-                if scope.holds(check.when):
-                    if not (text := script(scope, check.run)):
+                if frame.scope.holds(check.when):
+                    if not (text := script(frame.scope, check.run)):
                         raise bad_input("this check runs nothing", check.at)
-                    expect = None if check.expect is None else scope.text(check.expect).strip("\n")
-                    stage.checks.append(plan.Check(self._origin(check.at, block), text, expect))
-                    self._note(stage.checks[-1], block)
+                    expect = None if check.expect is None else frame.scope.text(check.expect).strip("\n")
+                    stage.checks.append(plan.Check(self._origin(check.at, frame.block), text, expect))
+                    self._record(stage.checks[-1], frame.block)
 
-    def _named_stage(self, name: Text) -> str:
-        """One of the recipe's `stages`, which is resolved when something first copies from it."""
+    def _named_stage(self, name: str, at: Place) -> str:
+        """Resolve one of the recipe's `stages` on its first use. Return its name in the plan."""
         if name not in self._declared:
-            raise bad_input(f'there is no stage "{name}"', name.at, suggest(name, self._declared, "Stages"))
-        if name not in self._names:
-            if name in self._entered:
-                circle = " -> ".join([*self._entered[self._entered.index(name) :], name])
-                raise bad_input(f"stages copy from each other in a circle: {circle}", name.at)
-            if len(self._entered) == MAX_NESTING:
-                raise bad_input(f"stages copy from each other deeper than the limit of {MAX_NESTING}", name.at)
+            raise bad_input(f'there is no stage "{name}"', at, suggest(name, self._declared, "Stages"))
+        if name not in self._names_in_plan:
+            values.check_nesting("stages copy from each other", self._open_stages, name, at=at, limit=MAX_NESTING)
             model, stage, base = self._declared[name], Stage(), None
             if model.base is not None:
-                parse_reference(base := self._scope.text(model.base), model.base.at)
-            self._entered.append(name)
-            self._note(f"stage {name} {base}", None)
-            self.add(model.steps, stage, self._scope, self._directory, ())
-            self._entered.pop()
-            self._names[name] = self._keep(name, stage, base)
-        return self._names[name]
+                parse_reference(base := self._top.scope.text(model.base), model.base.at)
+            self._open_stages.append(name)
+            self._record(f"stage {name} {base}", None)
+            self.add_steps(model.steps, stage, self._top)
+            self._open_stages.pop()
+            self._names_in_plan[name] = self._add_stage(name, stage, base)
+        return self._names_in_plan[name]
 
-    def _keep(self, stem: str, stage: Stage, base: str | None = None) -> str:
+    def _add_stage(self, stem: str, stage: Stage, base: str | None = None) -> str:
         name = plan.unused_name("build-" + re.sub(r"[^a-z0-9]+", "-", stem.lower()), [s.name for s in self.stages])
         self.stages.append(plan.Stage(name, tuple(stage.steps), base))
         return name
 
-    def _use(
-        self, block: Block, stage: Stage, scope: Scope, directory: SourceDirectory, trail: tuple[Block, ...]
-    ) -> None:
-        once, licence, params = block.model.once, block.model.licence, dict(scope.names["params"])
-        if once is not None and values.boolean(scope.text(once), once.at) and (block, params) in stage.used:
+    def _use(self, step: models.Step, name: Text, stage: Stage, caller: Frame) -> None:
+        block = self._blocks.get(caller.scope.text(name), name.at, caller.block)
+        values.check_nesting("blocks use each other", caller.blocks, block, at=name.at, limit=MAX_NESTING)
+        # Settings are for the recipe's own block, not for a bundled one that it overrides.
+        settings = self._settings[block.name] if block.path == self._blocks.paths[block.name] else {}
+        scope = bind(block, step, caller=caller.scope, settings=settings)
+        model, params = block.model, dict(scope.names["params"])
+        if block.is_bundled:
+            given = {key: params[key] for key in step.arguments}
+            self._record(f"use {block} {json.dumps(given, sort_keys=True)}", caller.block)
+        if values.flag(scope, model.once) and (block, params) in stage.blocks_with_params:
             return
-        stage.used.append((block, params))
-        self.used.add(block.name)
-        if licence is not None and not params[plan.ACCEPT_LICENCE]:
-            terms = values.one_line(scope.text(licence).strip(), licence.at, "a licence")
-            self.licences[block.name] = plan.Licence(self._origin(licence.at, block), terms)
-        beside = block.path.parent.resolve()
-        directory = replace(directory, path=beside, context=_context_for(beside, directory))
-        first = len(stage.steps)
-        self.add(block.model.steps, stage, scope, directory, trail)
-        if block.model.outputs:
+        stage.blocks_with_params.append((block, params))
+        self.used_blocks.add(block.name)
+        if model.licence is not None and not params[plan.ACCEPT_LICENCE]:
+            terms = values.one_line(scope.text(model.licence).strip(), model.licence.at, "a licence")
+            self.licences[block.name] = plan.Licence(self._origin(model.licence.at, block), terms)
+        beside, context = block.path.parent.resolve(), caller.directory.context
+        if not beside.is_relative_to(context):
+            context = beside
+        frame = Frame(scope, replace(caller.directory, path=beside, context=context), (*caller.blocks, block))
+        position = len(stage.steps)
+        self.add_steps(model.steps, stage, frame)
+        if model.outputs:
             # Packages go first, so that a change to the built program does not install them again.
-            while first < len(stage.steps) and isinstance(stage.steps[first], plan.Packages):
-                first += 1
-            stage.steps.insert(first, self._build(block, block.model.outputs, scope, directory, trail))
-        self.add_checks(block.model.checks, stage, scope, block)
+            while position < len(stage.steps) and isinstance(stage.steps[position], plan.Packages):
+                position += 1
+            stage.steps.insert(position, self._build(block, model.outputs, frame))
+        self.add_checks(model.checks, stage, frame)
 
-    def _build(
-        self, block: Block, outputs: Text | Items, scope: Scope, directory: SourceDirectory, trail: tuple[Block, ...]
-    ) -> plan.Outputs:
+    def _build(self, block: Block, outputs: Text | Items, frame: Frame) -> plan.Outputs:
+        """Add a block's build stage. Return the step that copies its outputs."""
         stage = Stage()
-        self._note(f"build {block.name}", block)
-        self.add(block.model.build, stage, scope, directory, trail)
-        paths = [values.image_path(path, outputs.at, stage.workdir) for path in values.words(scope, outputs)]
+        self._record(f"build {block}", block)
+        self.add_steps(block.model.build, stage, frame)
+        paths = [values.image_path(path, outputs.at, stage.workdir) for path in values.words(frame.scope, outputs)]
         for path in paths:
             if not re.fullmatch(r"[\w/.+@,=:-]{2,}", path):
                 advice = "Name a file or directory, with no spaces, quotes or patterns."
                 raise bad_input(f'"{path}" cannot be an output', outputs.at, advice)
-        step = plan.Outputs(self._origin(outputs.at, block), self._keep(block.name, stage), tuple(paths))
-        self._note(step, block)
+        step = plan.Outputs(self._origin(outputs.at, block), self._add_stage(block.name, stage), tuple(paths))
+        self._record(step, block)
         return step
-
-
-def _context_for(blocks_directory: Path, directory: SourceDirectory) -> Path:
-    return directory.context if blocks_directory.is_relative_to(directory.context) else blocks_directory

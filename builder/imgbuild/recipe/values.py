@@ -1,15 +1,15 @@
-"""Expanded values read as the types that their keys declare."""
+"""Converts expanded values to lists, booleans, modes and paths, and checks them."""
 
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from imgbuild.errors import Place, bad_input
 from imgbuild.recipe.document import Items, Text
 from imgbuild.recipe.expressions import Scope
-from imgbuild.recipe.words import TRUTH, Word, as_text
+from imgbuild.recipe.words import BOOLEANS, Word, as_text
 
 
 def flatten(value: Any, at: Place) -> Iterator[str]:
@@ -27,8 +27,8 @@ def split_list(value: Any, at: Place) -> list[str]:
     return [word for word in re.split(r",?\s+|,$", as_text(value, at)) if word]
 
 
-def set_list(text: str) -> list[Word]:
-    """A list as `--set` takes it."""
+def split_option(text: str) -> list[Word]:
+    """Split a `--set` value at commas and spaces."""
     return [Word(word) for word in re.split(r"[,\s]+", text) if word]
 
 
@@ -54,9 +54,13 @@ def command(scope: Scope, node: Text | Items) -> tuple[str, ...]:
 
 
 def boolean(text: str, at: Place) -> bool:
-    if text.lower() not in TRUTH:
+    if text.lower() not in BOOLEANS:
         raise bad_input(f'"{text}" is neither true nor false', at)
-    return TRUTH[text.lower()]
+    return BOOLEANS[text.lower()]
+
+
+def flag(scope: Scope, node: Text | None, *, default: bool = False) -> bool:
+    return default if node is None else boolean(scope.text(node), node.at)
 
 
 def integer(text: str, at: Place) -> int:
@@ -65,9 +69,7 @@ def integer(text: str, at: Place) -> int:
     return int(text)
 
 
-def file_mode(scope: Scope, node: Text | None) -> int | None:
-    if node is None:
-        return None
+def file_mode(scope: Scope, node: Text) -> int:
     text = scope.text(node)
     if not (match := re.fullmatch(r"(?:0o?)?([0-7]{3,4})", text)):
         raise bad_input(f'"{text}" is not a file mode', node.at, "A mode is octal, such as 0644 or 755.")
@@ -92,3 +94,12 @@ def image_path(text: str, at: Place, workdir: str) -> str:
 
 def names_a_directory(text: str) -> bool:
     return text.rpartition("/")[2] in ("", ".", "..")
+
+
+def check_nesting(relation: str, chain: Sequence[object], entered: object, *, at: Place, limit: int | None) -> None:
+    """Reject an addition to a chain of references that would close a cycle or pass the limit."""
+    if entered in chain:
+        cycle = " -> ".join(map(str, [*chain[chain.index(entered) :], entered]))
+        raise bad_input(f"{relation} in a circle: {cycle}", at)
+    if len(chain) == limit:
+        raise bad_input(f"{relation} deeper than the limit of {limit}", at)

@@ -9,6 +9,7 @@ from imgbuild.errors import Place, bad_input, suggest
 from imgbuild.oci.reference import TAG, TAG_RULE
 from imgbuild.recipe import models
 from imgbuild.recipe.document import Text
+from imgbuild.recipe.values import check_nesting
 
 MAX_VARIANTS = 1000
 
@@ -25,6 +26,7 @@ class Variant:
 
 
 def expand(recipe: models.Recipe) -> dict[str, Variant]:
+    """Return the variants by name, with `matrix`, `exclude` and `extends` applied."""
     found: dict[str, Variant] = {}
     axes: dict[str, str] = {}
     for variant in _expand(recipe):
@@ -37,7 +39,7 @@ def expand(recipe: models.Recipe) -> dict[str, Variant]:
         if name not in found or not variant.excluded:
             found[name] = replace(variant, name=name)
         axes |= dict.fromkeys(variant.matrix, "")
-    inherited = [_inherit(variant, found, ()) for variant in found.values() if not variant.excluded]
+    inherited = [_inherit(variant, found) for variant in found.values() if not variant.excluded]
     if not inherited:
         raise bad_input("every variant is excluded", (recipe.exclude or recipe).at)
     # Steps at the top may ask about any axis, also in a variant that is outside the matrix.
@@ -59,13 +61,8 @@ def _matrix(section: models.Section) -> list[Variant]:
     for axis, values in section.matrix.items():
         if not values:
             raise bad_input(f'the axis "{axis}" has no values', axis.at)
-        axes.append(
-            [
-                _join(Variant(name, name.at, matrix={str(axis): str(name)}), inner)
-                for name, value in values.items()
-                for inner in _expand(value)
-            ]
-        )
+        starts = [(Variant(name, name.at, matrix={str(axis): str(name)}), value) for name, value in values.items()]
+        axes.append([_join(start, inner) for start, value in starts for inner in _expand(value)])
         _limit(math.prod(map(len, axes)), axis.at)
     for first, second in itertools.combinations(axes, 2):
         bases = [[s.base for value in axis for s in value.sections if s.base] for axis in (first, second)]
@@ -104,17 +101,15 @@ def _exclude(found: list[Variant], section: models.Section) -> list[Variant]:
     return [replace(v, excluded=True) if name in excluded else v for name, v in zip(names, found, strict=True)]
 
 
-def _inherit(variant: Variant, found: dict[str, Variant], trail: tuple[str, ...]) -> Variant:
+def _inherit(variant: Variant, found: dict[str, Variant], chain: tuple[str, ...] = ()) -> Variant:
     if variant.extends is None:
         return variant
-    trail = (*trail, variant.name)
-    if variant.extends in trail:
-        circle = " -> ".join([*trail[trail.index(variant.extends) :], variant.extends])
-        raise bad_input(f"variants extend each other in a circle: {circle}", variant.extends.at)
+    chain = (*chain, variant.name)
+    check_nesting("variants extend each other", chain, variant.extends, at=variant.extends.at, limit=None)
     if variant.extends not in found:
         advice = suggest(variant.extends, set(found) - {variant.name})
         raise bad_input(f'there is no variant "{variant.extends}" to extend', variant.extends.at, advice)
-    parent = _inherit(found[variant.extends], found, trail)
+    parent = _inherit(found[variant.extends], found, chain)
     inherited = set(map(id, parent.sections))
     own = tuple(section for section in variant.sections if id(section) not in inherited)
     return replace(variant, sections=parent.sections + own, matrix=parent.matrix | variant.matrix)

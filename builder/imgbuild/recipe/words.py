@@ -6,28 +6,19 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input
 
-TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 MAX_TEXT = 1 << 20
 
 
 class Word(str):
-    """Text in an expression. `false`, `no`, `off` and `0` count as false, as their writer expects."""
+    """A string in an expression. Unlike a `str`, it is false if it reads `false`, `no`, `off` or `0`."""
 
     def __bool__(self) -> bool:
-        return TRUTH.get(self.lower(), len(self) > 0)
+        return BOOLEANS.get(self.lower(), len(self) > 0)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, bool):
-            return TRUTH.get(self.lower()) is other
+            return BOOLEANS.get(self.lower()) is other
         if isinstance(other, float):
             raise TypeError(f'"{self}" is text, so quote the number that it is compared with')
         return str.__eq__(self, str(other) if isinstance(other, int) else other) is True
@@ -43,7 +34,7 @@ class Word(str):
 
 
 class Names(Mapping[str, Any]):
-    """`vars`, `matrix` or `params`. Values are worked out on first use, so they may refer to each other."""
+    """`vars`, `matrix` or `params`. Values are computed on first use, so they may refer to each other."""
 
     def __init__(self, label: str, keys: Mapping[Any, Any], compute: Callable[[str], Any]) -> None:
         self.label = label
