@@ -3,10 +3,10 @@
 import os
 import posixpath
 import stat
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from imgbuild.init.draft import Translation
 
 
 @dataclass(frozen=True)
@@ -14,38 +14,34 @@ class Context:
     directory: Path
     recipe_directory: Path
 
-    def written(self, source: str) -> str:
-        """A source as the recipe names it. To a builder, "/" and ".." stay inside the context."""
+    def from_recipe(self, source: str) -> str:
+        """Make a source relative to the recipe. As in `docker build`, "/" and ".." stay inside the context."""
         inside = posixpath.normpath(f"/{source}").lstrip("/")
         return posixpath.normpath(posixpath.join(os.path.relpath(self.directory, self.recipe_directory), inside))
 
-    def matches(self, written: str) -> list[Path]:
-        """Relative to the recipe."""
-        if os.path.lexists(self.recipe_directory / written) or not set(written) & set("*?["):
-            return [Path(written)]
-        return [
-            Path(os.path.relpath(path, self.recipe_directory)) for path in sorted(self.recipe_directory.glob(written))
-        ]
+    def matches(self, pattern: str) -> list[Path]:
+        """Expand a glob. It and its matches are relative to the recipe."""
+        root = self.recipe_directory
+        if os.path.lexists(root / pattern) or not _is_glob(pattern):
+            return [Path(pattern)]
+        return [Path(os.path.relpath(path, root)) for path in sorted(root.glob(pattern))]
 
-    def steps(self, written: str, actual: str, target: dict[str, str]) -> Iterator[dict[str, Any] | str]:
-        """Steps, and remarks as text. `actual` is `written` with its vars filled in."""
+    def steps(self, written: str, actual: str, target: dict[str, str]) -> Translation:
+        """Copy `written`, which is `actual` once its vars are filled in. `target` has the step's other keys."""
         found = self.matches(actual)
         paths = [self.recipe_directory / path for path in found]
         plain_files = all(path.is_file() and _usual_mode(path) for path in paths)
-        keeps_pattern = (
-            plain_files and target["to"].endswith(("/", ".")) and not set(str(Path(actual).parent)) & set("*?[")
-        )
+        keeps_pattern = plain_files and target["to"].endswith(("/", ".")) and not _is_glob(str(Path(actual).parent))
         if not found:
             yield f"{actual} matches nothing in the context, so it is left out"
         elif found == [Path(actual)] or keeps_pattern:
             yield from self._step(written, paths[0], target)
         else:
             # A recipe's pattern would keep the names of the directories that it matches.
-            yield from (
-                step for name, path in zip(found, paths, strict=True) for step in self._step(str(name), path, target)
-            )
+            for name, path in zip(found, paths, strict=True):
+                yield from self._step(str(name), path, target)
 
-    def _step(self, written: str, path: Path, target: dict[str, str]) -> Iterator[dict[str, Any] | str]:
+    def _step(self, written: str, path: Path, target: dict[str, str]) -> Translation:
         if not path.exists():
             yield f"there is no {os.path.relpath(path)}; --context names the directory that the file is built in"
         elif "mode" not in target and path.is_file() and not _usual_mode(path):
@@ -55,6 +51,10 @@ class Context:
         if (path / ".git").exists():
             yield "a directory is copied without .git"
         yield {"copy": {"from": written, **target}}
+
+
+def _is_glob(text: str) -> bool:
+    return any(mark in text for mark in "*?[")
 
 
 def _usual_mode(path: Path) -> bool:

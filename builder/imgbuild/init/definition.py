@@ -10,16 +10,18 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input
 from imgbuild.init.copies import Context
-from imgbuild.init.draft import Draft, Steps, var
+from imgbuild.init.draft import INHERITED, Draft, Steps, Translation, additions, var
+from imgbuild.init.instructions import is_code
 from imgbuild.shell.expansion import UNKNOWN, expand
 
 RUNSCRIPT = "/usr/local/bin/runscript"
 PROFILE = "/etc/profile.d/environment.sh"
-ORDER = ("arguments", "files", "post", "environment", "labels", "runscript", "test")
-"""As Apptainer carries them out, wherever they stand."""
+LAST_STAGE_ONLY = ("environment", "labels", "runscript", "test")
+ORDER = ("arguments", "files", "post", *LAST_STAGE_ONLY)
+"""Apptainer applies sections in this order, wherever they are in the file."""
 USUAL_DIRECTORIES = ("/", "/opt", "/usr/local", "/usr/local/bin", "/usr/local/src", "/usr/src", "/home", "/mnt", "/srv")
 ASSIGNMENT = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)=((?:"[^"]*"|'[^']*'|[^\s;&|])*)\s*(?:#.*)?""")
-INHERITED = "\0inherited\0"
+ARGUMENT = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
 
 
 @dataclass
@@ -34,9 +36,9 @@ class _Section:
         return textwrap.dedent("\n".join(self.lines)).strip("\n")
 
     def entries(self) -> Iterator[tuple[Place, str]]:
-        for number, line in enumerate(self.lines, self.at.line + (self.name != "")):
-            if line.strip() and not line.lstrip().startswith("#"):
-                yield Place(self.at.file, number, 1, len(line), line), line.strip()
+        for number, line in enumerate(self.lines, self.at.line + 1 if self.name else self.at.line):
+            if is_code(line):
+                yield Place(self.at.file, number, width=len(line), source=line), line.strip()
 
 
 def is_definition(text: str) -> bool:
@@ -44,24 +46,20 @@ def is_definition(text: str) -> bool:
 
 
 def from_definition(name: str, text: str, context: Context) -> Draft:
-    draft = Draft()
-    for undeclared in re.findall(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}", text):
-        draft.vars[undeclared] = ""
-    stages = _split(name, re.sub(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}", lambda found: var(found[1]), text))
+    draft = Draft(vars=dict.fromkeys(ARGUMENT.findall(text), ""))
+    stages = _split(name, ARGUMENT.sub(lambda found: var(found[1]), text))
     for number, (header, *sections) in enumerate(stages):
         steps: Steps = []
         base, stage = _header(header, steps, draft)
         for section in sorted(sections, key=lambda found: ORDER.index(found.name) if found.name in ORDER else 0):
-            if number == len(stages) - 1 or section.name not in ORDER[3:]:
-                for at, made in _section(section, draft, context):
-                    if isinstance(made, str):
-                        draft.remark(steps, at, made)
-                    else:
-                        steps.append(made)
+            if section.name == "files":
+                source_stage = section.options.removeprefix("from").strip()
+                for at, line in section.entries():
+                    draft.add(steps, at, _file(line, at, stage=source_stage, draft=draft, context=context))
+            elif section.text and (number == len(stages) - 1 or section.name not in LAST_STAGE_ONLY):
+                draft.add(steps, section.at, _section(section, draft))
         draft.stages[stage or f"stage{number}"] = base, steps
-    base, draft.steps = draft.stages.popitem()[1]  # type: ignore[assignment]
-    draft.base = base
-    draft.stages = {name: (None if own == base else own, steps) for name, (own, steps) in draft.stages.items()}
+    draft.base, draft.steps = draft.stages.popitem()[1]
     draft.keys.setdefault("entrypoint", "keep")
     return draft
 
@@ -70,7 +68,7 @@ def _split(name: str, text: str) -> list[list[_Section]]:
     """Each stage's header, and then its sections."""
     stages = [[_Section(Place(name), "")]]
     for number, line in enumerate(text.split("\n"), 1):
-        at = Place(name, number, 1, len(line), line)
+        at = Place(name, number, width=len(line), source=line)
         if re.match(r"(?i)bootstrap:", line) and len(stages[-1]) > 1:
             stages.append([_Section(at, "")])
         if heading := re.match(r"\s*%([a-z]+)\b(.*)", line):
@@ -81,6 +79,7 @@ def _split(name: str, text: str) -> list[list[_Section]]:
 
 
 def _header(header: _Section, steps: Steps, draft: Draft) -> tuple[str, str]:
+    """Return a stage's base and name."""
     fields = {}
     for at, line in header.entries():
         key, _, value = (part.strip() for part in line.partition("#")[0].partition(":"))
@@ -89,57 +88,47 @@ def _header(header: _Section, steps: Steps, draft: Draft) -> tuple[str, str]:
             advice = "Name an image in a registry instead, with `Bootstrap: docker`."
             raise bad_input(f'a recipe\'s base is an image with layers, and "{value}" gives none', at, advice)
         if key.lower() not in ("bootstrap", "from", "stage", "registry", "namespace"):
-            draft.remark(steps, at, f"{key} is left out: recipes have none")
+            draft.add(steps, at, [f"{key} is left out: recipes have none"])
     if not fields.get("from"):
         raise bad_input('this stage has no "From:"', header.at)
     parts = (fields.get(key, "").removeprefix("//") for key in ("registry", "namespace", "from"))
     return "/".join(filter(None, parts)), fields.get("stage", "")
 
 
-def _section(section: _Section, draft: Draft, context: Context) -> Iterator[tuple[Place, dict[str, Any] | str]]:
-    at, text = section.at, section.text
-    interpreter = section.options.removeprefix("-c").split() or ["/bin/sh", "-e"]
+def _section(section: _Section, draft: Draft) -> Translation:
+    text, interpreter = section.text, section.options.removeprefix("-c").strip()
     match section.name:
-        case _ if not text:
-            return
         case "arguments":
             for _, line in section.entries():
                 name, _, default = (part.strip() for part in line.partition("="))
                 draft.vars[name] = default
-        case "files":
-            for place, line in section.entries():
-                yield from ((place, made) for made in _file(line, place, section.options, draft, context))
         case "post":
             if re.search(r"\$\{?(APPTAINER|SINGULARITY)_ENVIRONMENT", text):
                 draft.keys["bake"] = True
                 text = f"APPTAINER_ENVIRONMENT={PROFILE} SINGULARITY_ENVIRONMENT={PROFILE}\n{text}"
             if re.search(r"\$\{?(APPTAINER|SINGULARITY)_LABELS", text):
-                yield at, "labels that %post writes are left out: add a `labels` step, and take them out of the script"
+                yield "labels that %post writes are left out: add a `labels` step, and take them out of the script"
                 text = f"APPTAINER_LABELS=/dev/null SINGULARITY_LABELS=/dev/null\n{text}"
-            yield at, {"run": f"{text}\n", "shell": (*interpreter, "-c")}
+            yield {"run": f"{text}\n", "shell": (*(interpreter or "/bin/sh -e").split(), "-c")}
         case "environment":
             if (variables := _environment(section)) is None:
                 draft.keys["bake"] = True
-                yield at, {"file": {"path": PROFILE.replace(".sh", "-own.sh"), "content": f"{text}\n"}}
-            yield from ((at, {"env": variable}) for variable in variables or ())
+                yield {"file": {"path": PROFILE.replace(".sh", "-own.sh"), "content": f"{text}\n"}}
+            yield from ({"env": variable} for variable in variables or ())
         case "labels":
             pairs = ([*line.split(None, 1), ""] for _, line in section.entries())
-            yield at, {"labels": {pair[0]: pair[1] for pair in pairs}}
+            yield {"labels": {pair[0]: pair[1] for pair in pairs}}
         case "runscript":
-            script = (
-                text
-                if text.startswith("#!")
-                else f"#!{section.options.removeprefix('-c').strip() or '/bin/sh'}\n{text}"
-            )
-            yield at, {"file": {"path": RUNSCRIPT, "mode": "0755", "content": f"{script}\n"}}
+            script = text if text.startswith("#!") else f"#!{interpreter or '/bin/sh'}\n{text}"
+            yield {"file": {"path": RUNSCRIPT, "mode": "0755", "content": f"{script}\n"}}
             draft.keys["entrypoint"] = (RUNSCRIPT,)
         case "test":
             draft.keys.setdefault("checks", []).append({"run": f"{text}\n"})
         case _:
-            yield at, f"%{section.name} is left out: recipes have none"
+            yield f"%{section.name} is left out: recipes have none"
 
 
-def _file(line: str, at: Place, options: str, draft: Draft, context: Context) -> Iterator[dict[str, Any] | str]:
+def _file(line: str, at: Place, *, stage: str, draft: Draft, context: Context) -> Translation:
     try:
         source, *rest = shlex.split(line, comments=True)
     except ValueError as error:
@@ -147,26 +136,28 @@ def _file(line: str, at: Place, options: str, draft: Draft, context: Context) ->
     to = posixpath.join("/", rest[0] if rest else source)
     # Unlike `copy`, %files puts a directory itself, and not what it holds, into a directory that exists.
     inside = to.endswith("/") or to in USUAL_DIRECTORIES
-    if stage := options.removeprefix("from").strip():
+    if stage:
         keeps_name = inside and bool(rest) and not set(source) & set("*?")
         target = posixpath.join(to, posixpath.basename(source.rstrip("/"))) if keeps_name else to
         yield {"copy": {"stage": stage, "from": source, "to": target}}
     elif source.startswith(("/", "~", "$", "../")):
         yield f"{source} is left out: `copy` reads only from beside the recipe"
     else:
-        written = context.written(source)
-        found = context.matches(draft.value_of(written))
-        yield from [f"{source} matches nothing, so it is left out"] * (not found)
+        written = context.from_recipe(source)
+        actual = draft.value_of(written)
+        if not (found := context.matches(actual)):
+            yield f"{source} matches nothing, so it is left out"
         for path in found:
-            name = written if path.as_posix() == draft.value_of(written) else path.as_posix()
-            target = posixpath.join(to, posixpath.basename(name)) if rest and (inside or len(found) > 1) else to
-            yield from context.steps(
-                name, path.as_posix(), {"to": target if rest else f"/{posixpath.dirname(source)}/{path.name}"}
-            )
+            name = written if path.as_posix() == actual else path.as_posix()
+            if rest:
+                target = posixpath.join(to, posixpath.basename(name)) if inside or len(found) > 1 else to
+            else:
+                target = f"/{posixpath.dirname(source)}/{path.name}"
+            yield from context.steps(name, path.as_posix(), {"to": target})
 
 
 def _environment(section: _Section) -> list[dict[str, Any]] | None:
-    """Plain assignments as the values of `env` steps. None if there is more to it, which baking must then find out."""
+    """Translate plain assignments into `env` steps. Return None for any other shell code, which needs baking."""
     steps: list[dict[str, Any]] = [{}]
     known: dict[str, str] = {}
     for _, line in section.entries():
@@ -176,15 +167,14 @@ def _environment(section: _Section) -> list[dict[str, Any]] | None:
             return None
         value = expand(match[2], lambda name: INHERITED if name == match[1] else known.get(name, UNKNOWN))
         before, inherited, after = value.partition(INHERITED)
-        if UNKNOWN in before + after or (
-            inherited and not (re.fullmatch(r"(.+:)?", before) and after[:1] in ("", ":"))
-        ):
+        only_adds = re.fullmatch(r"(.+:)?", before) and after[:1] in ("", ":")
+        if UNKNOWN in before + after or (inherited and not only_adds):
             return None
         if match[1] in steps[-1]:
             steps.append({})
         if inherited:
-            parts = {"prepend": before[:-1], "append": after[1:]}
-            steps[-1] |= {match[1]: {how: text for how, text in parts.items() if text}} if before or after else {}
+            if before or after:
+                steps[-1][match[1]] = additions(value)
             known.pop(match[1], None)
         else:
             steps[-1][match[1]] = known[match[1]] = value

@@ -1,7 +1,7 @@
-"""A recipe while it is put together, and its YAML text."""
+"""A recipe under construction, and its YAML text."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,17 +10,25 @@ import yaml
 from imgbuild.errors import Place
 
 OPEN, CLOSE = "\ue000", "\ue001"
-"""Enclose an expression of ours, so that the user's own `${{` can be told from it."""
+"""Stand in for `${{` and `}}` in generated expressions, so that a `${{` in the source can be escaped."""
 EXPRESSION = re.compile(f"{OPEN}(.*?){CLOSE}")
+INHERITED = "\0inherited\0"
+"""Stands in for a variable's earlier value, as in PATH=/opt/bin:$PATH."""
 
 
-def var(name: str, filters: str = "") -> str:
-    return f"{OPEN}vars.{name}{filters}{CLOSE}"
+def var(name: str) -> str:
+    return f"{OPEN}vars.{name}{CLOSE}"
+
+
+def additions(value: str) -> dict[str, str]:
+    """The `prepend` and `append` of an `env` step, for a value such as BEFORE:INHERITED:AFTER."""
+    before, _, after = value.partition(INHERITED)
+    return {how: text for how, text in (("prepend", before[:-1]), ("append", after[1:])) if text}
 
 
 @dataclass(frozen=True)
 class Remark:
-    """What a recipe does not do as its source does."""
+    """A warning that the recipe differs from its source."""
 
     at: Place
     text: str
@@ -30,31 +38,32 @@ class Remark:
 
 
 Steps = list[dict[str, Any] | Remark]
+Translation = Iterable[dict[str, Any] | str]
+"""What part of the source becomes: steps, and the text of remarks."""
 
 
 @dataclass
 class Draft:
     base: str = ""
     vars: dict[str, str] = field(default_factory=dict)
-    stages: dict[str, tuple[str | None, Steps]] = field(default_factory=dict)
-    """Each one's base, if it has another than the image, and its steps."""
+    stages: dict[str, tuple[str, Steps]] = field(default_factory=dict)
+    """Each build stage's base and steps."""
     steps: Steps = field(default_factory=list)
     keys: dict[str, Any] = field(default_factory=dict)
-    """Those that follow the steps."""
+    """The top-level keys that are written after `steps`."""
     remarks: list[Remark] = field(default_factory=list)
 
-    def remark(self, steps: Steps, at: Place, text: str) -> None:
-        if (remark := Remark(at, text)) not in self.remarks:
-            self.remarks.append(remark)
-        steps.append(remark)
+    def add(self, steps: Steps, at: Place, translation: Translation) -> None:
+        """Append a translation to `steps`, and collect its remarks."""
+        for item in translation:
+            step = Remark(at, item) if isinstance(item, str) else item
+            steps.append(step)
+            if isinstance(step, Remark) and step not in self.remarks:
+                self.remarks.append(step)
 
     def value_of(self, text: str) -> str:
-        """Text as it is while each var has its default."""
-
-        def filled(match: re.Match[str]) -> str:
-            return self.value_of(self.vars.get(match[1].removeprefix("vars."), ""))
-
-        return EXPRESSION.sub(filled, text)
+        """Replace each var in `text` by its default."""
+        return EXPRESSION.sub(lambda match: self.value_of(self.vars.get(match[1].removeprefix("vars."), "")), text)
 
     def lines(self, name: str) -> Iterator[str]:
         yield from _dump({"name": name, "base": self.base})
@@ -63,7 +72,7 @@ class Draft:
         if self.stages:
             yield from ("", "stages:")
         for stage, (base, steps) in self.stages.items():
-            yield from (f"  {stage}:", *_dump({"base": base} if base else {}, 4), *_steps(steps, 4))
+            yield from (f"  {stage}:", *_dump({} if base in ("", self.base) else {"base": base}, 4), *_steps(steps, 4))
         yield from ("", *_steps(self.steps, 0), "", *_dump(self.keys))
 
 
@@ -85,7 +94,7 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
         short = set(mapping) & {"from", "prepend", "append"} and len(str(mapping)) < 100
-        return super().represent_mapping(tag, mapping, bool(short))
+        return super().represent_mapping(tag, mapping, flow_style=bool(short))
 
     def represent_words(self, words: tuple[str, ...]) -> yaml.SequenceNode:
         return self.represent_sequence("tag:yaml.org,2002:seq", words, flow_style=True)

@@ -17,6 +17,7 @@ class Heredoc:
     name: str
     text: str
     literal: bool
+    """Its name was quoted, so variables in it are not expanded."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Instruction:
 
     @property
     def words(self) -> list[str]:
-        """Still with their quotes."""
+        """The text split at spaces, with quotes and escapes left in."""
         escaped = re.escape(self.escape) + "."
         return re.findall(rf"""(?:{escaped}|"(?:{escaped}|[^"])*"|'[^']*'|\S)+""", self.text)
 
@@ -49,11 +50,11 @@ def instructions(name: str, text: str) -> Iterator[Instruction]:
     continued = re.compile(re.escape(escape) + r"[ \t]*$")
     lines = enumerate(text.split("\n"), 1)
     for number, line in lines:
-        if not _counts(line):
+        if not is_code(line):
             continue
-        at = Place(name, number, len(line) - len(line.lstrip()) + 1, len(line.split()[0]), line)
+        at = Place(name, number, column=len(line) - len(line.lstrip()) + 1, width=len(line.split()[0]), source=line)
         while continued.search(line):
-            line = continued.sub("", line) + next((more for _, more in lines if _counts(more)), "")
+            line = continued.sub("", line) + next((more for _, more in lines if is_code(more)), "")
         keyword, rest = [*line.split(None, 1), "", ""][:2]
         keyword, flags = keyword.upper(), []
         while keyword in ("FROM", "RUN", "COPY", "ADD") and (flag := FLAG.match(rest)):
@@ -61,17 +62,18 @@ def instructions(name: str, text: str) -> Iterator[Instruction]:
             rest = rest[flag.end() :]
         heredocs = []
         unquoted = re.sub(r"""(?<![<-])("[^"]*"|'[^']*'|\$\(\(.*?\)\))""", "", rest) if keyword != "COPY" else rest
-        for strips, quote, end in HEREDOC.findall(unquoted) if keyword in ("RUN", "COPY", "ADD") else ():
+        for strips_tabs, quote, end in HEREDOC.findall(unquoted) if keyword in ("RUN", "COPY", "ADD") else ():
             body = []
             for _, more in lines:
-                if (more := more.lstrip("\t") if strips else more) == end:
+                if (more := more.lstrip("\t") if strips_tabs else more) == end:
                     break
                 body.append(f"{more}\n")
             else:
                 raise bad_input(f"the heredoc {end} is never closed", at)
-            heredocs.append(Heredoc(end, "".join(body), bool(quote)))
-        yield Instruction(at, keyword, tuple(flags), rest.strip(), escape, tuple(heredocs))
+            heredocs.append(Heredoc(end, "".join(body), literal=bool(quote)))
+        yield Instruction(at, keyword, flags=tuple(flags), text=rest.strip(), escape=escape, heredocs=tuple(heredocs))
 
 
-def _counts(line: str) -> bool:
+def is_code(line: str) -> bool:
+    """Whether a line is neither blank nor a comment."""
     return bool(line.strip()) and not line.lstrip().startswith("#")

@@ -4,10 +4,10 @@ import posixpath
 import re
 
 from imgbuild import shell
-from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN
+from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Translation
 from imgbuild.init.instructions import HEREDOC, Instruction
-from imgbuild.init.stage import SH, Made, Stage
 
+SH = ("/bin/sh", "-c")
 SAME_IN_BASH = re.compile(r"""(?:[\w ./=:,+@*"'$<>-]|&&)+""", re.ASCII)
 """One chain of commands, which means the same to `sh -c` and to a step's `bash -e`."""
 MOUNTS = {
@@ -16,12 +16,13 @@ MOUNTS = {
 }
 
 
-def run_steps(instruction: Instruction, stage: Stage) -> Made:
+def run_steps(instruction: Instruction, stage_shell: tuple[str, ...], arguments: dict[str, str]) -> Translation:
+    """Translate a RUN. `arguments` are the ARGs that it sees as environment variables."""
     for name, value in instruction.flags:
         kind = re.search(r"type=(\w+)", value) if name == "mount" else None
         yield MOUNTS.get(kind[1] if kind else "", f"--{name}={value} is left out: steps have no such option")
     script, words = instruction.text, instruction.exec_form
-    interpreter = stage.shell if words is None else SH
+    interpreter = stage_shell if words is None else SH
     if words is not None:
         script = shell.join(words)
     elif instruction.heredocs and HEREDOC.fullmatch(script):
@@ -31,7 +32,6 @@ def run_steps(instruction: Instruction, stage: Stage) -> Made:
     else:
         script += "".join(f"\n{heredoc.text.removesuffix(chr(10))}\n{heredoc.name}" for heredoc in instruction.heredocs)
     plain = words is not None or (interpreter == SH and SAME_IN_BASH.fullmatch(script) and "echo -" not in script)
-    arguments = {name: value for name, value in stage.args.items() if value is not None and name not in stage.env}
     if arguments:
         quoted = (EXPRESSION.sub(rf"{OPEN}\1 | quote{CLOSE}", value) or "''" for value in arguments.values())
         exports = " ".join(f"{name}={value}" for name, value in zip(arguments, quoted, strict=True))

@@ -19,19 +19,22 @@ SCHEMA_LINE = f"# yaml-language-server: $schema={schema.NAME}\n"
 
 @dataclass(frozen=True)
 class Started:
+    """The files that were written."""
+
     recipe: Path | None
     workflow: Path | None
     remarks: Sequence[Remark]
 
 
 def start(recipe: Path, source: Path | None, context: Path | None, github: bool, progress: Progress) -> Started:
+    """Write the starter or a translation of `source`. With `github`, write a workflow, and a recipe only if needed."""
     files, remarks = {}, list[Remark]()
     if source or not github or not (recipe.exists() or yaml_files(Path("recipes"))):
         name = re.sub(r"[^a-z0-9]+", "-", recipe.resolve().parent.name.lower())[:60].strip("-") or "myimage"
         if source:
-            from imgbuild.init.translate import imported
+            from imgbuild.init.translate import translate
 
-            text, remarks = imported(source, name, recipe.parent, context)
+            text, remarks = translate(source, name, recipe=recipe, context_directory=context)
         else:
             text = Path(__file__).with_name("starter.yaml").read_text("utf-8")
             text = text.replace("myimage".ljust(25), name.ljust(25), 1)
@@ -56,7 +59,7 @@ def start(recipe: Path, source: Path | None, context: Path | None, github: bool,
         try:
             Recipe(recipe).plan("latest", Overrides(context=Path("/")))
         except Error as error:
-            progress.warn(f"the recipe needs mending before it builds:\n{error}")
+            progress.warn(f"the recipe needs fixing before it builds:\n{error}")
     return Started(recipe if recipe in files else None, WORKFLOW if github else None, remarks)
 
 

@@ -6,7 +6,7 @@ vars:                           # override with --set greeting=hi
   greeting: hello
 
 steps:                          # every variant starts with these
-  - use: cluster-defaults       # caches off the home directory, mount points, HOME and TERM
+  - use: cluster-defaults       # caches outside the home directory, mount points, HOME and TERM
   - packages: [ca-certificates]
   - workdir: /opt/app
   - file:

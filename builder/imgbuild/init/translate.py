@@ -19,32 +19,31 @@ from imgbuild.recipe.document import read_text
 BAKE_OFF = "bake: false    # without this line, what .bashrc sets reaches jobs too"
 
 
-def imported(
-    source: Path, name: str, recipe_directory: Path, context_directory: Path | None
-) -> tuple[str, list[Remark]]:
-    """The recipe's text, and what it does not do as the source does."""
+def translate(source: Path, name: str, *, recipe: Path, context_directory: Path | None) -> tuple[str, list[Remark]]:
+    """Return the text for `recipe`, and remarks on where it differs from `source`."""
     source = source / "Dockerfile" if source.is_dir() else source
     if context_directory and not context_directory.is_dir():
         raise bad_input(f"--context {context_directory} is not a directory")
     text, label = read_text(source), shown(source)
 
     def attempt(directory: Path) -> tuple[str, list[Remark]]:
-        context = Context(directory.resolve(), recipe_directory.resolve())
+        context = Context(directory.resolve(), recipe.parent.resolve())
         if is_definition(text):
             draft = from_definition(label, text, context)
         else:
-            draft = from_dockerfile(label, text, context, _base_runtime)
-        lines = [*draft.lines(name), *[BAKE_OFF] * ("bake" not in draft.keys)]
+            draft = from_dockerfile(label, text, context=context, look_up=_base_runtime)
+        lines, notes = list(draft.lines(name)), []
+        if "bake" not in draft.keys:
+            lines.append(BAKE_OFF)
         if any("from: ../" in line or "from: ..," in line for line in lines):
-            draft.remarks.append(
-                Remark(Place(label), f"it copies from outside the recipe's directory: pass --context {directory}")
-            )
+            notes.append(f"it copies from outside the recipe's directory: pass --context {directory}")
         if context.directory != context.recipe_directory and (directory / ".dockerignore").exists():
-            draft.remarks.append(Remark(Place(label), "only a .dockerignore beside the recipe is read"))
-        return "\n".join(lines) + "\n", sorted(draft.remarks, key=lambda remark: remark.at.line)
+            notes.append("only a .dockerignore beside the recipe is read")
+        remarks = draft.remarks + [Remark(Place(label), note) for note in notes]
+        return "\n".join(lines) + "\n", sorted(remarks, key=lambda remark: remark.at.line)
 
-    # `docker build -f docker/Dockerfile .` is as common as a Dockerfile in its context.
-    directories = [context_directory] if context_directory else dict.fromkeys([source.parent, recipe_directory])
+    # `docker build -f docker/Dockerfile .` is common too, so take the context in which fewer sources are missing.
+    directories = [context_directory] if context_directory else dict.fromkeys([source.parent, recipe.parent])
     return min(map(attempt, directories), key=lambda made: sum("there is no" in remark.text for remark in made[1]))
 
 
@@ -56,7 +55,7 @@ def _engines() -> Sequence[Store]:
 
 
 def _base_runtime(name: str) -> RuntimeConfig | None:
-    """No registry is asked."""
+    """Look the base up in the local engines only."""
     with contextlib.suppress(Error):
         parse_reference(name)
         return next((config.runtime for engine in _engines() if (config := engine.config(name))), None)
