@@ -1,18 +1,22 @@
 """A Dockerfile's instructions as a recipe's steps."""
 
+import contextlib
 import copy
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from imgbuild import shell
-from imgbuild.errors import Place, bad_input, suggest
-from imgbuild.init.adds import CopyTranslator
-from imgbuild.init.copies import Context
+from imgbuild.engines.choose import STORES, stores
+from imgbuild.engines.protocol import Store
+from imgbuild.errors import Error, Place, bad_input, suggest
+from imgbuild.init.copies import Context, CopyTranslator
 from imgbuild.init.draft import CLOSE, INHERITED, OPEN, Draft, Steps, Translation, additions, var
-from imgbuild.init.instructions import Instruction, instructions
+from imgbuild.init.instructions import Instruction, escape_character, instructions
 from imgbuild.init.runs import SH, run_steps
 from imgbuild.oci.image import RuntimeConfig
+from imgbuild.oci.reference import parse_reference
 from imgbuild.shell.expansion import UNKNOWN, expand
 
 ARCH = f"{OPEN}arch{CLOSE}"
@@ -23,8 +27,6 @@ PREDEFINED = {
 }
 UNSUPPORTED = ("EXPOSE", "VOLUME", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
 """Neither enroot nor Apptainer has a use for them, so recipes have no key for them."""
-
-BaseLookup = Callable[[str], RuntimeConfig | None]
 
 
 @dataclass
@@ -45,8 +47,8 @@ class Stage:
     copies_from: list[str] = field(default_factory=list)
 
 
-def from_dockerfile(name: str, text: str, *, context: Context, look_up: BaseLookup) -> Draft:
-    importer = _Importer(context, look_up)
+def from_dockerfile(name: str, text: str, context: Context) -> Draft:
+    importer = _Importer(context, escape_character(text))
     for instruction in instructions(name, text):
         importer.add(instruction)
     if not importer.stages:
@@ -55,11 +57,11 @@ def from_dockerfile(name: str, text: str, *, context: Context, look_up: BaseLook
 
 
 class _Importer:
-    def __init__(self, context: Context, look_up: BaseLookup) -> None:
+    def __init__(self, context: Context, escape: str) -> None:
         self.draft = Draft()
         self.stages: dict[str, Stage] = {}
         self._copies = CopyTranslator(context, self.draft, expand=self._expand, source_stage=self._source_stage)
-        self._look_up = look_up
+        self._escape = escape
         self._global = self._stage = Stage("", env_is_complete=True, args=dict(PREDEFINED))
         self._unknown_names: list[str] = []
 
@@ -70,10 +72,12 @@ class _Importer:
             "FROM": self._from,
             "ARG": self._arg,
             "ENV": self._env,
-            "LABEL": self._label,
+            "LABEL": lambda _: [
+                {"labels": {self._expand(name): self._expand(word) for name, word in instruction.pairs}}
+            ],
             "MAINTAINER": lambda _: [{"labels": {"org.opencontainers.image.authors": text}}],
-            "WORKDIR": lambda _: [{"workdir": self._expand(text, instruction)}],
-            "USER": lambda _: [{"user": self._expand(text, instruction)}],
+            "WORKDIR": lambda _: [{"workdir": self._expand(text)}],
+            "USER": lambda _: [{"user": self._expand(text)}],
             "RUN": lambda _: run_steps(instruction, stage.shell, arguments),
             **dict.fromkeys(("COPY", "ADD"), lambda _: self._copies.steps(instruction, stage.steps)),
             **dict.fromkeys(("SHELL", "ENTRYPOINT", "CMD"), self._command),
@@ -114,7 +118,7 @@ class _Importer:
             self.draft.keys["cmd"] = image.cmd
         return self.draft
 
-    def _expand(self, word: str, instruction: Instruction, *, assigned: str = "") -> str:
+    def _expand(self, word: str, *, assigned: str = "") -> str:
         """Fill in a word's variables. The one being `assigned` becomes INHERITED, if it may have a value."""
         stage = self._stage
 
@@ -128,17 +132,18 @@ class _Importer:
             decided = value and re.search(rf"\$\{{{name}:?[-+]", word) and not self.draft.value_of(value)
             return None if decided else value
 
-        return expand(word, lookup, instruction.escape, commands=False)
+        return expand(word, lookup, self._escape, commands=False)
 
     def _from(self, instruction: Instruction) -> Translation:
         self._stage, words = self._global, instruction.words
         if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
             raise bad_input("FROM takes an image, or IMAGE AS NAME", instruction.at)
-        base = self._expand(words[0], instruction)
-        if parent := self.stages.get(self.draft.value_of(base).lower()):
+        base = self._expand(words[0])
+        actual = self.draft.value_of(base)
+        if parent := self.stages.get(actual.lower()):
             stage = copy.deepcopy(parent)
             stage.own_cmd = False
-        elif runtime := RuntimeConfig() if base == "scratch" else self._look_up(self.draft.value_of(base)):
+        elif runtime := RuntimeConfig() if base == "scratch" else _base_runtime(actual):
             stage = Stage(base, env_is_complete=True, env=dict(runtime.env))
             if runtime.workdir not in ("", "/"):
                 stage.steps.append({"workdir": runtime.workdir})
@@ -146,7 +151,7 @@ class _Importer:
                 stage.steps.append({"user": runtime.user})
         else:
             stage = Stage(base)
-            yield f"no engine here has {self.draft.value_of(base)}; if it sets USER or WORKDIR, add them as first steps"
+            yield f"no engine here has {actual}; if it sets USER or WORKDIR, add them as first steps"
         name = words[2].lower() if len(words) == 3 else f"stage{len(self.stages)}"
         self._stage = self.stages[name] = stage
         stage.at = instruction.at
@@ -159,7 +164,7 @@ class _Importer:
                 self._stage.args[name] = self._global.args[name]
             elif not has_default and name.lower().endswith("_proxy"):
                 continue  # imgbuild passes these in at build time.
-            elif not shell.NAME.fullmatch(name) or UNKNOWN in (default := self._expand(word, instruction)):
+            elif not shell.NAME.fullmatch(name) or UNKNOWN in (default := self._expand(word)):
                 yield f"ARG {name} is left out: a recipe cannot work it out"
             else:
                 key = name
@@ -167,22 +172,14 @@ class _Importer:
                     key += "_"
                 self._stage.args[name] = var(key)
 
-    def _pairs(self, instruction: Instruction) -> list[tuple[str, str]]:
-        words = instruction.words
-        if "=" not in words[0] and len(words) > 1:
-            return [(words[0], instruction.text[len(words[0]) :].strip())]
-        if not all("=" in word for word in words):
-            raise bad_input(f"{instruction.keyword} takes NAME=VALUE", instruction.at)
-        return [(name, word) for name, _, word in (word.partition("=") for word in words)]
-
     def _env(self, instruction: Instruction) -> Translation:
         # Within one ENV, a reference sees the value from before it.
         changes: dict[str, str | dict[str, str]] = {}
         values = {}
-        for name, word in self._pairs(instruction):
-            name = self._expand(name, instruction)
+        for name, word in instruction.pairs:
+            name = self._expand(name)
             self._unknown_names.clear()
-            values[name], relative = self._expand(word, instruction), self._expand(word, instruction, assigned=name)
+            values[name], relative = self._expand(word), self._expand(word, assigned=name)
             before, inherited, after = relative.partition(INHERITED)
             adds = re.fullmatch(r"([^:\0]+:)*", before) and re.fullmatch(r"(:[^:\0]+)*", after)
             if not shell.NAME.fullmatch(name):
@@ -196,10 +193,6 @@ class _Importer:
         self._stage.env |= values
         if changes := {name: change for name, change in changes.items() if change != {}}:
             yield {"env": changes}
-
-    def _label(self, instruction: Instruction) -> Translation:
-        pairs = self._pairs(instruction)
-        yield {"labels": {self._expand(name, instruction): self._expand(word, instruction) for name, word in pairs}}
 
     def _command(self, instruction: Instruction) -> Translation:
         stage, given = self._stage, instruction.exec_form
@@ -219,8 +212,9 @@ class _Importer:
 
     def _source_stage(self, written: str) -> str:
         name = self.draft.value_of(written).lower()
-        if name.isdigit() and int(name) < len(self.stages):
-            name = [other for other, stage in self.stages.items() if stage.at][int(name)]
+        numbered = [other for other, stage in self.stages.items() if stage.at]
+        if name.isdigit() and int(name) < len(numbered):
+            name = numbered[int(name)]
         elif name not in self.stages:
             name = "image-" + re.sub(r"[^a-z0-9]+", "-", name)[-40:].strip("-")
             self.stages = {name: Stage(written), **self.stages}
@@ -237,3 +231,18 @@ def _has_unknown(value: object) -> bool:
 
 def _extends(stage: Stage, other: Stage) -> bool:
     return stage is not other and stage.base == other.base and stage.steps[: len(other.steps)] == other.steps
+
+
+@functools.cache
+def _engines() -> list[Store]:
+    with contextlib.suppress(Error):
+        return list(stores(STORES))
+    return []
+
+
+def _base_runtime(name: str) -> RuntimeConfig | None:
+    """Look the base up in the local engines only."""
+    with contextlib.suppress(Error):
+        parse_reference(name)
+        return next((config.runtime for engine in _engines() if (config := engine.config(name))), None)
+    return None

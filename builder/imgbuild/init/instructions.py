@@ -27,7 +27,7 @@ class Instruction:
     flags: tuple[tuple[str, str], ...]
     text: str
     escape: str
-    heredocs: tuple[Heredoc, ...] = ()
+    heredocs: tuple[Heredoc, ...]
 
     @property
     def exec_form(self) -> list[str] | None:
@@ -43,10 +43,24 @@ class Instruction:
         escaped = re.escape(self.escape) + "."
         return re.findall(rf"""(?:{escaped}|"(?:{escaped}|[^"])*"|'[^']*'|\S)+""", self.text)
 
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The names and values of an ENV or LABEL."""
+        words = self.words
+        if "=" not in words[0] and len(words) > 1:
+            return [(words[0], self.text[len(words[0]) :].strip())]
+        if not all("=" in word for word in words):
+            raise bad_input(f"{self.keyword} takes NAME=VALUE", self.at)
+        return [(name, word) for name, _, word in (word.partition("=") for word in words)]
+
+
+def escape_character(text: str) -> str:
+    directives = re.match(r"(?i)(?:#\s*(?:syntax|check)\s*=.*\n)*#\s*escape\s*=\s*([`\\])", text)
+    return directives[1] if directives else "\\"
+
 
 def instructions(name: str, text: str) -> Iterator[Instruction]:
-    directives = re.match(r"(?i)(?:#\s*(?:syntax|check)\s*=.*\n)*#\s*escape\s*=\s*([`\\])", text)
-    escape = directives[1] if directives else "\\"
+    escape = escape_character(text)
     continued = re.compile(re.escape(escape) + r"[ \t]*$")
     lines = enumerate(text.split("\n"), 1)
     for number, line in lines:
@@ -75,5 +89,4 @@ def instructions(name: str, text: str) -> Iterator[Instruction]:
 
 
 def is_code(line: str) -> bool:
-    """Whether a line is neither blank nor a comment."""
     return bool(line.strip()) and not line.lstrip().startswith("#")

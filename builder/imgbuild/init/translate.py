@@ -1,19 +1,12 @@
 """From a Dockerfile or a definition file to the text of a recipe."""
 
-import contextlib
-import functools
-from collections.abc import Sequence
 from pathlib import Path
 
-from imgbuild.engines.choose import STORES, stores
-from imgbuild.engines.protocol import Store
-from imgbuild.errors import Error, Place, bad_input, shown
+from imgbuild.errors import Place, bad_input, shown
 from imgbuild.init.copies import Context
 from imgbuild.init.definition import from_definition, is_definition
 from imgbuild.init.dockerfile import from_dockerfile
 from imgbuild.init.draft import Remark
-from imgbuild.oci.image import RuntimeConfig
-from imgbuild.oci.reference import parse_reference
 from imgbuild.recipe.document import read_text
 
 BAKE_OFF = "bake: false    # without this line, what .bashrc sets reaches jobs too"
@@ -28,10 +21,7 @@ def translate(source: Path, name: str, *, recipe: Path, context_directory: Path 
 
     def attempt(directory: Path) -> tuple[str, list[Remark]]:
         context = Context(directory.resolve(), recipe.parent.resolve())
-        if is_definition(text):
-            draft = from_definition(label, text, context)
-        else:
-            draft = from_dockerfile(label, text, context=context, look_up=_base_runtime)
+        draft = from_definition(label, text, context) if is_definition(text) else from_dockerfile(label, text, context)
         lines, notes = list(draft.lines(name)), []
         if "bake" not in draft.keys:
             lines.append(BAKE_OFF)
@@ -45,18 +35,3 @@ def translate(source: Path, name: str, *, recipe: Path, context_directory: Path 
     # `docker build -f docker/Dockerfile .` is common too, so take the context in which fewer sources are missing.
     directories = [context_directory] if context_directory else dict.fromkeys([source.parent, recipe.parent])
     return min(map(attempt, directories), key=lambda made: sum("there is no" in remark.text for remark in made[1]))
-
-
-@functools.cache
-def _engines() -> Sequence[Store]:
-    with contextlib.suppress(Error):
-        return list(stores(STORES))
-    return ()
-
-
-def _base_runtime(name: str) -> RuntimeConfig | None:
-    """Look the base up in the local engines only."""
-    with contextlib.suppress(Error):
-        parse_reference(name)
-        return next((config.runtime for engine in _engines() if (config := engine.config(name))), None)
-    return None

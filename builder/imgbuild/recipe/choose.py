@@ -6,7 +6,7 @@ from pathlib import Path
 
 from imgbuild.errors import Problems, bad_input, shown, suggest
 from imgbuild.plan import ACCEPT_LICENCE, Plan
-from imgbuild.recipe.blocks import Blocks, bundled_directory, yaml_files
+from imgbuild.recipe.blocks import bundled_directory, yaml_files
 from imgbuild.recipe.resolve import Overrides, Recipe
 
 
@@ -49,7 +49,7 @@ def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overri
     for name in undeclared:
         block, _, parameter = name.rpartition(".")
         # A CI matrix accepts a licence for all of its jobs alike.
-        if block not in used and not (parameter == ACCEPT_LICENCE and block in Blocks(recipes[0].path.parent).paths):
+        if block not in used and not (parameter == ACCEPT_LICENCE and block in recipes[0].blocks.paths):
             summary = f'--set {name}: that is no var, and no block "{block}" is in use'
             raise bad_input(summary, advice=suggest(block, used, "In use"))
     return plans

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from imgbuild.errors import shown
-from imgbuild.recipe.blocks import Blocks, type_of
+from imgbuild.recipe.blocks import type_of
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.models import Parameter
 from imgbuild.recipe.resolve import Recipe
@@ -15,7 +15,6 @@ def variants(recipes: Iterable[Recipe]) -> list[dict[str, Any]]:
 
 
 def blocks(recipe: Recipe) -> list[dict[str, Any]]:
-    library = Blocks(recipe.path.parent)
     return [
         {
             "name": block.name,
@@ -23,7 +22,7 @@ def blocks(recipe: Recipe) -> list[dict[str, Any]]:
             "file": shown(block.path),
             "params": [_parameter(name, parameter) for name, parameter in block.model.params.items()],
         }
-        for block in map(library.get, sorted(library.paths))
+        for block in map(recipe.blocks.get, sorted(recipe.blocks.paths))
     ]
 
 

@@ -133,16 +133,17 @@ class Step(Model):
     @model_validator(mode="after")
     def _one_kind(self, info: ValidationInfo) -> Self:
         assert info.context is not None
+        report = info.context.append
         kinds = [kind for kind in STEP_KINDS if {kind, f"{kind}_"} & self.model_fields_set]
         if len(kinds) > 1:
             summary = f'a step does one thing, and this one has "{kinds[0]}" and "{kinds[1]}"'
-            info.context.append(bad_input(summary, self.at, 'Start each step with "- ".'))
+            report(bad_input(summary, self.at, 'Start each step with "- ".'))
         elif not kinds and not info.context:
-            info.context.append(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
+            report(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
         elif kinds and self.arguments and self.use is None:
-            info.context.append(bad_input('"with" belongs to a "use" step', self.at))
+            report(bad_input('"with" belongs to a "use" step', self.at))
         elif kinds and self.shell is not None and self.run is None:
-            info.context.append(bad_input('"shell" belongs to a "run" step', self.at))
+            report(bad_input('"shell" belongs to a "run" step', self.at))
         return self
 
 

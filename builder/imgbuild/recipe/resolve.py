@@ -42,7 +42,7 @@ class Recipe:
 
     def __init__(self, path: Path | str) -> None:
         self.path = (path := Path(path)).absolute()
-        self._blocks = Blocks(self.path.parent)
+        self.blocks = Blocks(self.path.parent)
         document, problems = read_document(path)
         with problems.noting():
             self._load(document, problems)
@@ -76,7 +76,7 @@ class Recipe:
 
     def vars(self, variant: str) -> list[str]:
         """The names that can be overridden in a variant."""
-        return list(_declared_vars(self._variants[variant]))
+        return list(self._variants[variant].merged("vars"))
 
     def plan(self, variant: str, overrides: Overrides | None = None) -> plan.Plan:
         """One variant, with every block, variable and condition resolved."""
@@ -87,29 +87,25 @@ class Recipe:
         scope = _scope(self.name, chosen, arch=platform.architecture, overridden=overrides.vars)
         beside = self.path.parent.resolve()
         top = Frame(scope, SourceDirectory(beside, (overrides.context or beside).resolve(), self.name))
-        stages = {str(name): stage for section in chosen.sections for name, stage in section.stages.items()}
-        settings = _settings(chosen, self._blocks, scope, overridden=overrides.vars)
-        resolver = Resolver(self.path, top, blocks=self._blocks, settings=settings, stages=stages)
+        settings = _settings(chosen, self.blocks, scope, overridden=overrides.vars)
+        resolver = Resolver(self.path, top, blocks=self.blocks, settings=settings, stages=chosen.merged("stages"))
         image = Stage()
         for section in chosen.sections:
             resolver.add_steps(section.steps, image, top)
             resolver.add_checks(section.checks, image, top)
-
-        def last(key: str) -> Any:
-            given = (getattr(section, key) for section in reversed(chosen.sections))
-            return next((value for value in given if value is not None), None)
-
         with resolver.problems.noting():
-            if not overrides.base and last("base") is None:
+            if overrides.base:
+                parse_reference(base := overrides.base)
+            elif (node := chosen.last("base")) is not None:
+                parse_reference(base := scope.text(node), node.at)
+            else:
                 raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
-            base = overrides.base or scope.text(last("base"))
-            parse_reference(base, None if overrides.base else last("base").at)
         with resolver.problems.noting():
-            entrypoint = _entrypoint(last("entrypoint"), scope)
+            entrypoint = _entrypoint(chosen.last("entrypoint"), scope)
         with resolver.problems.noting():
-            cmd = None if last("cmd") is None else values.command(scope, last("cmd"))
+            cmd = None if (node := chosen.last("cmd")) is None else values.command(scope, node)
         with resolver.problems.noting():
-            bake = _bake(last("bake"), scope)
+            bake = _bake(chosen.last("bake"), scope)
         resolver.problems.report()
         used = sorted(resolver.used_blocks)
         own_keys: list[object]
@@ -146,21 +142,16 @@ def _settings(variant: Variant, blocks: Blocks, scope: Scope, *, overridden: Map
     settings: Settings = defaultdict(dict)
     for section in variant.sections:
         for block, nodes in section.params.items():
-            settings[blocks.get(block, block.at).name] |= {
-                str(name): Setting(scope.value(node), node.at) for name, node in nodes.items()
-            }
-    for key in overridden.keys() - _declared_vars(variant).keys():
+            of_block = settings[blocks.get(block, block.at).name]
+            of_block |= {str(name): Setting(scope.value(node), node.at) for name, node in nodes.items()}
+    for key in overridden.keys() - variant.merged("vars").keys():
         name, _, parameter = key.rpartition(".")
         settings[name][parameter] = Setting(overridden[key])
     return settings
 
 
-def _declared_vars(variant: Variant) -> dict[str, Node]:
-    return {str(name): node for section in variant.sections for name, node in section.vars.items()}
-
-
 def _scope(name: str, variant: Variant, *, arch: str, overridden: Mapping[str, str]) -> Scope:
-    declared = _declared_vars(variant)
+    declared = variant.merged("vars")
     chain: list[str] = []
 
     def compute(key: str) -> Any:
@@ -185,13 +176,12 @@ def _scope(name: str, variant: Variant, *, arch: str, overridden: Mapping[str, s
 def _entrypoint(node: Text | Items | None, scope: Scope) -> plan.Entrypoint:
     if node is None:
         return "strip"
-    if isinstance(scope.value(node), list):
+    if isinstance(value := scope.value(node), list):
         return values.command(scope, node) or "strip"
-    modes: dict[str, plan.Entrypoint] = {"strip": "strip", "keep": "keep", "bake": "bake"}
-    mode = str(scope.value(node))
-    if mode not in modes:
-        raise bad_input(f'unknown entrypoint "{mode}"', node.at, "Write strip, keep, bake or a list of words.")
-    return modes[mode]
+    for mode in ("strip", "keep", "bake"):
+        if str(value) == mode:
+            return mode
+    raise bad_input(f'unknown entrypoint "{value}"', node.at, "Write strip, keep, bake or a list of words.")
 
 
 def _bake(model: models.Bake | None, scope: Scope) -> plan.Bake:

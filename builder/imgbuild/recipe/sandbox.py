@@ -21,7 +21,7 @@ MULTIPLYING = ("join", "replace")
 
 def evaluate(expression: str, names: Mapping[str, Any], at: Place) -> Any:
     try:
-        return _plain(_compile(expression)(**names))
+        return _plain(_compile(expression, undefined_to_none=False)(**names))
     except Error:
         raise
     except jinja2.UndefinedError as error:
@@ -56,6 +56,13 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
 
+    def __init__(self) -> None:
+        super().__init__(undefined=jinja2.StrictUndefined)
+        self.globals.clear()
+        self.filters["quote"] = lambda value: shell.quote(as_text(_plain(value), None))
+        for name in self.filters.keys() & {*PADDING, *MULTIPLYING}:
+            self.filters[name] = _limited(name, self.filters[name])
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # A variable may be called `items` or `values`.
         if isinstance(obj, Names) or (isinstance(obj, Mapping) and attribute in obj):
@@ -86,19 +93,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return left * right
 
 
-@functools.cache
-def _sandbox() -> _Sandbox:
-    sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
-    sandbox.globals.clear()
-    sandbox.filters["quote"] = lambda value: shell.quote(as_text(_plain(value), None))
-    for name in sandbox.filters.keys() & {*PADDING, *MULTIPLYING}:
-        sandbox.filters[name] = _limited(name, sandbox.filters[name])
-    return sandbox
-
-
-@functools.cache
-def _compile(expression: str) -> Callable[..., Any]:
-    return _sandbox().compile_expression(expression, undefined_to_none=False)
+_compile = functools.cache(_Sandbox().compile_expression)
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,6 @@ from imgbuild.recipe.document import Text
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.files import SourceDirectory
 
-MANAGERS = ("any", "apt", "dnf", "apk", "zypper")
 URL = r"https?://[^\s/\[\]]+(/\S*)?|https?://\[[0-9a-f:]+\]\S*"
 DEFAULT_MODE = 0o644
 MAX_SCRIPT = 32_000
@@ -67,8 +66,8 @@ class StepResolver:
 
     def _packages(self, model: models.PackagesByManager) -> plan.Packages | None:
         by_manager = []
-        for manager in MANAGERS:
-            if (node := getattr(model, manager)) is not None:
+        for manager, node in model:
+            if manager != "at" and node is not None:
                 names = tuple(name for word in values.words(self.scope, node) for name in word.split())
                 if option := next((name for name in names if name.startswith("-")), None):
                     raise bad_input(f'"{option}" is not a package', node.at, "Options need a `run` step.")

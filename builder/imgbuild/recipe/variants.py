@@ -4,6 +4,7 @@ import fnmatch
 import itertools
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from imgbuild.errors import Place, bad_input, suggest
 from imgbuild.oci.reference import TAG, TAG_RULE
@@ -23,6 +24,15 @@ class Variant:
     matrix: dict[str, str] = field(default_factory=dict)
     extends: Text | None = None
     excluded: bool = False
+
+    def merged(self, key: str) -> dict[str, Any]:
+        """The sections' mappings under `key`, as one."""
+        return {str(name): value for section in self.sections for name, value in getattr(section, key).items()}
+
+    def last(self, key: str) -> Any:
+        """The value from the last section that sets `key`, or None."""
+        given = (getattr(section, key) for section in reversed(self.sections))
+        return next((value for value in given if value is not None), None)
 
 
 def expand(recipe: models.Recipe) -> dict[str, Variant]:
