@@ -23,8 +23,7 @@ class Place:
     column: int = 1
     width: int = 1
     source: str = ""
-    comment: str = ""
-    """The YAML comment directly above it."""
+    comment: str = ""  # The YAML comment directly above it.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"

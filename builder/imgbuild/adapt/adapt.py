@@ -31,13 +31,11 @@ class Target:
 @dataclass(frozen=True)
 class Adapted:
     image: str | None
-    digest: str
-    """The manifest's digest after a push, or else the image's ID."""
+    digest: str  # The manifest's digest after a push, or else the image's ID.
     engine: str | None
     gpu: bool
     changes: Changes
-    findings: list[Finding]
-    """What doctor still finds."""
+    findings: list[Finding]  # What doctor still finds.
 
 
 def adapt(source: str, platform: str | None, options: AdaptOptions, target: Target, progress: Progress) -> Adapted:

@@ -22,19 +22,18 @@ from imgbuild.system import cache
 from imgbuild.system.process import Result
 
 MOUNT_POINTS = "/etc/imgbuild/mount-points"
+# Only these, the start-up files and the mount points are read back. What the image's own scripts write is dropped.
 KEPT_PATHS = (
     *(environment.HOME, "/etc/imgbuild", environment.ALIAS_DIRECTORY, "/var/cache/imgbuild"),
     *("/etc/profile.d/00-imgbuild.sh", "/.singularity.d/env/91-imgbuild.sh"),
 )
-"""Only these, the start-up files and the mount points are read back. What the image's own scripts write is dropped."""
 PARTIAL_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Written:
     mode: int
-    content: bytes | None
-    """None for a directory."""
+    content: bytes | None  # None for a directory.
 
 
 def capture(

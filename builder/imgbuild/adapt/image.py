@@ -32,8 +32,7 @@ class AdaptOptions:
     bake: bool = True
     exclude: Sequence[str] = ()
     sandbox: str = "auto"
-    compression: str = "gzip"
-    """The output files' compression, so that reading the image shares their layer cache."""
+    compression: str = "gzip"  # The output files' compression, so that reading the image shares their layer cache.
 
     def check(self) -> None:
         if self.entrypoint not in MODES:
@@ -43,12 +42,10 @@ class AdaptOptions:
 
 @dataclass(frozen=True)
 class Changes:
-    entrypoint: list[str]
-    """The one that was removed."""
+    entrypoint: list[str]  # The one that was removed.
     variables: list[str]
     commands: list[str]
-    opened: list[str]
-    """The home directories in which files were made world-readable."""
+    opened: list[str]  # The home directories in which files were made world-readable.
     files: list[str]
     layer_size: int
 

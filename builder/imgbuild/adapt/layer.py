@@ -13,8 +13,7 @@ from imgbuild.oci.image import Layer, digest_of
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import XATTR
 
-MAX_CHMOD_BYTES = 64 << 20
-"""To change a file's mode, a layer must hold the whole file again."""
+MAX_CHMOD_BYTES = 64 << 20  # To change a file's mode, a layer must hold the whole file again.
 
 
 def made_readable(files: Files, nodes: Mapping[str, Node[Any]], written: Mapping[str, Written]) -> dict[str, Written]:

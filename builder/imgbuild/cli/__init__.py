@@ -11,8 +11,8 @@ import typer
 from imgbuild.cli.command import Command, with_groups
 from imgbuild.errors import FAILED, Error
 
+# In the order of `--help`. Each is a function in the module of the same name; `list` is spelled `list_`.
 COMMANDS = "init list show generate build push convert doctor adapt verify job attach matrix lock cache schema"
-"""In the order of `--help`. Each is a function in the module of the same name; `list` is spelled `list_`."""
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in COMMANDS.split():

@@ -10,8 +10,8 @@ from imgbuild.cli.command import Command
 from imgbuild.cli.options import option
 from imgbuild.errors import bad_input
 
+# Other commands select an image with these. Here they are a mistake, and are not passed to the scheduler.
 BUILD_OPTIONS = ("--variant", "--all", "--recipe", "--image", "--tag-suffix", "--sqsh", "--sif")
-"""Other commands select an image with these. Here they are a mistake, and are not passed to the scheduler."""
 
 
 class Parser(Command):

@@ -13,8 +13,7 @@ from imgbuild.cluster.request import UNMOUNTABLE, Request, absolute
 from imgbuild.errors import bad_input
 from imgbuild.oci.reference import Reference
 
-TRANSFER_SECONDS = 600
-"""Extra time after the command's own limit, for sending the results back."""
+TRANSFER_SECONDS = 600  # Extra time after the command's own limit, for sending the results back.
 ONLY_IN_BATCH = re.compile(r"universe|executable|arguments|initialdir|transfer_\w+|output|error|log")
 
 

@@ -27,15 +27,11 @@ LIBRARY_DIRECTORIES = (
 
 @dataclass(frozen=True)
 class JobImage:
-    kind: str
-    """One of sqsh, sif and reference."""
+    kind: str  # One of sqsh, sif and reference.
     location: Path | Reference
-    mpi: str | None = None
-    """The value for srun's --mpi."""
-    gpu: bool = False
-    """Whether it sets NVIDIA_DRIVER_CAPABILITIES."""
-    writable: tuple[str, ...] = ()
-    """Directories inside it that its programs write to."""
+    mpi: str | None = None  # The value for srun's --mpi.
+    gpu: bool = False  # Whether it sets NVIDIA_DRIVER_CAPABILITIES.
+    writable: tuple[str, ...] = ()  # Directories inside it that its programs write to.
 
     @property
     def apptainer_arguments(self) -> list[str]:

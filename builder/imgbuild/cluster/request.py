@@ -10,8 +10,8 @@ from imgbuild import shell
 from imgbuild.cluster.image import JobImage
 from imgbuild.errors import bad_input
 
+# Characters that the runtimes' mount options cannot hold. pyxis puts those options into a shell script.
 UNMOUNTABLE = re.compile(r"""[,:"'`$\\\x00-\x1f]""")
-"""Characters that the runtimes' mount options cannot hold. pyxis puts those options into a shell script."""
 JOB_DIRECTORIES = ("/dataset", "/tmp_log", "/final_log")
 
 
@@ -76,14 +76,12 @@ class Request:
     runtime: str
     command: tuple[str, ...]
     resources: Resources
-    options: tuple[tuple[str, str | None], ...] = ()
-    """Passed on to the scheduler, as (name, value)."""
+    options: tuple[tuple[str, str | None], ...] = ()  # Passed on to the scheduler, as (name, value).
     home: Path | None = None
     stage: Path | None = None
     results: Path | None = None
     binds: tuple[Bind, ...] = ()
-    env: tuple[tuple[str, str | None], ...] = ()
-    """A variable without a value is inherited from the job's environment."""
+    env: tuple[tuple[str, str | None], ...] = ()  # A variable without a value is inherited from the job's environment.
 
     def command_with_env(self, *defaults: str) -> list[str]:
         """Prefix the command with `env`, because the runtimes' own options would split or expand the values."""

@@ -12,8 +12,8 @@ from imgbuild.oci.reference import DOCKER_HUB, Reference
 
 SCRIPTS = Path(__file__).with_name("scripts")
 WARNING_SECONDS = 120
+# Variables that point to the host's software, which both runtimes would pass into the container.
 HOST_ONLY = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX LD_PRELOAD OPAL_PREFIX BASH_ENV LOADEDMODULES _LMFILES_"
-"""Variables that point to the host's software, which both runtimes would pass into the container."""
 
 
 def batch_script(request: Request) -> str:

@@ -21,8 +21,8 @@ from imgbuild.oci.image import Image
 from imgbuild.progress import SILENT, Progress
 from imgbuild.system import atomic, cache
 
+# Increment this when the same image would convert to different bytes, so that older outputs are rewritten.
 REVISION = 2
-"""Increment this when the same image would convert to different bytes, so that older outputs are rewritten."""
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 

@@ -13,8 +13,7 @@ from imgbuild.oci.image import Readable
 from imgbuild.oci.tar import exactly
 from imgbuild.system.process import workers
 
-UNCOMPRESSED = 1 << 24
-"""Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros."""
+UNCOMPRESSED = 1 << 24  # Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros.
 BLOCKS_PER_BATCH = 8
 _ZEROS = bytes(BLOCK)
 

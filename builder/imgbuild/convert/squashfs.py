@@ -38,8 +38,7 @@ MAX_NAMES_IN_RUN = 256
 MAX_IDS = 0xFFFF
 DOTS_SIZE = 3  # The kernel makes up "." and "..", and counts these bytes for them in a directory's size.
 TYPES = {stat.S_IFDIR: 1, stat.S_IFREG: 2, stat.S_IFLNK: 3, stat.S_IFBLK: 4, stat.S_IFCHR: 5, stat.S_IFIFO: 6}
-EXTENDED = 7
-"""Added to a type for the longer inode, which has room for xattrs, link counts and 64-bit sizes."""
+EXTENDED = 7  # Added to a type for the longer inode, which has room for xattrs, link counts and 64-bit sizes.
 XATTR_PREFIXES = (b"user.", b"trusted.", b"security.")
 BUILDER_XATTRS = (b"trusted.overlay.", b"user.overlay.", b"user.fuseoverlayfs.", b"security.selinux")
 

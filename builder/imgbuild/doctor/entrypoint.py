@@ -15,20 +15,17 @@ from imgbuild.shell.script import ARGUMENTS, Event, Shell
 
 SHELL = re.compile(r"(ba|da|a|k|z)?sh")
 INIT = re.compile(r"tini(-static)?|dumb-init|catatonit|docker-init|env")
+# `NAME run COMMAND` starts the command in an environment.
 RUNNERS = ("conda", "mamba", "micromamba", "pixi", "uv", "poetry")
-"""`NAME run COMMAND` starts the command in an environment."""
 RUNTIMES = ("docker", "enroot", "apptainer")
 MAX_SCRIPTS = 5
 
 
 @dataclass(frozen=True)
 class Entrypoint:
-    is_wrapper: bool
-    """It runs the command that it is given."""
-    own_command_at: str | None = None
-    """Where it runs something else instead, if it does."""
-    settings: tuple[tuple[str, str], ...] = ()
-    """What it sets that ENV lacks, and where."""
+    is_wrapper: bool  # It runs the command that it is given.
+    own_command_at: str | None = None  # Where it runs something else instead, if it does.
+    settings: tuple[tuple[str, str], ...] = ()  # What it sets that ENV lacks, and where.
     background: tuple[Event, ...] = ()
 
 

@@ -18,8 +18,7 @@ class Finding:
     severity: Severity
     message: str
     fix: str
-    evidence: tuple[str, ...]
-    """Each is `FILE:LINE`, a path or a field of the config."""
+    evidence: tuple[str, ...]  # Each is `FILE:LINE`, a path or a field of the config.
     runtimes: tuple[str, ...] = CLUSTER
 
 

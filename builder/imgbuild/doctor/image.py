@@ -32,8 +32,7 @@ class ExaminedImage:
     runtime: RuntimeConfig
     platform: Platform | None
     oci: Image | None = None
-    compression: str = ""
-    """Empty unless it is a .sqsh or SIF."""
+    compression: str = ""  # Empty unless it is a .sqsh or SIF.
     env_source: str = "config.Env"
     entrypoint_source: str = "config.Entrypoint"
 

@@ -21,17 +21,15 @@ PACKAGED_VARIABLES = re.compile(
     r"|CPU|HOST\w*|OSTYPE|MACHTYPE|MORE|MINICOM|PYTHONSTARTUP|CONFIG_SITE|G_\w+|XKEYSYMDB|XNLSPATH|MANPATHISSET|PROFILEREAD"
     r"|_.*|\w*COLOR\w*|LESS\w*|PAGER|EDITOR|VISUAL|SSH_\w+|TMOUT|IGNOREEOF|INPUTRC"
 )
+# Stock files add ~/bin and the like to PATH, even where it does not exist.
 USUAL_ON_PATH = re.compile(rf"/(root|home/\w+)/(\.local/)?bin|{UNKNOWN}")
-"""Stock files add ~/bin and the like to PATH, even where it does not exist."""
 HARMLESS_EVAL = re.compile(r"lesspipe|dircolors|complet|starship|direnv|fzf|zoxide|ssh-agent|\balias\b|\brc\b")
 
 
 @dataclass(frozen=True)
 class Startup:
-    events: list[Event]
-    """What interactive and login shells do that is not baked yet."""
-    path: str
-    """PATH in an interactive shell."""
+    events: list[Event]  # What interactive and login shells do that is not baked yet.
+    path: str  # PATH in an interactive shell.
 
 
 def read_startup(image: ExaminedImage) -> Startup:

@@ -20,8 +20,7 @@ AUTH_FILE_VARIABLES = ("REGISTRY_AUTH_FILE", "APPTAINER_AUTH_FILE", "SINGULARITY
 @dataclass(frozen=True)
 class RegistryAuth:
     variables: process.Variables = field(default_factory=dict)
-    unchecked: bool = False
-    """Skip TLS verification: the user passed --insecure, or a registry on loopback has no TLS."""
+    unchecked: bool = False  # Skip TLS verification: the user passed --insecure, or a registry on loopback has no TLS.
 
 
 @contextlib.contextmanager

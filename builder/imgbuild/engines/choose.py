@@ -9,8 +9,7 @@ from imgbuild.errors import Error, bad_input, suggest
 from imgbuild.runtimes import Unavailable
 
 STORES = ("docker", "podman", "buildah")
-ENGINES = (*STORES, "apptainer")
-"""In the order that `auto` tries them."""
+ENGINES = (*STORES, "apptainer")  # In the order that `auto` tries them.
 
 
 def candidates(name: str, among: Sequence[str] = ENGINES) -> Sequence[str]:

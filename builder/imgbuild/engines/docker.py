@@ -28,8 +28,8 @@ from imgbuild.system import process, web
 FIRST_BUILDX_CLIENT = 23
 IDLE_SECONDS = 20
 NO_CREDENTIALS = {"X-Registry-Auth": "e30="}  # {} in base64
+# A push takes about this many times as long for each byte as `docker save`, because the daemon compresses.
 PUSH_COST = 4
-"""A push takes about this many times as long for each byte as `docker save`, because the daemon compresses."""
 ALWAYS_PUSH_BYTES = 64 << 20
 # Attestations carry the time of the build, so the same build would get another ID.
 BUILD_VARIABLES = {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1", "DOCKER_CLI_HINTS": "false"}

@@ -27,16 +27,14 @@ ARCHIVES = {
     "Debian-Security": ("IMGBUILD_DEBIAN_SECURITY_MIRROR", r"https?://[a-z.]+\.debian\.org/debian-security/?( |$)"),
     "Ubuntu": ("IMGBUILD_UBUNTU_MIRROR", r"https?://[a-z.]+\.ubuntu\.com/ubuntu/?( |$)"),
 }
-MAX_BUNDLE_BYTES = 450_000
-"""BuildKit takes a secret of up to 500 KB."""
+MAX_BUNDLE_BYTES = 450_000  # BuildKit takes a secret of up to 500 KB.
 
 
 @dataclass(frozen=True)
 class HostSettings:
     variables: dict[str, str]
     certificates: str
-    apt_proxies: dict[str, str]
-    """apt's own settings, by their full names."""
+    apt_proxies: dict[str, str]  # apt's own settings, by their full names.
     mirrors: dict[str, str]
 
     @property

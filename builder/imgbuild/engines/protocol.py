@@ -16,19 +16,15 @@ from imgbuild.system import process
 
 @dataclass(frozen=True)
 class BuildRequest:
-    directory: Path
-    """The build context."""
-    result: Path
-    """Where the builder leaves the image's ID, or for Apptainer the SIF itself."""
+    directory: Path  # The build context.
+    result: Path  # Where the builder leaves the image's ID, or for Apptainer the SIF itself.
     platform: Platform
     log: Path | None = None
-    secrets: Path | None = None
-    """A directory with a file for each secret."""
+    secrets: Path | None = None  # A directory with a file for each secret.
     arguments: Mapping[str, str] = field(default_factory=dict)
     no_cache: bool = False
     cache_from: Sequence[Reference] = ()
-    cache_to: Reference | None = None
-    """Docker uses the tag, and buildah the whole repository."""
+    cache_to: Reference | None = None  # Docker uses the tag, and buildah the whole repository.
     auth: RegistryAuth = field(default_factory=RegistryAuth)
 
     def options(self) -> list[str]:
@@ -63,8 +59,7 @@ class Engine(Protocol):
 class Store(Engine, Protocol):
     """An engine that builds Dockerfiles and keeps images by name."""
 
-    loads_top_layers: bool
-    """Whether an archive may leave out the layers that the engine has."""
+    loads_top_layers: bool  # Whether an archive may leave out the layers that the engine has.
 
     def config(self, image: str) -> Config | None: ...
 

@@ -14,8 +14,7 @@ BUILDKIT_STEP = re.compile(r"\[(?:linux/\S+ )?(\S+) +(\d+)/(\d+)\] ")
 BUILDAH_STEP = re.compile(r"\[(\d+)/\d+\] STEP (\d+)/\d+: ")
 BUILDAH_FAILURE = re.compile(r'(?i)Error:? .*?building at STEP "(.*?)": ')
 APPTAINER_STEP = re.compile(rf"\+ {MARK}(\d+)$")
-BUILDKIT_COUNTS = ("RUN", "COPY", "WORKDIR")
-"""BuildKit numbers only the instructions that change files."""
+BUILDKIT_COUNTS = ("RUN", "COPY", "WORKDIR")  # BuildKit numbers only the instructions that change files.
 NOISE = re.compile(r"sha256:\w+$|DONE |CACHED|\.\.\.$|ERROR|CANCELED|Error: building at STEP|\+ |FATAL: .*%post")
 
 

@@ -8,17 +8,16 @@ import re
 from pathlib import Path
 
 SCRIPTS = Path(__file__).with_name("scripts")
+# The ones that go into every image.
 BAKING_SCRIPTS = tuple(path for path in sorted(SCRIPTS.glob("*.sh")) if path.name != "survey.sh")
-"""The ones that go into every image."""
-HOME = "/.imgbuild"
-"""Where the scripts live in an image."""
+HOME = "/.imgbuild"  # Where the scripts live in an image.
 ALIAS_DIRECTORY = "/opt/imgbuild/bin"
+# Apptainer chooses HOME itself, and the other two cannot be assigned in its shell.
 APPTAINER_KEEPS = ("HOME", "UID", "GID")
-"""Apptainer chooses HOME itself, and the other two cannot be assigned in its shell."""
+# Names the variables whose directories the image moves to a private place for each user.
 PER_USER = "IMGBUILD_PER_USER"
-"""Names the variables whose directories the image moves to a private place for each user."""
+# Unset: the image's ENV did not arrive. "declared": it did. "baked": it holds the baked values too.
 MARKER = "IMGBUILD_ENV"
-"""Unset: the image's ENV did not arrive. "declared": it did. "baked": it holds the baked values too."""
 
 
 def without_comments(script: Path) -> bytes:

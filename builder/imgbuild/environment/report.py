@@ -11,28 +11,22 @@ from imgbuild.shell import quote
 READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {HOME}/report")
 SURVEY_SCRIPTS = ("survey.sh", "rules.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh")
 SURVEY_SECONDS = 120
+# Delimit the records, since the image's own scripts may print to the same output.
 BEGIN, END = "\0imgbuild-begin\0", "imgbuild-end\0"
-"""Delimit the records, since the image's own scripts may print to the same output."""
 
 Record = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
 class Report:
-    image: dict[str, str] = field(default_factory=dict)
-    """The whole environment, baked values included."""
-    baked: dict[str, str] = field(default_factory=dict)
-    """Variables for ENV."""
+    image: dict[str, str] = field(default_factory=dict)  # The whole environment, baked values included.
+    baked: dict[str, str] = field(default_factory=dict)  # Variables for ENV.
+    # Variables whose value starts with the user's HOME, each with the rest of that value.
     per_user: dict[str, str] = field(default_factory=dict)
-    """Variables whose value starts with the user's HOME, each with the rest of that value."""
-    commands: dict[str, str] = field(default_factory=dict)
-    """Aliases that become commands."""
-    present: dict[str, str] = field(default_factory=dict)
-    """Alias commands that the image has already."""
-    complaints: dict[str, str] = field(default_factory=dict)
-    """The shell's error messages, as keys."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    """What was left out, with the reason."""
+    commands: dict[str, str] = field(default_factory=dict)  # Aliases that become commands.
+    present: dict[str, str] = field(default_factory=dict)  # Alias commands that the image has already.
+    complaints: dict[str, str] = field(default_factory=dict)  # The shell's error messages, as keys.
+    skipped: dict[str, str] = field(default_factory=dict)  # What was left out, with the reason.
 
 
 def records_in(text: str) -> list[Record]:

@@ -76,8 +76,7 @@ class CopyTranslator:
     context: Context
     draft: Draft
     expand: Callable[[str], str]
-    source_stage: Callable[[str], str]
-    """Maps the value of `--from` to a stage of the recipe."""
+    source_stage: Callable[[str], str]  # Maps the value of `--from` to a stage of the recipe.
 
     def steps(self, instruction: Instruction, earlier: Steps) -> Translation:
         flags = {name: self.expand(value) for name, value in instruction.flags}

@@ -17,8 +17,8 @@ from imgbuild.shell.expansion import UNKNOWN, expand
 RUNSCRIPT = "/usr/local/bin/runscript"
 PROFILE = "/etc/profile.d/environment.sh"
 LAST_STAGE_ONLY = ("environment", "labels", "runscript", "test")
+# Apptainer applies sections in this order, wherever they are in the file.
 ORDER = ("arguments", "files", "post", *LAST_STAGE_ONLY)
-"""Apptainer applies sections in this order, wherever they are in the file."""
 USUAL_DIRECTORIES = ("/", "/opt", "/usr/local", "/usr/local/bin", "/usr/local/src", "/usr/src", "/home", "/mnt", "/srv")
 ASSIGNMENT = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)=((?:"[^"]*"|'[^']*'|[^\s;&|])*)\s*(?:#.*)?""")
 ARGUMENT = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")

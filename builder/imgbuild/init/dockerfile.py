@@ -25,8 +25,8 @@ PREDEFINED = {
     for side in ("TARGET", "BUILD")
     for part, value in {"ARCH": ARCH, "OS": "linux", "PLATFORM": f"linux/{ARCH}", "VARIANT": ""}.items()
 }
+# Neither enroot nor Apptainer has a use for them, so recipes have no key for them.
 UNSUPPORTED = ("EXPOSE", "VOLUME", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
-"""Neither enroot nor Apptainer has a use for them, so recipes have no key for them."""
 
 
 @dataclass
@@ -34,8 +34,7 @@ class Stage:
     """One stage's state, up to the current instruction."""
 
     base: str
-    at: Place | None = None
-    """Its FROM. An image that only `COPY --from` names has none."""
+    at: Place | None = None  # Its FROM. An image that only `COPY --from` names has none.
     env_is_complete: bool = False
     env: dict[str, str] = field(default_factory=dict)
     args: dict[str, str] = field(default_factory=dict)

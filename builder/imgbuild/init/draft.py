@@ -9,11 +9,10 @@ import yaml
 
 from imgbuild.errors import Place
 
+# Stand in for `${{` and `}}` in generated expressions, so that a `${{` in the source can be escaped.
 OPEN, CLOSE = "\ue000", "\ue001"
-"""Stand in for `${{` and `}}` in generated expressions, so that a `${{` in the source can be escaped."""
 EXPRESSION = re.compile(f"{OPEN}(.*?){CLOSE}")
-INHERITED = "\0inherited\0"
-"""Stands in for a variable's earlier value, as in PATH=/opt/bin:$PATH."""
+INHERITED = "\0inherited\0"  # Stands in for a variable's earlier value, as in PATH=/opt/bin:$PATH.
 
 
 def var(name: str) -> str:
@@ -38,19 +37,16 @@ class Remark:
 
 
 Steps = list[dict[str, Any] | Remark]
-Translation = Iterable[dict[str, Any] | str]
-"""What part of the source becomes: steps, and the text of remarks."""
+Translation = Iterable[dict[str, Any] | str]  # What part of the source becomes: steps, and the text of remarks.
 
 
 @dataclass
 class Draft:
     base: str = ""
     vars: dict[str, str] = field(default_factory=dict)
-    stages: dict[str, tuple[str, Steps]] = field(default_factory=dict)
-    """Each build stage's base and steps."""
+    stages: dict[str, tuple[str, Steps]] = field(default_factory=dict)  # Each build stage's base and steps.
     steps: Steps = field(default_factory=list)
-    keys: dict[str, Any] = field(default_factory=dict)
-    """The top-level keys that are written after `steps`."""
+    keys: dict[str, Any] = field(default_factory=dict)  # The top-level keys that are written after `steps`.
     remarks: list[Remark] = field(default_factory=list)
 
     def add(self, steps: Steps, at: Place, translation: Translation) -> None:

@@ -16,8 +16,7 @@ FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|'[^']*'|\S)*))?\s*""")
 class Heredoc:
     name: str
     text: str
-    literal: bool
-    """Its name was quoted, so variables in it are not expanded."""
+    literal: bool  # Its name was quoted, so variables in it are not expanded.
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Translation
 from imgbuild.init.instructions import HEREDOC, Instruction
 
 SH = ("/bin/sh", "-c")
+# One chain of commands, which means the same to `sh -c` and to a step's `bash -e`.
 SAME_IN_BASH = re.compile(r"""(?:[\w ./=:,+@*"'$<>-]|&&)+""", re.ASCII)
-"""One chain of commands, which means the same to `sh -c` and to a step's `bash -e`."""
 MOUNTS = {
     "cache": "a cache mount is left out, so what the step puts there stays in the image",
     "secret": "pass the secret with `imgbuild build --secret`; it appears in /run/secrets",

@@ -54,15 +54,13 @@ class RuntimeConfig:
 
 @dataclass(frozen=True)
 class Config:
-    digest: str
-    """The image's ID."""
+    digest: str  # The image's ID.
     platform: Platform
     created: int
     runtime: RuntimeConfig
-    diff_ids: tuple[str, ...]
-    """The digests of the layers' uncompressed tar streams, lowest first."""
+    diff_ids: tuple[str, ...]  # The digests of the layers' uncompressed tar streams, lowest first.
+    # The whole document. From Docker or podman it is a reconstruction, whose digest is not the image's ID.
     data: bytes = field(default=b"", repr=False, compare=False)
-    """The whole document. From Docker or podman it is a reconstruction, whose digest is not the image's ID."""
 
     @property
     def contents(self) -> str:
@@ -73,14 +71,12 @@ class Config:
 @dataclass(frozen=True)
 class Layer:
     diff_id: str
-    open: Opener
-    """Opens the stored bytes, compressed or not. Nothing is fetched or exported before this is called."""
+    open: Opener  # Opens the stored bytes, compressed or not. Nothing is fetched or exported before this is called.
+    # The digest of the stored bytes. It and `media_type` are set only if the source has a manifest.
     digest: str | None = None
-    """The digest of the stored bytes. It and `media_type` are set only if the source has a manifest."""
     size: int | None = None
     media_type: str = ""
-    home: Reference | None = None
-    """A repository that has the stored bytes."""
+    home: Reference | None = None  # A repository that has the stored bytes.
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ CHUNK = 1 << 20
 CHUNKS_AHEAD = 8
 MAX_UNPACKED = 1 << 40
 MIN_ALLOWED = 16 << 30
-MAX_EXPANSION = 1100
-"""Just above the most that gzip can do, so only a sparse file or a zstd bomb goes beyond it."""
+MAX_EXPANSION = 1100  # Just above the most that gzip can do, so only a sparse file or a zstd bomb goes beyond it.
 DAMAGE: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, ValueError)
 
 

@@ -19,11 +19,11 @@ OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 OCI_CONFIG = "application/vnd.oci.image.config.v1+json"
 OCI_LAYER = "application/vnd.oci.image.layer.v1.tar"
 MEDIA_TYPES = (DOCKER_MANIFEST, DOCKER_INDEX, OCI_MANIFEST, OCI_INDEX)
+# The media types of a published file's config, and of the file itself.
 ARTIFACTS = {
     "sif": ("application/vnd.sylabs.sif.config.v1+json", "application/vnd.sylabs.sif.layer.v1.sif"),
     "sqsh": ("application/vnd.imgbuild.sqsh.config.v1+json", "application/vnd.imgbuild.sqsh.layer.v1.squashfs"),
 }
-"""The media types of a published file's config, and of the file itself."""
 MAX_INDEX_DEPTH = 4
 
 Fetch = Callable[[str], AbstractContextManager[Readable]]

@@ -18,8 +18,7 @@ RECORD = 512
 MAX_ENTRIES = 5_000_000
 MAX_HEADER = 16 << 20
 MAX_HEADERS = 1 << 30  # for all extended headers of a layer, since their content stays in memory
-HARD_LINK = 0
-"""An entry's kind is this, or one of `stat.S_IF*`."""
+HARD_LINK = 0  # An entry's kind is this, or one of `stat.S_IF*`.
 KINDS = {b"1": HARD_LINK, b"2": S_IFLNK, b"3": S_IFCHR, b"4": S_IFBLK, b"5": S_IFDIR, b"6": S_IFIFO}
 # name, mode, uid, gid, size, mtime, checksum, type, target, magic, major, minor, prefix of the name
 HEADER = struct.Struct("100s8s8s8s12s12s8sc100s6s66x8s8s155s12x")

@@ -31,12 +31,10 @@ UNREACHABLE = re.compile(
 class Base:
     name: str
     config: Config | None = None
-    digest: str = ""
-    """The manifest's digest in its registry."""
+    digest: str = ""  # The manifest's digest in its registry.
     archive: Path | None = None
     bootstrapped: bool = False
-    substitute: bool = False
-    """It was bootstrapped only because its registry could not be reached."""
+    substitute: bool = False  # It was bootstrapped only because its registry could not be reached.
 
     @property
     def contents(self) -> str:

@@ -15,10 +15,10 @@ from imgbuild.system import process
 OCI = "org.opencontainers.image."
 INPUTS = "imgbuild.inputs"
 BASE_CONTENTS = "imgbuild.base.contents"
+# Stands for the contents of a bootstrapped base, which differ every time that it is made.
 BOOTSTRAPPED = "bootstrapped"
-"""Stands for the contents of a bootstrapped base, which differ every time that it is made."""
+# On an image whose base was bootstrapped during an outage; it names the base that was meant.
 SUBSTITUTE = "imgbuild.base.substitutes"
-"""On an image whose base was bootstrapped during an outage; it names the base that was meant."""
 RECORD_FORMAT = 1
 
 

@@ -34,10 +34,9 @@ class Destination:
     outputs: Outputs
     push_to: Reference | None = None
     access: Access = field(default_factory=Access)
+    # Where to push the "sif" and the "sqsh", if they are to be pushed too.
     file_tags: Mapping[str, Reference] = field(default_factory=dict)
-    """Where to push the "sif" and the "sqsh", if they are to be pushed too."""
-    tagged: bool = True
-    """False for one platform of several, where only the index gets the tag."""
+    tagged: bool = True  # False for one platform of several, where only the index gets the tag.
 
 
 def by_variant(plans: Sequence[Plan]) -> dict[str, list[Plan]]:

@@ -20,17 +20,14 @@ class Origin:
 
     at: Place
     block: str | None = None
-    file: str = ""
-    """The source file as generated files name it, which is the same on every machine."""
-    comment: str = ""
-    """The YAML comment above the step."""
+    file: str = ""  # The source file as generated files name it, which is the same on every machine.
+    comment: str = ""  # The YAML comment above the step.
 
 
 @dataclass(frozen=True)
 class Packages:
     origin: Origin
-    names: tuple[tuple[str, tuple[str, ...]], ...]
-    """Package names by manager; the manager "any" fits every base."""
+    names: tuple[tuple[str, tuple[str, ...]], ...]  # Package names by manager; the manager "any" fits every base.
 
 
 @dataclass(frozen=True)
@@ -56,11 +53,10 @@ class Copy:
 
     origin: Origin
     source: Path
-    name: str
-    """The path of `source` relative to its recipe or block, without any leading ".."."""
+    name: str  # The path of `source` relative to its recipe or block, without any leading "..".
     to: str
+    # For a directory: its files, links and empty directories, relative to `source`.
     members: tuple[str, ...] | None = None
-    """For a directory: its files, links and empty directories, relative to `source`."""
     mode: int | None = None
     owner: str | None = None
 
@@ -139,8 +135,7 @@ Step = Packages | Fetch | Workdir | Copy | CopyFromStage | File | Run | Env | Al
 class Stage:
     name: str
     steps: tuple[Step, ...]
-    base: str | None = None
-    """None means the plan's base."""
+    base: str | None = None  # None means the plan's base.
 
 
 @dataclass(frozen=True)
@@ -173,8 +168,7 @@ class Licence:
 @dataclass(frozen=True)
 class Bake:
     enabled: bool = True
-    files: tuple[str, ...] = ()
-    """Start-up files to read; none means those of an interactive bash."""
+    files: tuple[str, ...] = ()  # Start-up files to read; none means those of an interactive bash.
     exclude: tuple[str, ...] = ()
 
 

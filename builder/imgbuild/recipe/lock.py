@@ -29,16 +29,12 @@ RELOCK = "Run `imgbuild lock` with the same --set, --base and --platform, and co
 class Entry:
     """One variant on one platform. After `lock --bases-only`, all but `bases` is null."""
 
-    bases: dict[str, str]
-    """A digest for each base."""
-    inputs: str | None = None
-    """A digest of the whole plan, bundled blocks included."""
-    environment: dict[str, str] | None = None
-    """The variables that baking found."""
+    bases: dict[str, str]  # A digest for each base.
+    inputs: str | None = None  # A digest of the whole plan, bundled blocks included.
+    environment: dict[str, str] | None = None  # The variables that baking found.
+    # A digest of what the user wrote. If `inputs` changes and this does not, imgbuild was upgraded.
     own_inputs: str | None = None
-    """A digest of what the user wrote. If `inputs` changes and this does not, imgbuild was upgraded."""
-    baking: str | None = None
-    """A digest of the scripts that found the variables."""
+    baking: str | None = None  # A digest of the scripts that found the variables.
 
 
 Lock = dict[str, dict[str, Entry]]

@@ -23,8 +23,8 @@ from imgbuild.recipe.words import BOOLEANS, Names, Word
 
 MAX_VAR_DEPTH = 40
 MAX_VARIANTS_CHECKED = 30
+# With one of these keys misspelt, the correct lines that refer to it would be reported too.
 MISSPELT_DEFINITIONS = re.compile(r'Did you mean "(vars|params|matrix|stages|variants|extends)"')
-"""With one of these keys misspelt, the correct lines that refer to it would be reported too."""
 
 
 @dataclass(frozen=True)

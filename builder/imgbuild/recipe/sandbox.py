@@ -14,8 +14,8 @@ from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.recipe.words import MAX_TEXT, Names, Word, as_text
 
 MAX_WIDTH = 10_000
+# Filters and methods whose output grows with a numeric argument.
 PADDING = ("batch", "center", "expandtabs", "format", "indent", "ljust", "rjust", "round", "slice", "to_bytes", "zfill")
-"""Filters and methods whose output grows with a numeric argument."""
 MULTIPLYING = ("join", "replace")
 
 

@@ -21,8 +21,7 @@ from imgbuild.recipe.steps import StepResolver, script
 MAX_STEPS = 2000
 MAX_NESTING = 50
 
-Settings = defaultdict[str, dict[str, Setting]]
-"""By block, then by parameter."""
+Settings = defaultdict[str, dict[str, Setting]]  # By block, then by parameter.
 
 
 @dataclass
@@ -41,8 +40,7 @@ class Frame:
 
     scope: Scope
     directory: SourceDirectory
-    blocks: tuple[Block, ...] = ()
-    """The blocks that led here, from the outermost to the one that holds the steps."""
+    blocks: tuple[Block, ...] = ()  # The blocks that led here, from the outermost to the one that holds the steps.
 
     @property
     def block(self) -> Block | None:

@@ -16,8 +16,7 @@ from imgbuild.recipe.files import SourceDirectory
 
 URL = r"https?://[^\s/\[\]]+(/\S*)?|https?://\[[0-9a-f:]+\]\S*"
 DEFAULT_MODE = 0o644
-MAX_SCRIPT = 32_000
-"""Dockerfile parsers stop at 64 KiB a line, and Apptainer's at 64 KiB a section."""
+MAX_SCRIPT = 32_000  # Dockerfile parsers stop at 64 KiB a line, and Apptainer's at 64 KiB a section.
 
 
 @dataclass(frozen=True)

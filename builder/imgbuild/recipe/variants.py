@@ -19,8 +19,7 @@ MAX_VARIANTS = 1000
 class Variant:
     name: str
     at: Place
-    sections: tuple[models.Section, ...] = ()
-    """In merge order: a later section overrides or appends to an earlier one."""
+    sections: tuple[models.Section, ...] = ()  # In merge order: a later section overrides or appends to an earlier one.
     matrix: dict[str, str] = field(default_factory=dict)
     extends: Text | None = None
     excluded: bool = False

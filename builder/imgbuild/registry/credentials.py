@@ -17,10 +17,9 @@ DOCKER_HUB_KEY = "https://index.docker.io/v1/"
 class Access:
     """One command's registry options."""
 
+    # The registry that the command names. IMGBUILD_PASSWORD is sent to no other, such as a base image's.
     host: str = ""
-    """The registry that the command names. IMGBUILD_PASSWORD is sent to no other, such as a base image's."""
-    insecure: bool = False
-    """Skip certificate checks, and allow plain HTTP."""
+    insecure: bool = False  # Skip certificate checks, and allow plain HTTP.
 
     def or_for(self, reference: Reference) -> Self:
         """Default `host` to the reference's registry."""

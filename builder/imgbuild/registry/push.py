@@ -25,8 +25,8 @@ from imgbuild.system.process import workers
 
 UPLOADS_AT_ONCE = 3
 GZIP_LEVEL = 6
+# A gzip file may have many members. Each is compressed separately, so any number of cores gives the same bytes.
 GZIP_MEMBER = 4 << 20
-"""A gzip file may have many members. Each is compressed separately, so any number of cores gives the same bytes."""
 
 
 def push_image(

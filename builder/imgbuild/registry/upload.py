@@ -21,8 +21,8 @@ from imgbuild.registry.repository import Repository
 from imgbuild.system import web
 
 UPLOADS = "blobs/uploads/"
+# Seconds for each write, and for the registry to store a large blob before it answers.
 COMMIT_TIMEOUT = (web.TIMEOUT[1], 1800)
-"""Seconds for each write, and for the registry to store a large blob before it answers."""
 
 
 class Uploader:

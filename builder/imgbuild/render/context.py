@@ -21,8 +21,7 @@ class Context:
     dockerfile: Dockerfile
     definition: Definition
     sources: frozenset[Source]
-    files: Mapping[str, ContextFile]
-    """Everything, by its path in the context."""
+    files: Mapping[str, ContextFile]  # Everything, by its path in the context.
 
 
 def render(plan: Plan, inputs: BuildInputs | None = None, layout: Layout | None = None) -> Context:

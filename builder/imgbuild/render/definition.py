@@ -22,10 +22,9 @@ from imgbuild.render.lower import HELPERS, licence_check, script_file
 STAGING = f"{environment.HOME}/incoming"
 BASE_RUNSCRIPT = "/.singularity.d/runscript"
 KEPT_RUNSCRIPT = f"{environment.HOME}/base-runscript"
-MARK = ": imgbuild step "
-"""Starts a command that does nothing, but shows in the build's trace which step begins."""
-MAX_SECTION = 24_000
-"""Apptainer reads up to 64 KiB a section, and joins sections of one name."""
+MARK = ": imgbuild step "  # Starts a command that does nothing, but shows in the build's trace which step begins.
+MAX_SECTION = 24_000  # Apptainer reads up to 64 KiB a section, and joins sections of one name.
+# What `%post` defines if it needs it: each with its comment and its body.
 FUNCTIONS = {
     "place": (
         "%files has put everything into a staging directory. This moves it into place, in the recipe's order.",
@@ -34,16 +33,13 @@ FUNCTIONS = {
     "as_user": ("A definition file has no USER.", f'/bin/sh {STAGING}/user.sh exec "$@"'),
     "in_bash": ("Only bash reads BASH_ENV, so use it if the image has it.", f'{plain.BASH_OR_SH} -c "$1"'),
 }
-"""What `%post` defines if it needs it: each with its comment and its body."""
 
 
 @dataclass(frozen=True)
 class Definition:
     text: str
-    origins: Sequence[p.Origin | None]
-    """The step behind each number that follows MARK."""
-    helpers: frozenset[Source]
-    """What it needs in the context beyond the plan's own sources."""
+    origins: Sequence[p.Origin | None]  # The step behind each number that follows MARK.
+    helpers: frozenset[Source]  # What it needs in the context beyond the plan's own sources.
 
 
 def render_definition(plan: p.Plan, program: Program, layout: Layout, archives: Mapping[str, Path]) -> Definition:

@@ -36,8 +36,8 @@ class Line:
 @dataclass(frozen=True)
 class Dockerfile:
     text: str
+    # Each stage's instructions after its FROM, so that a builder's step numbers lead back to the recipe.
     stages: Mapping[str, tuple[Line, ...]]
-    """Each stage's instructions after its FROM, so that a builder's step numbers lead back to the recipe."""
 
 
 def render_dockerfile(plan: p.Plan, program: Program, layout: Layout, base: RuntimeConfig | None) -> Dockerfile:

@@ -9,8 +9,7 @@ from imgbuild.oci.image import RuntimeConfig
 
 ROOT = "0"
 
-Command = tuple[str, ...]
-"""One shell command, as the rows over which a generated file continues it."""
+Command = tuple[str, ...]  # One shell command, as the rows over which a generated file continues it.
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,8 @@ class Source:
     """A file or a directory in the build context."""
 
     name: str
+    # By their paths below `name`, each starting with "/". A single file has the path "".
     files: frozenset[tuple[str, ContextFile]]
-    """By their paths below `name`, each starting with "/". A single file has the path ""."""
 
     @property
     def is_directory(self) -> bool:
@@ -65,10 +64,8 @@ class Shell:
     origin: p.Origin | None
     commands: tuple[Command, ...]
     user: str = ROOT
-    in_own_shell: bool = False
-    """They start in the workdir, and may change their shell's state."""
-    reads_bash_env: bool = False
-    """BASH_ENV may be set, and only bash would read it."""
+    in_own_shell: bool = False  # They start in the workdir, and may change their shell's state.
+    reads_bash_env: bool = False  # BASH_ENV may be set, and only bash would read it.
 
 
 @dataclass(frozen=True)
@@ -98,12 +95,11 @@ class Program:
     """A plan as instructions. The last stage is the image."""
 
     stages: tuple[Stage, ...]
+    # Follows the last stage's instructions. A renderer adds the base's entrypoint, when that is to be baked.
     bake: Exec
-    """Follows the last stage's instructions. A renderer adds the base's entrypoint, when that is to be baked."""
     after_bake: tuple[Copy, ...]
     runtime: RuntimeConfig
-    private: bool
-    """It is for `imgbuild build`, and not for people to read."""
+    private: bool  # It is for `imgbuild build`, and not for people to read.
 
     def sources(self) -> Iterator[Source]:
         for instruction in (*(found for stage in self.stages for found in stage.instructions), *self.after_bake):

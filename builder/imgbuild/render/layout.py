@@ -15,10 +15,9 @@ SHARED_NOTICE = "# Build it in the directory above this one, which all variants 
 class Layout:
     """Where a variant's files lie in their build context."""
 
-    directory: str = ""
-    """In a shared context, the variant's own directory, with its "/"."""
+    directory: str = ""  # In a shared context, the variant's own directory, with its "/".
+    # The sources that lie in there too, because another variant has other content under the same name.
     unshared: Container[Source] = ()
-    """The sources that lie in there too, because another variant has other content under the same name."""
 
     def name_of(self, source: Source) -> str:
         return self.directory + source.name if source in self.unshared else source.name

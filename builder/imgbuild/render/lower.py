@@ -29,16 +29,14 @@ from imgbuild.render.instructions import (
 )
 
 HELPERS = Path(__file__).with_name("helpers")
-BUILD_DIRECTORY = f"{environment.HOME}/build"
-"""For helpers and scripts that only the build needs. Baking removes it."""
+BUILD_DIRECTORY = f"{environment.HOME}/build"  # For helpers and scripts that only the build needs. Baking removes it.
 RECORD = f"{environment.HOME}/recipe.json"
-HOST_SECRET = "imgbuild-host"
-"""The build secret that holds the host's settings, followed by step.sh."""
+HOST_SECRET = "imgbuild-host"  # The build secret that holds the host's settings, followed by step.sh.
 STEP = ("/bin/sh", f"/run/secrets/{HOST_SECRET}")
 DEFAULT_COMMAND = ("/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh")
 MAX_INLINE_COMMANDS = 20
+# The MPI blocks' BASH_ENV. It defines only `module`, which plain commands never call.
 MODULE_FUNCTION = "/etc/profile.d/modules.sh"
-"""The MPI blocks' BASH_ENV. It defines only `module`, which plain commands never call."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,10 @@ class BuildInputs:
 
     private: bool = False
     base: RuntimeConfig | None = None
-    archives: Mapping[str, Path] = field(default_factory=dict)
-    """Docker archives that hold bases, by name."""
-    downloads: Mapping[str, Path] = field(default_factory=dict)
-    """Verified copies of fetched files, by sha256."""
-    secrets: tuple[str, ...] = ()
-    """The names of the user's secrets, which `run` steps find in /run/secrets."""
-    record: bytes | None = None
-    """The resolved recipe, which goes into the image as /.imgbuild/recipe.json."""
+    archives: Mapping[str, Path] = field(default_factory=dict)  # Docker archives that hold bases, by name.
+    downloads: Mapping[str, Path] = field(default_factory=dict)  # Verified copies of fetched files, by sha256.
+    secrets: tuple[str, ...] = ()  # The names of the user's secrets, which `run` steps find in /run/secrets.
+    record: bytes | None = None  # The resolved recipe, which goes into the image as /.imgbuild/recipe.json.
 
 
 def lower(plan: p.Plan, inputs: BuildInputs) -> Program:

@@ -26,8 +26,7 @@ OURS = r"(?:blocks|files|inline|imgbuild)(?:-\d+)?"
 MARKER_TEXT = f"{HEADER}s. This directory is the build context of every variant in it.\n"
 LEFT_OVER = "left over"
 
-Drift = dict[str, str]
-"""Files by their relative paths, each "missing", "changed" or "left over"."""
+Drift = dict[str, str]  # Files by their relative paths, each "missing", "changed" or "left over".
 
 
 def generate(plan: Plan, folder: Path) -> dict[str, str]:

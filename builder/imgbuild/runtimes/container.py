@@ -9,8 +9,8 @@ from imgbuild.errors import Error, bad_input
 
 NAMESPACES = ("cgroup", "ipc", "uts", "net", "pid", "mnt", "user")
 FINDING_A_PID = "Take the number from `ps` on this machine, or `docker inspect --format '{{.State.Pid}}' CONTAINER`."
+# Apptainer's own processes, which do not have the container's environment.
 SHIMS = ("appinit", "sinit", "starter", "starter-suid")
-"""Apptainer's own processes, which do not have the container's environment."""
 
 
 def contained_process(pid: int) -> Path:

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from imgbuild.oci.files import Files
 
 MPI_LABEL = "imgbuild.srun-mpi"
-SEARCHED_BYTES = 4 << 20
-"""The names of a library's dependencies come near its start."""
+SEARCHED_BYTES = 4 << 20  # The names of a library's dependencies come near its start.
 UCX_PLUGINS = ("openmpi/mca_pml_ucx.so", "openmpi/lib/openmpi*/mca_pml_ucx.so")
 
 
 @dataclass(frozen=True)
 class Mpi:
     name: str
-    launch: str
-    """The value for srun's --mpi."""
+    launch: str  # The value for srun's --mpi.
     transport: str
 
 

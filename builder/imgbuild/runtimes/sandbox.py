@@ -12,11 +12,10 @@ from imgbuild.errors import Error, bad_input, suggest
 from imgbuild.runtimes import Unavailable, apptainer
 from imgbuild.system import process
 
-SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")
-"""In the order that `auto` tries them."""
+SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that `auto` tries them.
 NAMESPACE = (sys.executable, "-I", "-S", str(Path(__file__).with_name("namespace.py")))
+# The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host.
 KEPT_VARIABLES = ("PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "CONTAINERS_STORAGE_CONF", "LD_LIBRARY_PATH")
-"""The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host."""
 TIMEOUT_SECONDS = 600
 
 

@@ -3,10 +3,8 @@
 import re
 from collections.abc import Callable
 
-UNKNOWN = "\0"
-"""Stands for text that cannot be known without running something."""
-Lookup = Callable[[str], str | None]
-"""A variable's value; None if it is not set."""
+UNKNOWN = "\0"  # Stands for text that cannot be known without running something.
+Lookup = Callable[[str], str | None]  # A variable's value; None if it is not set.
 
 _SIMPLE = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])", re.ASCII)
 _BRACED = re.compile(r"([A-Za-z_]\w*|[0-9]+|[@*])(?:(:?[-+=?])(.*))?", re.ASCII | re.DOTALL)

@@ -19,13 +19,12 @@ from imgbuild.shell.expansion import UNKNOWN, expand
 MAX_DEPTH = 150
 MAX_NODES = 100_000
 MAX_VALUE = 20_000
-ARGUMENTS = "\0@"
-"""What "$@" expands to in an entrypoint."""
+ARGUMENTS = "\0@"  # What "$@" expands to in an entrypoint.
 ACTIVATES = re.compile(
     r"(\S*/)?((conda|mamba|micromamba) activate|(module|spack) (load|add|env activate)|ml \w|nvm use|workon |hpcx_load)"
 )
+# Scripts that are long, and set nothing that a job needs.
 NOT_FOLLOWED = re.compile(r"complet|/\.imgbuild/|/00-imgbuild\.sh|/[Mm]odules/init/|/lmod/")
-"""Scripts that are long, and set nothing that a job needs."""
 STARTS_A_SERVICE = re.compile(r"(\S*/)?(service \S+ (re)?start|init\.d/\S+ start|sshd|supervisord|start-stop-daemon)\b")
 _BARE_VARIABLE = re.compile(rb"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*|\\.|\$\$|\$([A-Za-z_]\w*)""")
 _BASH = Language(tree_sitter_bash.language())
@@ -33,14 +32,12 @@ _BASH = Language(tree_sitter_bash.language())
 
 @dataclass(frozen=True)
 class Event:
-    kind: str
-    """export, alias, activate, eval (of text that is unknown), background or command"""
+    kind: str  # export, alias, activate, eval (of text that is unknown), background or command
     name: str
     value: str
     file: str
     line: int
-    root: str
-    """The outermost file, which sourced the others."""
+    root: str  # The outermost file, which sourced the others.
 
     @property
     def place(self) -> str:

@@ -22,6 +22,7 @@ import platformdirs
 from imgbuild.errors import Error, bad_input
 
 DEFAULT_LIMIT = "20GB"
+# Each subdirectory's file names. Nothing else is ever removed, since IMGBUILD_CACHE may hold other files too.
 PARTS = {
     "layers": r"[0-9a-f]{64}\.(gzip|zstd)\d+",
     "downloads": r"[0-9a-f]{64}",
@@ -30,7 +31,6 @@ PARTS = {
     "outputs": r"[0-9a-f]{64}",
     "pushed": r"[0-9a-f]{64}",
 }
-"""Each subdirectory's file names. Nothing else is ever removed, since IMGBUILD_CACHE may hold other files too."""
 PARTIAL = re.compile(r"\.imgbuild-[0-9a-f]+\.partial")
 SCRATCH = re.compile(r"imgbuild-(?P<pid>\d{1,9})@(?P<scope>.+)-\w{8}")
 ABANDONED_SECONDS = 48 * 3600

@@ -22,11 +22,9 @@ from imgbuild.errors import Error
 TAIL_LINES = 25
 GRACE_SECONDS = 10
 TIMED_OUT = -1000
-MAX_WORKERS = 16
-"""A single thread reads each layer, and cannot feed more compression threads than this."""
+MAX_WORKERS = 16  # A single thread reads each layer, and cannot feed more compression threads than this.
 
-Variables = Mapping[str, str | None]
-"""Changes to our own environment for a child; None removes a variable."""
+Variables = Mapping[str, str | None]  # Changes to our own environment for a child; None removes a variable.
 
 _children: set[subprocess.Popen[bytes]] = set()
 _stopping = threading.Event()

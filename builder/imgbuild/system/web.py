@@ -15,8 +15,7 @@ import urllib3
 
 from imgbuild.system.hosts import is_loopback
 
-TIMEOUT = (15, 120)
-"""Seconds to connect, and between two reads."""
+TIMEOUT = (15, 120)  # Seconds to connect, and between two reads.
 FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError)
 BUSY = (408, 429, 500, 502, 503, 504)
 ATTEMPTS = 5

@@ -13,15 +13,11 @@ NO_LIMIT = 7 * 86400
 
 @dataclass(frozen=True)
 class Timing:
-    startup: float
-    """The median time to start the container, run nothing, and stop."""
-    runs: list[float]
-    """Measured inside the container, so without start-up."""
+    startup: float  # The median time to start the container, run nothing, and stop.
+    runs: list[float]  # Measured inside the container, so without start-up.
     median: float
-    spread: float
-    """The slowest run minus the fastest."""
-    other_cores: float
-    """CPU time of the container's other processes, over the wall time of the runs."""
+    spread: float  # The slowest run minus the fastest.
+    other_cores: float  # CPU time of the container's other processes, over the wall time of the runs.
     busiest: str
 
 

@@ -19,15 +19,12 @@ SET_BY_RUNTIMES = ("HOME", "HOSTNAME", "TERM", "SHELL", "USER", "LOGNAME", "PS1"
 @dataclass(frozen=True)
 class Expected:
     variables: dict[str, str]
+    # Variables that start with HOME, each with the rest of its value. Only start-up scripts set them.
     under_home: dict[str, str]
-    """Variables that start with HOME, each with the rest of its value. Only start-up scripts set them."""
-    directories: list[str]
-    """Variables that must name a writable directory."""
+    directories: list[str]  # Variables that must name a writable directory.
     commands: list[str]
-    workdir: str
-    """Checks start here on every route, as they do in the build."""
-    trouble: str = ""
-    """Why the start-up files could not be read, in which case the rest is incomplete."""
+    workdir: str  # Checks start here on every route, as they do in the build.
+    trouble: str = ""  # Why the start-up files could not be read, in which case the rest is incomplete.
 
 
 def expectation(routes: Routes, runtime: RuntimeConfig | None) -> Expected:
@@ -55,8 +52,7 @@ def expectation(routes: Routes, runtime: RuntimeConfig | None) -> Expected:
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str
-    """start, environment, commands, processes or checks"""
+    kind: str  # start, environment, commands, processes or checks
     name: str
     message: str
 

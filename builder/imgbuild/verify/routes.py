@@ -16,10 +16,9 @@ from imgbuild.verify.image import TestedImage
 
 OTHER_UID = "1457"
 OTHER_HOME = "/tmp/another-home"
+# probe.sh recognises this process by the 86399.
 HOLD = ["/bin/sh", "-c", 'echo "imgbuild-holds $$" && exec sleep 86399']
-"""probe.sh recognises this process by the 86399."""
-MARKER = "IMGBUILD_VERIFY=1"
-"""probe.sh kills only processes that have this variable."""
+MARKER = "IMGBUILD_VERIFY=1"  # probe.sh kills only processes that have this variable.
 LOGIN = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -l -c \'exec "$@"\' login "$@"', "sh"]
 
 
@@ -33,24 +32,20 @@ class Launcher:
 
     argv: Sequence[str]
     env: process.Variables = field(default_factory=dict)
-    via_stdin: bool = False
-    """The command goes to standard input instead."""
+    via_stdin: bool = False  # The command goes to standard input instead.
 
 
 @dataclass(frozen=True)
 class Route:
     name: str
+    # Raises Unavailable if this machine or this image has no such route.
     enter: Callable[[], AbstractContextManager[Launcher]]
-    """Raises Unavailable if this machine or this image has no such route."""
     entrypoint: bool = False
-    scripts: bool = True
-    """Whether any of the image's start-up scripts runs."""
-    extra_seconds: float = 0
-    """Added to the timeout, for a runtime that queues."""
+    scripts: bool = True  # Whether any of the image's start-up scripts runs.
+    extra_seconds: float = 0  # Added to the timeout, for a runtime that queues.
 
 
-Holder = Callable[[], AbstractContextManager[int]]
-"""Keeps a container running, and yields the PID of its process."""
+Holder = Callable[[], AbstractContextManager[int]]  # Keeps a container running, and yields the PID of its process.
 
 
 class Routes:

@@ -23,8 +23,7 @@ from imgbuild.verify.routes import Route, RouteFailed, Routes
 
 @dataclass(frozen=True)
 class Settings:
-    timeout: float = 30
-    """Seconds that a route may take to start a command."""
+    timeout: float = 30  # Seconds that a route may take to start a command.
     bench: str | None = None
     repeats: int = 5
     srun_options: Sequence[str] = ()
@@ -34,8 +33,7 @@ class Settings:
 @dataclass(frozen=True)
 class Outcome:
     route: str
-    status: str
-    """passed, failed or not run"""
+    status: str  # passed, failed or not run
     findings: list[Finding] = field(default_factory=list)
     reason: str = ""
     timing: Timing | None = None
@@ -45,10 +43,8 @@ class Outcome:
 class Verdict:
     source: str
     ok: bool
-    compared: dict[str, int]
-    """How many variables, commands and checks were compared on each route."""
-    trouble: str
-    """Why the image's start-up files could not be read, if they could not."""
+    compared: dict[str, int]  # How many variables, commands and checks were compared on each route.
+    trouble: str  # Why the image's start-up files could not be read, if they could not.
     routes: list[Outcome]
 
 
