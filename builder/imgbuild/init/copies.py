@@ -29,27 +29,27 @@ class Context:
         inside = posixpath.normpath(f"/{source}").lstrip("/")
         return posixpath.normpath(posixpath.join(os.path.relpath(self.directory, self.recipe_directory), inside))
 
-    def matches(self, pattern: str) -> list[Path]:
+    def matches(self, pattern: str) -> list[str]:
         """Expand a glob. It and its matches are relative to the recipe."""
         root = self.recipe_directory
         if os.path.lexists(root / pattern) or not _is_glob(pattern):
-            return [Path(pattern)]
-        return [Path(os.path.relpath(path, root)) for path in sorted(root.glob(pattern))]
+            return [str(Path(pattern))]
+        return [os.path.relpath(path, root) for path in sorted(root.glob(pattern))]
 
     def steps(self, written: str, actual: str, target: dict[str, str]) -> Translation:
         """Copy `written`, which is `actual` once its vars are filled in. `target` has the step's other keys."""
         found = self.matches(actual)
-        paths = [self.recipe_directory / path for path in found]
+        paths = [self.recipe_directory / name for name in found]
         plain_files = all(path.is_file() and _usual_mode(path) for path in paths)
         keeps_pattern = plain_files and target["to"].endswith(("/", ".")) and not _is_glob(str(Path(actual).parent))
         if not found:
             yield f"{actual} matches nothing in the context, so it is left out"
-        elif found == [Path(actual)] or keeps_pattern:
+        elif found == [str(Path(actual))] or keeps_pattern:
             yield from self._step(written, paths[0], target)
         else:
             # A recipe's pattern would keep the names of the directories that it matches.
             for name, path in zip(found, paths, strict=True):
-                yield from self._step(str(name), path, target)
+                yield from self._step(name, path, target)
 
     def _step(self, written: str, path: Path, target: dict[str, str]) -> Translation:
         if not path.exists():
@@ -117,7 +117,7 @@ class CopyTranslator:
             yield {"copy": {"from": written}}  # The caller turns this into a remark.
             return
         actual = self.draft.value_of(written)
-        names = [path.as_posix() for path in self.context.matches(actual)]
+        names = self.context.matches(actual)
         archives = [name for name in names if unpack and _is_archive(self.context.recipe_directory / name)]
         if not archives:
             yield from self.context.steps(written, actual, target)

@@ -6,6 +6,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from imgbuild.errors import Place, bad_input
@@ -148,12 +149,12 @@ def _file(line: str, at: Place, *, stage: str, draft: Draft, context: Context) -
         if not (found := context.matches(actual)):
             yield f"{source} matches nothing, so it is left out"
         for path in found:
-            name = written if path.as_posix() == actual else path.as_posix()
+            name = written if path == actual else path
             if rest:
                 target = posixpath.join(to, posixpath.basename(name)) if inside or len(found) > 1 else to
             else:
-                target = f"/{posixpath.dirname(source)}/{path.name}"
-            yield from context.steps(name, path.as_posix(), {"to": target})
+                target = f"/{posixpath.dirname(source)}/{PurePath(path).name}"
+            yield from context.steps(name, path, {"to": target})
 
 
 def _environment(section: _Section) -> list[dict[str, Any]] | None:

@@ -31,8 +31,6 @@ UNSUPPORTED = ("EXPOSE", "VOLUME", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
 
 @dataclass
 class Stage:
-    """One stage's state, up to the current instruction."""
-
     base: str
     at: Place | None = None  # Its FROM. An image that only `COPY --from` names has none.
     env_is_complete: bool = False

@@ -50,7 +50,6 @@ class Draft:
     remarks: list[Remark] = field(default_factory=list)
 
     def add(self, steps: Steps, at: Place, translation: Translation) -> None:
-        """Append a translation to `steps`, and collect its remarks."""
         for item in translation:
             step = Remark(at, item) if isinstance(item, str) else item
             steps.append(step)

@@ -19,8 +19,6 @@ SCHEMA_LINE = f"# yaml-language-server: $schema={schema.NAME}\n"
 
 @dataclass(frozen=True)
 class Started:
-    """The files that were written."""
-
     recipe: Path | None
     workflow: Path | None
     remarks: Sequence[Remark]
@@ -42,7 +40,8 @@ def start(recipe: Path, source: Path | None, context: Path | None, github: bool,
     if github:
         files[WORKFLOW] = Path(__file__).with_name(WORKFLOW.name).read_text("utf-8")
         if recipe != Path("imgbuild.yaml"):
-            files[WORKFLOW] = files[WORKFLOW].replace("\nenv:\n", f"\nenv:\n  IMGBUILD_RECIPE: {_quoted(recipe)}\n", 1)
+            escaped = str(recipe).replace("'", "''")
+            files[WORKFLOW] = files[WORKFLOW].replace("\nenv:\n", f"\nenv:\n  IMGBUILD_RECIPE: '{escaped}'\n", 1)
     for path in files:
         if path.exists() or path.is_symlink():
             advice = "Remove it" + (", or name another file with --recipe." if path == recipe else ".")
@@ -61,7 +60,3 @@ def start(recipe: Path, source: Path | None, context: Path | None, github: bool,
         except Error as error:
             progress.warn(f"the recipe needs fixing before it builds:\n{error}")
     return Started(recipe if recipe in files else None, WORKFLOW if github else None, remarks)
-
-
-def _quoted(path: Path) -> str:
-    return "'" + str(path).replace("'", "''") + "'"

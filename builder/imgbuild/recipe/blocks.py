@@ -107,7 +107,7 @@ def bind(block: Block, step: models.Step, caller: Scope, settings: Mapping[str, 
         if setting.at is None and type_of(parameter) == "list":
             setting = Setting(values.split_option(setting.value))
         try:
-            bound[name] = _convert(name, parameter, setting, inside)
+            bound[name] = _typed_value(name, parameter, setting, inside)
         except Error as error:
             if setting.at:
                 raise
@@ -115,8 +115,7 @@ def bind(block: Block, step: models.Step, caller: Scope, settings: Mapping[str, 
     return inside
 
 
-def _convert(name: str, parameter: models.Parameter, setting: Setting, scope: Scope) -> Any:
-    """Check a value against the parameter's choices, and convert it to its type."""
+def _typed_value(name: str, parameter: models.Parameter, setting: Setting, scope: Scope) -> Any:
     value, at = setting.value, setting.at or parameter.at
     kind = type_of(parameter)
     if kind != "list" and isinstance(value, list):

@@ -71,7 +71,7 @@ class Resolver:
         return plan.Origin(at, block=block.name if block else None, file=file, comment=comment)
 
     def _record(self, part: plan.Step | plan.Check | str, block: Block | None) -> None:
-        """Record what the user wrote, for the lock file."""
+        """Keep what the user wrote, for the lock file."""
         if not (block and block.is_bundled):
             self.own_parts.append(part)
 

@@ -21,8 +21,6 @@ MAX_SCRIPT = 32_000  # Dockerfile parsers stop at 64 KiB a line, and Apptainer's
 
 @dataclass(frozen=True)
 class StepResolver:
-    """What one step is resolved against."""
-
     origin: plan.Origin
     scope: Scope
     directory: SourceDirectory
