@@ -50,7 +50,7 @@ def test_every_example_uses_options_that_exist_and_every_command_has_one():
     texts = [*PAGES.values(), *(command.help for command in COMMANDS.values())]
     lines = [line for text in texts for line in re.findall(r"(?m)^(?:\s*Example: |\$ )?imgbuild ([a-z]+ --.*)", text)]
     for name, *words in (shlex.split(line.partition(" -- ")[0], comments=True) for line in lines):
-        assert name == "job" or {word for word in words if word.startswith("--")} <= options_of(name)
+        assert name == "job" or {word for word in words if word.startswith("--")} <= {*options_of(name), "--help"}
     assert len(lines) > 20 and all(f"Example: imgbuild {name}" in found.help for name, found in COMMANDS.items())
 
 

@@ -83,7 +83,7 @@ class Problems:
                 self.errors.append(single)
 
     @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
+    def collecting(self) -> Iterator[None]:
         """Collect an Error that the block raises, and continue after the block."""
         try:
             yield
@@ -102,7 +102,7 @@ class Problems:
 def check_choice(what: str, name: str, known: Collection[str]) -> None:
     """Raise a usage error, with a suggestion, unless `name` is known."""
     if name not in known:
-        raise bad_input(f'unknown {what} "{name}"', advice=suggest(name, known, f"{what.split()[-1].title()}s"))
+        raise bad_input(f'unknown {what} "{name}"', advice=suggest(name, known, "Choices"))
 
 
 def suggest(word: str, known: Iterable[str], label: str = "Known") -> str:

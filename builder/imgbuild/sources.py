@@ -56,7 +56,7 @@ def _open(source: str, platform: Platform, progress: Progress, access: Access) -
     if reference := registry_name(source):
         from imgbuild.registry.repository import Repository
 
-        return nullcontext(Repository(reference, access.or_for(reference), progress).image(platform))
+        return nullcontext(Repository(reference, access.with_default_host(reference), progress).image(platform))
     if stored := engine_name(source):
         return _open_in_engine(source.partition(":")[2].removeprefix("//"), stored[0], progress)
 

@@ -89,6 +89,7 @@ def bashrc(text, **more):
         (bashrc(CONDA_INIT), "warning bashrc-env"),
         (bashrc(". ~/.bashrc\nf() { f; }\nf\n" + "{ " * 2000 + ": ;" + "}; " * 2000), ""),
         ({"files": {"etc/profile.d/lang.sh": "export LANG=C.UTF-8"}}, ""),
+        ({"files": {"etc/profile.d/less.sh": "export PAGER=less EDITOR=vi"}}, ""),
         ({"files": {"etc/profile.d/app.sh": "export APP=1"}}, "warning bashrc-env"),
         (bashrc("alias go='$APP/bin/run -x'", env=["APP=/opt/app"]), "warning bashrc-alias"),
         ({"env": ["PATH=/opt/app/bin:/bin"]}, "warning path-reset"),

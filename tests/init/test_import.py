@@ -168,9 +168,21 @@ def test_what_cannot_be_carried_over_is_named_by_its_line():
     assert "echo one" in plan["steps"][-2]["run"] and plan["steps"][-1]["file"]["content"] == "A is 1\n"
 
 
+def test_an_unused_stage_that_copies_from_an_image_is_left_out():
+    text = "FROM localhost/a AS unused\nCOPY --from=localhost/b /x /x\nFROM localhost/c\nRUN true\n"
+    plan, _ = steps_from("Dockerfile", text)
+    assert plan["base"] == "localhost/c" and not plan.get("stages")
+    assert "the stage unused is left out" in Path("imgbuild.yaml").read_text()
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("RUN x", "FROM must come first"), ("FROM a\nRNU x", 'Did you mean "RUN"'), ("FROM scratch", "needs a shell")],
+    [
+        ("RUN x", "FROM must come first"),
+        ("FROM a\nRNU x", 'Did you mean "RUN"'),
+        ("FROM scratch", "needs a shell"),
+        ("FROM a\nCOPY --from=7 /x /x", "there is no stage 7"),
+    ],
 )
 def test_a_bad_source_writes_nothing(text, words):
     write("Dockerfile", text)

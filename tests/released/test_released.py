@@ -88,7 +88,7 @@ def test_its_labels_and_baking_records_are_read():
     layout("image", [["bin/sh", "bin/tar"], LAYER], CONFIG)
     imgbuild("convert", "image", "--sif", "a.sif")
     assert imgbuild_json("doctor", "image")["findings"] == imgbuild_json("doctor", "a.sif")["findings"] == []
-    job = imgbuild_json("job", "a.sif", "--interactive")
+    job = json.loads(imgbuild("job", "a.sif", "--json", "--", "true").stdout)
     assert job["mpi"] == "pmix" and "/work/conf" in job["script"]
 
 

@@ -112,7 +112,8 @@ def files_of(image):
     container, directory = run("docker", "create", image).stdout.strip(), new_directory("exported")
     run("docker", "export", "--output", directory / "root.tar", container)
     run("docker", "rm", container)
-    run("tar", "-C", directory, "--one-top-level", "-xpf", directory / "root.tar", "--numeric-owner")
+    (directory / "root").mkdir()
+    run("tar", "-C", directory / "root", "-xpf", directory / "root.tar", "--numeric-owner")
     return listing(directory / "root", owners=True)
 
 

@@ -69,7 +69,7 @@ def _add_files(files: MergedFiles, program: Program) -> list[str]:
         if isinstance(copy, Copy) and isinstance(copy.source, Source):
             for path, file in sorted(copy.source.under(copy.to.rstrip("/")).items()):
                 data = file.content.read_bytes() if isinstance(file.content, Path) else file.content
-                added[files.real(path)] = copy.mode or 0o644, data
+                added[files.realpath(path)] = copy.mode or 0o644, data
     # Something is mounted on these, so they replace any link of the same name.
     directories = [Entry(name, stat.S_IFDIR, 0o755) for name in (b"dev", b"proc", b"sys")]
     if not files.find("/tmp"):

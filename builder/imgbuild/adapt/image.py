@@ -16,8 +16,8 @@ from imgbuild.doctor.homes import unreadable, used_in_homes
 from imgbuild.doctor.image import of_image
 from imgbuild.doctor.startup import read_startup
 from imgbuild.environment.report import Report, announce, parse_report
-from imgbuild.errors import Error, bad_input, suggest
-from imgbuild.oci.image import Config, Image, Layer, RuntimeConfig, timestamp, written_config
+from imgbuild.errors import Error, check_choice
+from imgbuild.oci.image import Config, Image, Layer, RuntimeConfig, config_from_document, timestamp
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs, lower
 from imgbuild.runtimes import sandbox
@@ -35,8 +35,7 @@ class AdaptOptions:
     compression: str = "gzip"  # The output files' compression, so that reading the image shares their layer cache.
 
     def check(self) -> None:
-        if self.entrypoint not in MODES:
-            raise bad_input(f'unknown entrypoint "{self.entrypoint}"', advice=suggest(self.entrypoint, MODES))
+        check_choice("entrypoint", self.entrypoint, MODES)
         sandbox.installed(self.sandbox)
 
 
@@ -69,7 +68,7 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
         script = bake_script(examined, program, env=env, entrypoint=wrapper)
         sandboxes = sandbox.installed(options.sandbox)
         written = capture(examined, files, program, script=script, sandboxes=sandboxes, progress=progress)
-        report = parse_report(written[files.real(f"{environment.HOME}/report")].content or b"")
+        report = parse_report(written[files.realpath(f"{environment.HOME}/report")].content or b"")
         announce(Report(complaints=report.complaints, skipped=report.skipped), progress)
         env |= report.baked
         env[environment.MARKER] = "baked" if report.baked else env.get(environment.MARKER, "declared")
@@ -97,11 +96,12 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
 
 
 def _config(source: Config, runtime: RuntimeConfig, layer: Layer, *, mode: p.Entrypoint) -> Config:
-    document = json.loads(written_config(json.loads(source.data)).data)
+    document = json.loads(config_from_document(json.loads(source.data)).data)
     settings = {**(document.get("config") or {}), **runtime.document()}
     if mode != "keep":
         # A health check belongs to the service that the entrypoint started.
         settings |= {"Entrypoint": None, "Healthcheck": {"Test": ["NONE"]}}
     step = {"created": timestamp(source.created), "created_by": f"imgbuild adapt --entrypoint {mode}"}
     rootfs = {"type": "layers", "diff_ids": [*source.diff_ids, layer.diff_id]}
-    return written_config(document | {"config": settings, "rootfs": rootfs, "history": [*document["history"], step]})
+    history = [*document["history"], step]
+    return config_from_document(document | {"config": settings, "rootfs": rootfs, "history": history})

@@ -34,9 +34,8 @@ def adapt(
     from imgbuild.cli.summary import file_lines, image_lines, run_lines
     from imgbuild.shell import join
 
-    asked = AdaptOptions(
-        entrypoint, bake=not no_bake, exclude=exclude or (), sandbox=sandbox, compression=files.compression
-    )
+    bake, compression = not no_bake, files.compression
+    asked = AdaptOptions(entrypoint, bake=bake, exclude=exclude or (), sandbox=sandbox, compression=compression)
     target = Target(files.outputs(), tag=tag, push=push, engine=engine, insecure=insecure)
     adapted = adapt(source, platform, options=asked, target=target, progress=display())
     sqsh, sif = files.sqsh, files.sif

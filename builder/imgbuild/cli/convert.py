@@ -35,7 +35,7 @@ def convert(
     outputs.check()
     refuse_overwriting(source, outputs.paths)
     access, name = Access(insecure=insecure), registry_name(source)
-    if not (converted := name and fetch_published(name, outputs, access.or_for(name), progress)):
+    if not (converted := name and fetch_published(name, outputs, access.with_default_host(name), progress)):
         with open_source(source, platform, progress, access) as image:
             converted = convert_image(image, outputs, progress)
     if as_json:

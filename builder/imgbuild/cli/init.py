@@ -17,10 +17,10 @@ def init(
     Example: imgbuild init --from Dockerfile
     """
     from imgbuild.cli.display import Lines
-    from imgbuild.init.starter import start
+    from imgbuild.init.starter import write_starter
     from imgbuild.recipe.schema import NAME
 
-    started = start(recipe, source=source, context=context, github=github, progress=Lines())
+    started = write_starter(recipe, source=source, context=context, github=github, progress=Lines())
     if as_json:
         remarks = [{"file": remark.at.file, "line": remark.at.line, "text": remark.text} for remark in started.remarks]
         options.print_json({"recipe": started.recipe, "workflow": started.workflow, "remarks": remarks})

@@ -1,6 +1,7 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from imgbuild.cli import options
+from imgbuild.errors import shown
 
 
 def list_(
@@ -16,7 +17,8 @@ def list_(
     from imgbuild.recipe.choose import find_recipes
 
     recipes = find_recipes(recipe)
-    found = describe.blocks(recipes[0]) if blocks else describe.variants(recipes)
+    variants = [{"name": name, "recipe": shown(each.path)} for each in recipes for name in each.variants]
+    found: list[dict[str, Any]] = describe.blocks(recipes[0]) if blocks else variants
     if as_json:
         options.print_json(found)
         return

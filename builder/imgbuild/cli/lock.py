@@ -28,9 +28,8 @@ def lock(
     from imgbuild.recipe.choose import find_recipes
 
     known = {f"{found.name}:{name}" for found in find_recipes(chosen.recipe) for name in found.variants}
-    asked = options.build_options(
-        engine=engine, network=network, secrets=secrets, insecure=insecure, named_base=chosen.base
-    )
+    given = {"engine": engine, "network": network, "secrets": secrets, "insecure": insecure}
+    asked = options.build_options(**given, named_base=chosen.base)
     locks = lock(plans, asked, display(), known=known, capture=not bases_only)
     entries = [
         {"lock": shown(path), "variant": key.partition(":")[2], "platform": name, **asdict(entry)}

@@ -15,10 +15,8 @@ if TYPE_CHECKING:
 
 def option(name: str, help: str, metavar: str | None = None, complete: Callable[..., list[str]] | None = None) -> Any:
     """Declare `--name`, with its environment variable."""
-    variable = "IMGBUILD_" + name.upper().replace("-", "_")
-    return typer.Option(
-        f"--{name}", help=help, metavar=metavar, envvar=variable, show_envvar=False, autocompletion=complete
-    )
+    flag, variable = f"--{name}", "IMGBUILD_" + name.upper().replace("-", "_")
+    return typer.Option(flag, help=help, metavar=metavar, envvar=variable, show_envvar=False, autocompletion=complete)
 
 
 SourceOrVariant = Annotated[

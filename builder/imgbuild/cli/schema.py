@@ -13,4 +13,4 @@ def schema(
     """
     from imgbuild.recipe.schema import schema_text
 
-    print(schema_text(block), end="")
+    print(schema_text(block=block), end="")

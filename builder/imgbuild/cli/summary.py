@@ -30,7 +30,9 @@ def report(results: Iterable[Built], as_json: bool, summary: Path | None = None)
     if summary:
         head, *rows = _rows(done)
         with summary.open("a", encoding="utf-8") as file:
-            file.write("".join(map(_markdown_row, [head, ["---"] * len(head), *rows])) + "\n")
+            for cells in (head, ["---"] * len(head), *rows):
+                print("|", " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in cells), "|", file=file)
+            print(file=file)
     if failed := list(dict.fromkeys(built.variant for built in done if built.error)):
         raise Error(f"{len(failed)} of {len({built.variant for built in done})} variants failed: {', '.join(failed)}")
 
@@ -44,10 +46,6 @@ def _rows(done: Sequence[Built]) -> list[list[str]]:
         time = duration(built.seconds) if built.seconds else "-"
         rows.append([built.variant, built.platform or "", result, time, last])
     return rows
-
-
-def _markdown_row(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in cells) + " |\n"
 
 
 def _preview(built: Built) -> Iterator[str]:

@@ -57,7 +57,7 @@ def labels(config: Config) -> dict[str, str]:
     return {**config.runtime.labels, SOURCE_LABEL: config.digest}
 
 
-def warn_of_uncarried(runtime: RuntimeConfig, progress: Progress) -> None:
+def warn_of_unsupported_variables(runtime: RuntimeConfig, progress: Progress) -> None:
     """Warn of variables that enroot or Apptainer will not set."""
     if names := [name for name in runtime.env if not shell.NAME.fullmatch(name)]:
         progress.warn(f"enroot and Apptainer cannot set variables with these names: {', '.join(names)}")

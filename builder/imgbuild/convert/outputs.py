@@ -16,7 +16,7 @@ from imgbuild.convert.extents import Target
 from imgbuild.convert.merged import merged
 from imgbuild.convert.sif import sif_head
 from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
-from imgbuild.errors import Error, bad_input, suggest
+from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.oci.image import Image
 from imgbuild.progress import SILENT, Progress
 from imgbuild.system import atomic, cache
@@ -45,8 +45,7 @@ class Outputs:
 
     def check(self) -> None:
         """Reject invalid options and unwritable paths before any work starts."""
-        if self.compression not in CODECS:
-            raise bad_input(f'unknown compression "{self.compression}"', advice=suggest(self.compression, CODECS))
+        check_choice("compression", self.compression, CODECS)
         if len({path.resolve() for path in self.paths}) < len(self.paths):
             raise bad_input(f"the .sqsh and the SIF cannot both be {self.sif}")
         for path in self.paths:
@@ -83,7 +82,7 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
         progress.note(f"Up to date: {', '.join(map(str, inputs))}")
         return unchanged
 
-    metadata.warn_of_uncarried(image.config.runtime, progress)
+    metadata.warn_of_unsupported_variables(image.config.runtime, progress)
     with contextlib.ExitStack() as stack:
         tree, compressed = merged(image, codec, outputs.paths[0].parent, stack, progress)
         metadata.add_metadata(tree, image.config, time)
@@ -104,7 +103,7 @@ def _write(root: Inode, outputs: Outputs, settings: Settings, head: Callable[[in
         for path, mode, start in ((outputs.sqsh, 0o666, 0), (outputs.sif, 0o777, len(head(0)))):
             if path:
                 unfinished.append(stack.enter_context(contextlib.ExitStack()))
-                targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode, lazily=True)), start))
+                targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode, skip_sync=True)), start))
         try:
             size = write_squashfs(root, targets, settings, task.advance)
             if outputs.sif:

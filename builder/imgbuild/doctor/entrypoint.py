@@ -48,7 +48,7 @@ def read_entrypoint(image: ExaminedImage) -> Entrypoint:
         first = len(shell.events)
         shell.run(script, name, [*words, ARGUMENTS])
         commands = [event for event in shell.events[first:] if event.kind == "command"]
-        if not any(_runs_arguments(event.value) for event in commands):
+        if not any(rules.runs_arguments(event.value, ARGUMENTS) for event in commands):
             # Its last command may pass the arguments on to another script.
             *words, last = commands[-1].value.split(" ") if commands else [""]
             if last != ARGUMENTS or not any(image.files.read(image.program(word), 2) == b"#!" for word in words[:2]):
@@ -59,10 +59,6 @@ def read_entrypoint(image: ExaminedImage) -> Entrypoint:
     found += ((name, event.place) for name, event in settings(image, shell.events, skip_packaged=False))
     background = tuple(event for event in shell.events if event.kind == "background")
     return Entrypoint(is_wrapper, own_command_at, settings=tuple(found), background=background)
-
-
-def _runs_arguments(command: str) -> bool:
-    return command.endswith(ARGUMENTS) and rules.only_launches(command.removesuffix(ARGUMENTS))
 
 
 def _script(image: ExaminedImage, words: list[str]) -> tuple[str, bytes | None, list[str]]:

@@ -92,7 +92,7 @@ def egl_vendor(image: ExaminedImage) -> Iterator[Finding]:
 def gl_shadow(image: ExaminedImage) -> Iterator[Finding]:
     libraries = [*image.libraries.get("libGL", ()), *image.libraries.get("libEGL", ())]
     osmesa = image.libraries.get("libOSMesa", [])
-    searched_first = {image.files.real(path) for path in image.env.get("LD_LIBRARY_PATH", "").split(":") if path}
+    searched_first = {image.files.realpath(path) for path in image.env.get("LD_LIBRARY_PATH", "").split(":") if path}
     uses_mesa = _renders_in_software(image) or (osmesa and not _wants_nvidia(image))
     if not libraries or not uses_mesa or any(posixpath.dirname(path) in searched_first for path in libraries):
         return

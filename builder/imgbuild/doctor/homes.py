@@ -28,7 +28,7 @@ def used_in_homes(image: ExaminedImage, startup: Startup) -> dict[str, list[str]
     values += [event.value for event in startup.events if event.kind == "export" and event.name != "HOME"]
     named = [word for value in values for word in re.split(r"[:\s]", value) if word.startswith("/")]
     named += [image.runtime.workdir, *(program for _, program in aliases(image, startup))]
-    named += [image.files.real(path) for path in image.files.glob("/usr/local/bin/*")]
+    named += [image.files.realpath(path) for path in image.files.glob("/usr/local/bin/*")]
     found = {}
     for home in dict.fromkeys([*image.homes, *image.files.glob("/home/*")]):
         usual = [path for name in (*PROGRAMS, USER_PACKAGES) for path in image.files.glob(f"{home}/{name}")]
@@ -40,8 +40,8 @@ def used_in_homes(image: ExaminedImage, startup: Startup) -> dict[str, list[str]
 
 def unreadable(image: ExaminedImage, home: str, paths: list[str]) -> dict[str, Node[Any]]:
     """What is not world-readable, among the home itself and its subtrees that hold these paths."""
-    home, found = image.files.real(home), dict[str, Node[Any]]()
-    for real in map(image.files.real, paths):
+    home, found = image.files.realpath(home), dict[str, Node[Any]]()
+    for real in map(image.files.realpath, paths):
         parts = posixpath.relpath(real, home).split("/")
         # Go one level deeper in these, since they also hold other programs' private settings.
         depth = 2 if parts[0] in (".local", ".config", ".cache") else 1

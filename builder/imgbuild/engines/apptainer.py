@@ -15,7 +15,7 @@ class Apptainer:
 
     def __init__(self) -> None:
         if (version := process.run([apptainer.program(), "--version"])).status:
-            raise Unavailable(version.complaint)
+            raise Unavailable(version.last_line)
         self.description = version.text.replace(" version", "")
         self._mount_options: list[str] | None = None
 
@@ -24,7 +24,7 @@ class Apptainer:
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
         argv = [apptainer.program(), "build"]
-        if request.auth.unchecked:
+        if request.auth.insecure:
             argv.append("--no-https")
         if os.getuid() != 0:
             argv.append("--fakeroot")

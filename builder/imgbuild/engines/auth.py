@@ -20,13 +20,13 @@ AUTH_FILE_VARIABLES = ("REGISTRY_AUTH_FILE", "APPTAINER_AUTH_FILE", "SINGULARITY
 @dataclass(frozen=True)
 class RegistryAuth:
     variables: process.Variables = field(default_factory=dict)
-    unchecked: bool = False  # Skip TLS verification: the user passed --insecure, or a registry on loopback has no TLS.
+    insecure: bool = False  # Skip TLS verification: the user passed --insecure, or a registry on loopback has no TLS.
 
 
 @contextlib.contextmanager
 def registry_auth(references: Sequence[Reference], access: Access) -> Iterator[RegistryAuth]:
     remote = [reference for reference in references if not reference.local]
-    unchecked = any(_is_unchecked(reference, access) for reference in remote)
+    insecure = any(_is_insecure(reference, access) for reference in remote)
     auths = {}
     for reference in remote:
         if found := find_credentials(reference, access):
@@ -34,7 +34,7 @@ def registry_auth(references: Sequence[Reference], access: Access) -> Iterator[R
             token = {"identitytoken": found.identity_token} if found.identity_token else {}
             auths[config_key(reference.host)] = {"auth": pair, **token}
     if not auths:
-        yield RegistryAuth(unchecked=unchecked)
+        yield RegistryAuth(insecure=insecure)
         return
     with cache.scratch() as directory:
         settings = {}
@@ -47,13 +47,13 @@ def registry_auth(references: Sequence[Reference], access: Access) -> Iterator[R
         kept = {key: value for key, value in settings.items() if key not in ("credsStore", "credHelpers")}
         (directory / "config.json").write_text(json.dumps(kept | {"auths": auths}))
         files = dict.fromkeys(AUTH_FILE_VARIABLES, str(directory / "config.json"))
-        yield RegistryAuth({"DOCKER_CONFIG": str(directory), **files}, unchecked)
+        yield RegistryAuth({"DOCKER_CONFIG": str(directory), **files}, insecure)
 
 
-def _is_unchecked(reference: Reference, access: Access) -> bool:
+def _is_insecure(reference: Reference, access: Access) -> bool:
     if access.insecure or not is_loopback(reference.host):
         return access.insecure
     repository = Repository(reference, access)
     with contextlib.suppress(Error):
         repository.ping()
-    return repository.connection.unchecked
+    return repository.connection.insecure

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
-from imgbuild.oci.image import DEFAULT_PATH, Image, Layer, RuntimeConfig, timestamp, written_config
+from imgbuild.oci.image import DEFAULT_PATH, Image, Layer, RuntimeConfig, config_from_document, timestamp
 from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import add_file, write_archive
@@ -91,9 +91,8 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
         if made.status:
             unsigned = re.search(r"NO_PUBKEY|not signed|keyring", made.output)
             advice = f"It needs a current {distribution.name} archive keyring and distro-info-data." if unsigned else ""
-            raise Error(
-                f"mmdebstrap cannot make {distribution.name} {distribution.release}", details=made.tail, advice=advice
-            )
+            summary = f"mmdebstrap cannot make {distribution.name} {distribution.release}"
+            raise Error(summary, details=made.tail, advice=advice)
         _clean(root, layer)
         write_archive(_image_of(layer, distribution), distribution.archive, task.advance, [str(distribution.reference)])
 
@@ -114,5 +113,5 @@ def _image_of(layer: Path, distribution: Distribution) -> Image:
     step = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
     document = {"created": step["created"], "config": runtime.document(), "history": [step]}
     rootfs = {"type": "layers", "diff_ids": [diff_id]}
-    config = written_config({**distribution.platform.document(), **document, "rootfs": rootfs})
+    config = config_from_document({**distribution.platform.document(), **document, "rootfs": rootfs})
     return Image(config, (Layer(diff_id, lambda: layer.open("rb")),))

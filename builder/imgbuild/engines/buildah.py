@@ -37,7 +37,7 @@ class Buildah:
         has_config = os.access(Path(os.environ.get("DOCKER_CONFIG", ""), "config.json"), os.R_OK)
         self._variables = {} if has_config else {"DOCKER_CONFIG": None}
         if (info := self._call("info")).status:
-            raise Unavailable(info.complaint)
+            raise Unavailable(info.last_line)
         version = re.search(r"\d[\d.]+", self._call("--version").text)
         self.description = f"{program} {version[0] if version else ''}"
         self._copies_every_step = re.search(r'(?i)GraphDriverName"?: "?vfs', info.text) is not None
@@ -150,4 +150,4 @@ class Buildah:
 
 
 def _tls_options(auth: RegistryAuth) -> list[str]:
-    return ["--tls-verify=false"] if auth.unchecked else []
+    return ["--tls-verify=false"] if auth.insecure else []

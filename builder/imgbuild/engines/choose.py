@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from imgbuild.engines.apptainer import Apptainer
 from imgbuild.engines.buildah import Buildah
 from imgbuild.engines.protocol import Engine, Store
-from imgbuild.errors import Error, bad_input, suggest
+from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import Unavailable
 
 STORES = ("docker", "podman", "buildah")
@@ -13,8 +13,7 @@ ENGINES = (*STORES, "apptainer")  # In the order that `auto` tries them.
 
 
 def candidates(name: str, among: Sequence[str] = ENGINES) -> Sequence[str]:
-    if name != "auto" and name not in among:
-        raise bad_input(f'unknown engine "{name}"', advice=suggest(name, ["auto", *among], "Engines"))
+    check_choice("engine", name, ["auto", *among])
     return among if name == "auto" else [name]
 
 

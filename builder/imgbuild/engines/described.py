@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from imgbuild.oci.image import Config, timestamp, written_config
+from imgbuild.oci.image import Config, config_from_document, timestamp
 
 BUILD_ONLY_KEYS = ("Hostname", "Image")
 
@@ -24,7 +24,7 @@ def described_config(found: Mapping[str, Any], history: Sequence[Mapping[str, An
         "rootfs": {"type": "layers", "diff_ids": found["RootFS"].get("Layers") or []},
         "history": history,
     }
-    config = written_config({key: value for key, value in document.items() if value})
+    config = config_from_document({key: value for key, value in document.items() if value})
     return replace(config, digest="sha256:" + found["Id"].removeprefix("sha256:"))
 
 

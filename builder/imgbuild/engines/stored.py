@@ -26,9 +26,8 @@ def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[I
                     exported.update(stack.enter_context(engine.export(config, first, directory=directory, task=task)))
             return exported[diff_id]()
 
-        yield Image(
-            config, tuple(Layer(diff_id, functools.partial(open_layer, diff_id)) for diff_id in config.diff_ids)
-        )
+        layers = (Layer(diff_id, functools.partial(open_layer, diff_id)) for diff_id in config.diff_ids)
+        yield Image(config, tuple(layers))
 
 
 def store(engine: Store, image: Image, name: Reference, *, parent: Config | None, progress: Progress) -> str:

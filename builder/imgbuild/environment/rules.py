@@ -36,6 +36,6 @@ def is_cosmetic(program: str) -> bool:
     return is_system and _matches(posixpath.basename(program), "cosmetic_programs")
 
 
-def only_launches(words: str) -> bool:
-    """Whether these words, each followed by a space, only launch the command that follows them."""
-    return _BEFORE_ARGUMENTS.fullmatch(words) is not None
+def runs_arguments(command: str, arguments: str) -> bool:
+    """Whether a command ends with `arguments`, which stands for "$@", and has only launchers before that."""
+    return command.endswith(arguments) and _BEFORE_ARGUMENTS.fullmatch(command.removesuffix(arguments)) is not None

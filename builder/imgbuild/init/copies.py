@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.errors import bad_input
+from imgbuild.errors import Place, bad_input
 from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Draft, Steps, Translation
 from imgbuild.init.instructions import Instruction
 from imgbuild.shell.expansion import UNKNOWN
@@ -76,7 +76,7 @@ class CopyTranslator:
     context: Context
     draft: Draft
     expand: Callable[[str], str]
-    source_stage: Callable[[str], str]  # Maps the value of `--from` to a stage of the recipe.
+    source_stage: Callable[[str, Place], str]  # Maps the value of `--from` to a stage of the recipe.
 
     def steps(self, instruction: Instruction, earlier: Steps) -> Translation:
         flags = {name: self.expand(value) for name, value in instruction.flags}
@@ -101,7 +101,7 @@ class CopyTranslator:
                 if "owner" in target:
                     yield "--chown is left out: `file` has no owner"
             elif "from" in flags:
-                yield {"copy": {"stage": self.source_stage(flags["from"]), "from": source, **target}}
+                yield {"copy": {"stage": self.source_stage(flags["from"], instruction.at), "from": source, **target}}
             elif instruction.keyword == "ADD" and re.match(r"\w+://|git@", actual):
                 if "checksum" not in flags or not actual.startswith("http"):
                     yield f"ADD {actual} is left out: add a `fetch` step, which needs its sha256"
@@ -118,7 +118,8 @@ class CopyTranslator:
             return
         actual = self.draft.value_of(written)
         names = self.context.matches(actual)
-        archives = [name for name in names if unpack and _is_archive(self.context.recipe_directory / name)]
+        files = {name: path for name in names if unpack and (path := self.context.recipe_directory / name).is_file()}
+        archives = [name for name, path in files.items() if path.stat().st_size and tarfile.is_tarfile(path)]
         if not archives:
             yield from self.context.steps(written, actual, target)
             return
@@ -133,13 +134,7 @@ class CopyTranslator:
                 yield from self.context.steps(name, name, target)
 
 
-def _is_archive(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0 and tarfile.is_tarfile(path)
-
-
 def _quoted(text: str) -> str:
     """Quote text for a shell, and have its expressions quoted when they are evaluated."""
-    parts = EXPRESSION.split(text)
-    return "".join(
-        f"{OPEN}{part} | quote{CLOSE}" if n % 2 else part and shell.quote(part) for n, part in enumerate(parts)
-    )
+    parts = enumerate(EXPRESSION.split(text))  # Every second part is an expression.
+    return "".join(f"{OPEN}{part} | quote{CLOSE}" if n % 2 else shell.quote(part) for n, part in parts if part)

@@ -207,10 +207,12 @@ class _Importer:
             if not words:
                 yield "an empty CMD is left out: an image needs a command"
 
-    def _source_stage(self, written: str) -> str:
+    def _source_stage(self, written: str, at: Place) -> str:
         name = self.draft.value_of(written).lower()
         numbered = [other for other, stage in self.stages.items() if stage.at]
-        if name.isdigit() and int(name) < len(numbered):
+        if name.isdecimal():
+            if int(name) >= len(numbered):
+                raise bad_input(f"there is no stage {name}", at)
             name = numbered[int(name)]
         elif name not in self.stages:
             name = "image-" + re.sub(r"[^a-z0-9]+", "-", name)[-40:].strip("-")

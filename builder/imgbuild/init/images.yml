@@ -28,7 +28,7 @@ env:
   IMGBUILD_SET: ${{ vars.IMGBUILD_SET }}
 
 jobs:
-  # A pull request gets no login, no secret and no OIDC token.
+  # A pull request gets no credentials, no secret and no OIDC token.
   try-plan:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-24.04
@@ -116,9 +116,9 @@ jobs:
       - *azure
       - *acr
       - run: imgbuild build
-        env: &login
+        env: &credentials
           IMGBUILD_USERNAME: ${{ secrets.IMGBUILD_USERNAME }}
           IMGBUILD_PASSWORD: ${{ secrets.IMGBUILD_PASSWORD }}
       - run: imgbuild verify
       - run: imgbuild push --format sqsh,sif --summary "$GITHUB_STEP_SUMMARY"
-        env: *login
+        env: *credentials

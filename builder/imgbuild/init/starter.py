@@ -24,7 +24,9 @@ class Started:
     remarks: Sequence[Remark]
 
 
-def start(recipe: Path, source: Path | None, context: Path | None, github: bool, progress: Progress) -> Started:
+def write_starter(
+    recipe: Path, *, source: Path | None, context: Path | None, github: bool, progress: Progress
+) -> Started:
     """Write the starter or a translation of `source`. With `github`, write a workflow, and a recipe only if needed."""
     files, remarks = {}, list[Remark]()
     if source or not github or not (recipe.exists() or yaml_files(Path("recipes"))):

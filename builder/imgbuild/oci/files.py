@@ -45,7 +45,7 @@ class Files(ABC):
             node = node and self.children(node).get(name)
         return node
 
-    def real(self, path: str) -> str:
+    def realpath(self, path: str) -> str:
         def link_at(path: str) -> str | None:
             node = self.at(path)
             return os.fsdecode(node.entry.target) if node and node.entry.kind == stat.S_IFLNK else None
@@ -54,7 +54,7 @@ class Files(ABC):
 
     def find(self, path: str) -> Node[Any] | None:
         """Look up a path, following symbolic links."""
-        return self.at(self.real(path)) if path else None
+        return self.at(self.realpath(path)) if path else None
 
     def is_file(self, path: str) -> bool:
         return (node := self.find(path)) is not None and node.entry.kind == stat.S_IFREG

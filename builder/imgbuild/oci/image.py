@@ -142,7 +142,7 @@ def parse_config(data: bytes) -> Config:
     return Config(digest_of(data), platform, max(created, 0), runtime, diff_ids=diff_ids, data=data)
 
 
-def written_config(document: Mapping[str, Any]) -> Config:
+def config_from_document(document: Mapping[str, Any]) -> Config:
     """Serialise a config. Docker and enroot require a history that matches the layers, so add one if needed."""
     history, layers = document.get("history") or [], document["rootfs"]["diff_ids"] or []
     if sum(not step.get("empty_layer") for step in history) != len(layers):

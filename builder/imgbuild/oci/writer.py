@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
-from imgbuild.oci.image import Image, parse_config, written_config
+from imgbuild.oci.image import Image, config_from_document, parse_config
 from imgbuild.oci.layer import CHUNK, decompressed
 from imgbuild.system import atomic
 
@@ -16,7 +16,7 @@ def write_archive(
     image: Image, path: Path, advance: Callable[[int], None], names: Sequence[str] = (), without: Container[str] = ()
 ) -> None:
     """`without` lists the diff IDs of layers that the engine already has. They are written as placeholders."""
-    config = written_config(json.loads(image.config.data))
+    config = config_from_document(json.loads(image.config.data))
     if json.loads(config.data) == json.loads(image.config.data):
         config = parse_config(image.config.data)
     config_name = f"{config.digest.removeprefix('sha256:')}.json"

@@ -117,14 +117,12 @@ class Bases:
             return None
         if reference.local:
             return f"{engine.name} has no {platform} image of that name, and localhost is no registry"
-        with (
-            registry_auth([reference], self.options.access) as auth,
-            self.progress.task(f"Pulling {reference}") as task,
-        ):
+        access = self.options.access
+        with registry_auth([reference], access) as auth, self.progress.task(f"Pulling {reference}") as task:
             pulled = engine.pull(reference, platform, auth, task)
         if not pulled.status and (config := engine.config(name)) and not platform.accepts(config.platform):
             return f"it has no {platform} version; it is for {config.platform}"
-        return pulled.complaint if pulled.status else None
+        return pulled.last_line if pulled.status else None
 
     def _ping(self, reference: Reference) -> str | None:
         try:

@@ -12,7 +12,7 @@ LIMIT_SECONDS = 600
 KILLED = 137
 
 
-def fault_in(check: Check, result: Result) -> str | None:
+def failure_of(check: Check, result: Result) -> str | None:
     """Say how a check failed, or return None if it passed."""
     if result.status == KILLED:
         return f"was killed; the limit is {LIMIT_SECONDS} seconds"
@@ -30,7 +30,7 @@ def run_checks(engine: Engine, image: str, plan: Plan, progress: Progress) -> No
     for check in plan.checks:
         with progress.task(f"Checking {check.run.splitlines()[0][:60]}"):
             result = engine.run(image, [*command, check.run])
-            if fault := fault_in(check, result):
+            if fault := failure_of(check, result):
                 advice = "Nothing was tagged or written."
                 if image.startswith("sha256:"):
                     advice += f" {engine.name} has the image as {image[7:19]}."

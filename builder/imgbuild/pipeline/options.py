@@ -1,12 +1,11 @@
 """What a build is asked to do, and the names that follow from it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from imgbuild.convert.outputs import Outputs
 from imgbuild.errors import bad_input, check_choice
@@ -50,7 +49,7 @@ class BuildOptions:
     several_platforms: bool = False
     """Set by `for_plans`. Tags and file names then include the architecture."""
 
-    def for_plans(self, plans: Sequence[Plan]) -> BuildOptions:
+    def for_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)
 
     @property

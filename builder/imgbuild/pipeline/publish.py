@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from imgbuild.convert.metadata import warn_of_uncarried
+from imgbuild.convert.metadata import warn_of_unsupported_variables
 from imgbuild.convert.outputs import Outputs, convert_image
 from imgbuild.engines.protocol import Store
 from imgbuild.engines.stored import open_stored
 from imgbuild.errors import Error
 from imgbuild.oci.image import Image, parse_config
-from imgbuild.oci.manifest import Descriptor
+from imgbuild.oci.manifest import Descriptor, index
 from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.oci.writer import write_archive
 from imgbuild.pipeline import labels
@@ -21,7 +21,7 @@ from imgbuild.plan import Plan
 from imgbuild.progress import Progress
 from imgbuild.registry.artifact import push_artifact
 from imgbuild.registry.credentials import Access
-from imgbuild.registry.push import push_image, push_index
+from imgbuild.registry.push import push_image
 from imgbuild.registry.repository import Repository
 from imgbuild.registry.upload import Uploader
 from imgbuild.system import atomic, cache, process
@@ -79,7 +79,7 @@ def publish(image: Image, destination: Destination, progress: Progress) -> Descr
     if destination.outputs.paths:
         convert_image(image, destination.outputs, progress)
     else:
-        warn_of_uncarried(image.config.runtime, progress)
+        warn_of_unsupported_variables(image.config.runtime, progress)
     if destination.push_to is None:
         return None
     for kind, name in destination.file_tags.items():
@@ -108,7 +108,8 @@ def publish_variant(
         results.append(replace(built, digest=image_id, engine=engine.name, pushed=options.push, gpu=gpu))
     if not manifests:
         return results
-    top = push_index(manifests, Uploader(reference, options.access, progress)) if len(images) > 1 else manifests[0][0]
+    uploader = Uploader(reference, options.access, progress)
+    top = uploader.send_manifest(index(manifests)) if len(images) > 1 else manifests[0][0]
     return [replace(built, digest=top.digest) for built in results]
 
 

@@ -25,14 +25,17 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Packages:
+class _Written:
     origin: Origin
+
+
+@dataclass(frozen=True)
+class Packages(_Written):
     names: tuple[tuple[str, tuple[str, ...]], ...]  # Package names by manager; the manager "any" fits every base.
 
 
 @dataclass(frozen=True)
-class Fetch:
-    origin: Origin
+class Fetch(_Written):
     url: str
     sha256: str
     to: str
@@ -42,16 +45,14 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Workdir:
-    origin: Origin
+class Workdir(_Written):
     path: str
 
 
 @dataclass(frozen=True)
-class Copy:
+class Copy(_Written):
     """One file, which becomes `to`, or the contents of a directory, which go into `to`."""
 
-    origin: Origin
     source: Path
     name: str  # The path of `source` relative to its recipe or block, without any leading "..".
     to: str
@@ -62,10 +63,9 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class CopyFromStage:
+class CopyFromStage(_Written):
     """A file, or the contents of a directory, from a build stage. A `to` that ends with "/" is a directory."""
 
-    origin: Origin
     stage: str
     source: str
     to: str
@@ -74,16 +74,14 @@ class CopyFromStage:
 
 
 @dataclass(frozen=True)
-class File:
-    origin: Origin
+class File(_Written):
     path: str
     content: str
     mode: int = 0o644
 
 
 @dataclass(frozen=True)
-class Run:
-    origin: Origin
+class Run(_Written):
     script: str
 
 
@@ -96,34 +94,29 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Env:
-    origin: Origin
+class Env(_Written):
     variables: tuple[Variable, ...]
 
 
 @dataclass(frozen=True)
-class Alias:
-    origin: Origin
+class Alias(_Written):
     commands: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
-class User:
-    origin: Origin
+class User(_Written):
     name: str
 
 
 @dataclass(frozen=True)
-class Labels:
-    origin: Origin
+class Labels(_Written):
     labels: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
-class Outputs:
+class Outputs(_Written):
     """Paths that a block's build stage made, copied to the same places."""
 
-    origin: Origin
     stage: str
     paths: tuple[str, ...]
 
@@ -139,8 +132,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Check:
-    origin: Origin
+class Check(_Written):
     run: str
     expect: str | None = None
 
@@ -149,10 +141,9 @@ ACCEPT_LICENCE = "accept_licence"
 
 
 @dataclass(frozen=True)
-class Licence:
+class Licence(_Written):
     """A block's terms, which the user has not accepted."""
 
-    origin: Origin
     terms: str
 
     @property

@@ -42,7 +42,7 @@ def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overri
             raise bad_input(f'--set {name}: the recipe has no var "{name}"', advice=advice)
     plans, problems = [], Problems()
     for variant, recipe in chosen.items():
-        with problems.noting():
+        with problems.collecting():
             plans.append(recipe.plan(variant, overrides))
     problems.report()
     used = {block for plan in plans for block in plan.blocks}

@@ -1,6 +1,5 @@
-"""Recipes and blocks as plain data, for `list`."""
+"""A recipe's blocks as plain data, for `list --blocks`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from imgbuild.errors import shown
@@ -8,10 +7,6 @@ from imgbuild.recipe.blocks import type_of
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.models import Parameter
 from imgbuild.recipe.resolve import Recipe
-
-
-def variants(recipes: Iterable[Recipe]) -> list[dict[str, Any]]:
-    return [{"name": variant, "recipe": shown(recipe.path)} for recipe in recipes for variant in recipe.variants]
 
 
 def blocks(recipe: Recipe) -> list[dict[str, Any]]:

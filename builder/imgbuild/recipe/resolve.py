@@ -44,7 +44,7 @@ class Recipe:
         self.path = (path := Path(path)).absolute()
         self.blocks = Blocks(self.path.parent)
         document, problems = read_document(path)
-        with problems.noting():
+        with problems.collecting():
             self._load(document, problems)
         if problems.errors:
             self._find_more_errors(document, problems)
@@ -63,10 +63,10 @@ class Recipe:
         if any(MISSPELT_DEFINITIONS.search(error.advice) for error in problems.errors):
             return
         drop_faulty(document, {error.at for error in problems.errors})
-        with problems.noting():
+        with problems.collecting():
             self._load(document, Problems())
             for name, variant in list(self._variants.items())[:MAX_VARIANTS_CHECKED]:
-                with problems.noting():
+                with problems.collecting():
                     base = None if any(section.base for section in variant.sections) else "given-later"
                     self.plan(name, Overrides(base=base, context=Path("/")))
 
@@ -93,18 +93,18 @@ class Recipe:
         for section in chosen.sections:
             resolver.add_steps(section.steps, image, top)
             resolver.add_checks(section.checks, image, top)
-        with resolver.problems.noting():
+        with resolver.problems.collecting():
             if overrides.base:
                 parse_reference(base := overrides.base)
             elif (node := chosen.last("base")) is not None:
                 parse_reference(base := scope.text(node), node.at)
             else:
                 raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
-        with resolver.problems.noting():
+        with resolver.problems.collecting():
             entrypoint = _entrypoint(chosen.last("entrypoint"), scope)
-        with resolver.problems.noting():
+        with resolver.problems.collecting():
             cmd = None if (node := chosen.last("cmd")) is None else values.command(scope, node)
-        with resolver.problems.noting():
+        with resolver.problems.collecting():
             bake = _bake(chosen.last("bake"), scope)
         resolver.problems.report()
         used = sorted(resolver.used_blocks)

@@ -39,7 +39,7 @@ DESCRIPTIONS = {
 }
 
 
-def schema_text(block: bool = False) -> str:
+def schema_text(*, block: bool = False) -> str:
     """Return the schema of recipes, or with `block` that of blocks."""
     document = (models.Block if block else models.Recipe).model_json_schema()
     blocks = [path.stem for path in yaml_files(bundled_directory() / "blocks")]

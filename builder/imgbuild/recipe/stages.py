@@ -82,7 +82,7 @@ class Resolver:
                 self.problems.add(bad_input(f"this variant has more steps than the limit of {MAX_STEPS:,}", step.at))
             if self._step_count > MAX_STEPS:
                 return
-            with self.problems.noting():
+            with self.problems.collecting():
                 if frame.scope.holds(step.when):
                     self._add_step(step, stage, frame)
 
@@ -110,7 +110,7 @@ class Resolver:
 
     def add_checks(self, checks: Iterable[models.Check], stage: Stage, frame: Frame) -> None:
         for check in checks:
-            with self.problems.noting():
+            with self.problems.collecting():
                 if frame.scope.holds(check.when):
                     if not (text := script(frame.scope, check.run)):
                         raise bad_input("this check runs nothing", check.at)

@@ -39,7 +39,7 @@ class Connection:
         self._session = web.Session(False if access.insecure else self._certificate_bundle())
 
     @property
-    def unchecked(self) -> bool:
+    def insecure(self) -> bool:
         """Whether TLS is off or unverified. This is known only after the first request."""
         return self._scheme == "http" or self._access.insecure
 
@@ -56,7 +56,7 @@ class Connection:
 
     def request(self, method: str, target: str, **options: Any) -> requests.Response:
         """Like `once`, but retry while the registry is busy or drops the connection."""
-        return web.patiently(lambda: self.once(method, target, **options), self.say)
+        return web.with_retries(lambda: self.send_once(method, target, **options), self.say)
 
     def add_scope(self, scope: str) -> None:
         if scope not in self._scopes:
@@ -66,7 +66,7 @@ class Connection:
     def say(self, text: str) -> None:
         self._progress.note(f"{self.reference.host}: {text}")
 
-    def once(self, method: str, target: str, **options: Any) -> requests.Response:
+    def send_once(self, method: str, target: str, **options: Any) -> requests.Response:
         """Request `target`, a path under the repository or a URL, and authenticate if challenged."""
         response = self._send(method, target, **options)
         # Only the registry gets credentials, not a host that it redirects to.
@@ -94,7 +94,7 @@ class Connection:
         if authorization:
             options["headers"] = {**options.get("headers", {}), "Authorization": authorization}
         # Without an `auth` hook, requests would send what it finds in ~/.netrc.
-        return self._session.once(method, url, auth=lambda request: request, **options)
+        return self._session.send_once(method, url, auth=lambda request: request, **options)
 
     def _allows_http(self, host: str) -> bool:
         return self._access.insecure or is_loopback(host)
@@ -126,7 +126,7 @@ class Connection:
             form |= {"client_id": "imgbuild", "scope": " ".join(self._scopes)}
             # A redirect would take the refresh token along.
             ask = functools.partial(self._http, "POST", realm, "", data=form, allow_redirects=False)
-        with web.patiently(ask, self.say) as response:
+        with web.with_retries(ask, self.say) as response:
             if response.status_code in (400, 401, 403):
                 raise self._refusal(accepted=False)
             answer = None

@@ -21,7 +21,7 @@ class Access:
     host: str = ""
     insecure: bool = False  # Skip certificate checks, and allow plain HTTP.
 
-    def or_for(self, reference: Reference) -> Self:
+    def with_default_host(self, reference: Reference) -> Self:
         """Default `host` to the reference's registry."""
         return self if self.host or reference.local else replace(self, host=reference.host)
 

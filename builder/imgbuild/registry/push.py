@@ -16,7 +16,6 @@ from imgbuild.oci import manifest
 from imgbuild.oci.image import Image, Layer, Readable
 from imgbuild.oci.layer import CHUNK, DAMAGE, decompressed
 from imgbuild.oci.manifest import Descriptor
-from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST, Reference, parse_reference
 from imgbuild.progress import Progress
 from imgbuild.registry.upload import Uploader
@@ -64,10 +63,6 @@ def push_image(
         sent = uploader.send_manifest(manifest.image_manifest(config, layers), tagged=tagged)
     progress.note(f"Uploaded {uploaded} of {len(stored)} layers; the registry had {len(stored) - uploaded}")
     return sent
-
-
-def push_index(manifests: Sequence[tuple[Descriptor, Platform]], uploader: Uploader) -> Descriptor:
-    return uploader.send_manifest(manifest.index(manifests))
 
 
 def _find_in_registry(uploader: Uploader, layer: Layer, known: Sequence[Layer]) -> Descriptor | None:

@@ -46,7 +46,7 @@ class Uploader:
     def _cancel(self, upload: requests.Response) -> None:
         upload.close()
         with contextlib.suppress(*web.FAILURES, Error):
-            self._connection.once("DELETE", _location(upload)).close()
+            self._connection.send_once("DELETE", _location(upload)).close()
 
     def has(self, digest: str) -> bool:
         # A redirect to external storage already means that the blob exists.
@@ -76,17 +76,17 @@ class Uploader:
     def _send(self, body: BinaryIO, digest: str) -> None:
         def attempt() -> requests.Response:
             # A registry may have forgotten an upload that was cut short, so each attempt has a new one.
-            started = self._connection.once("POST", UPLOADS)
+            started = self._connection.send_once("POST", UPLOADS)
             if not started.ok:
                 return started
             started.close()
             location = _location(started)
             url = f"{location}{'&' if '?' in location else '?'}digest={digest}"
             headers = {"Content-Type": "application/octet-stream"}
-            return self._connection.once("PUT", url, data=body, headers=headers, timeout=COMMIT_TIMEOUT)
+            return self._connection.send_once("PUT", url, data=body, headers=headers, timeout=COMMIT_TIMEOUT)
 
         with self._reporting():
-            self._connection.expect(web.patiently(attempt, self._connection.say), f"the blob {digest}").close()
+            self._connection.expect(web.with_retries(attempt, self._connection.say), f"the blob {digest}").close()
 
     def send_manifest(self, document: dict[str, Any], *, tagged: bool = True) -> Descriptor:
         """Upload a manifest under the reference's tag, or by digest only. Read it back to verify it."""

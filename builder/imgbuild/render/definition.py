@@ -97,11 +97,11 @@ class _Sections:
     def lines(self) -> Iterator[str]:
         if not self.post:  # A stage that is only copied from needs no shell.
             return
+        start = ["umask 022", *([f"chmod 755 {environment.HOME}"] if any(self._files.values()) else [])]
         if self._private:  # A build can bind its secrets only onto a directory that exists.
             self._files[None].append(f"{self._helper(HELPERS / 'place.sh', 'imgbuild')} /run/secrets/.imgbuild")
         for stage, lines in self._files.items():
             yield from _section(f"%files from {stage}" if stage else "%files", lines)
-        start = ["umask 022", *([f"chmod 755 {environment.HOME}"] if any(self._files.values()) else [])]
         for name, (comment, body) in FUNCTIONS.items():
             if name in self._functions:
                 start += [f"# {comment}", f"{name}() {{ {body}; }}"]
@@ -173,9 +173,8 @@ class _Sections:
             self.post.append(f"/bin/sh {STAGING}/user.sh chown {copy.owner} {shell.quote(f'{STAGING}/{staged}')}")
         # Apptainer's copy from the context follows the host's umask.
         default = [] if copy.stage else ["u=rwX,go=rX"]
-        self.post.append(
-            shell.join(["place", staged, copy.to, *(default if copy.mode is None else [f"{copy.mode:o}"])])
-        )
+        mode = default if copy.mode is None else [f"{copy.mode:o}"]
+        self.post.append(shell.join(["place", staged, copy.to, *mode]))
 
     def _use(self, function: str, script: Path, directory: str) -> None:
         """Define a function at the top of `%post`, and stage the script that it runs."""
@@ -184,7 +183,7 @@ class _Sections:
             self._files[None].append(line)
 
     def _helper(self, script: Path, directory: str) -> str:
-        source = Source(f"{directory}/{script.name}", frozenset({("", script_file(script, self._private))}))
+        source = Source(f"{directory}/{script.name}", frozenset({("", script_file(script, private=self._private))}))
         self.helpers.append(source)
         return self._layout.name_of(source)
 

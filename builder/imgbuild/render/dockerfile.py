@@ -204,11 +204,9 @@ def _assignment(variable: p.Variable) -> str:
     name, value = variable.name, _escape(variable.value)
     if variable.how == "set":
         return f"{name}={_word(variable.value)}"
-    return (
-        f'{name}="{value}${{{name}:+:${name}}}"'
-        if variable.how == "prepend"
-        else f'{name}="${{{name}:+${name}:}}{value}"'
-    )
+    if variable.how == "prepend":
+        return f'{name}="{value}${{{name}:+:${name}}}"'
+    return f'{name}="${{{name}:+${name}:}}{value}"'
 
 
 def _is_plain(text: str) -> bool:

@@ -26,10 +26,6 @@ class Source:
     # By their paths below `name`, each starting with "/". A single file has the path "".
     files: frozenset[tuple[str, ContextFile]]
 
-    @property
-    def is_directory(self) -> bool:
-        return any(path for path, _ in self.files)
-
     def under(self, name: str) -> dict[str, ContextFile]:
         """Return its files by their paths in a context where it is called `name`."""
         return {name + path: file for path, file in self.files}

@@ -14,19 +14,8 @@ from typing import assert_never
 from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.image import RuntimeConfig
-from imgbuild.render import plain
-from imgbuild.render.instructions import (
-    ROOT,
-    Command,
-    ContextFile,
-    Copy,
-    Exec,
-    Instruction,
-    Program,
-    Shell,
-    Source,
-    Stage,
-)
+from imgbuild.render import instructions, plain
+from imgbuild.render.instructions import ROOT, Command, ContextFile, Copy, Exec, Program, Shell, Source, Stage
 
 HELPERS = Path(__file__).with_name("helpers")
 BUILD_DIRECTORY = f"{environment.HOME}/build"  # For helpers and scripts that only the build needs. Baking removes it.
@@ -56,7 +45,7 @@ def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
     for stage in plan.stages:
         _StageLowering(lowering, stage.base).add_steps(stage.steps).finish(stage.name)
     image = _StageLowering(lowering, None).add_steps(plan.steps)
-    scripts = {f"/{path.name}": script_file(path, inputs.private) for path in environment.BAKING_SCRIPTS}
+    scripts = {f"/{path.name}": script_file(path, private=inputs.private) for path in environment.BAKING_SCRIPTS}
     image.instructions.append(Copy(None, lowering.source("imgbuild/bake", scripts), f"{environment.HOME}/", mode=0o755))
     image.finish("image")
     after_bake = []
@@ -67,7 +56,7 @@ def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
     return Program(tuple(lowering.stages), _bake(plan, runtime), tuple(after_bake), runtime, private=inputs.private)
 
 
-def script_file(path: Path, private: bool) -> ContextFile:
+def script_file(path: Path, *, private: bool) -> ContextFile:
     """Return one of imgbuild's own scripts as a file for the context."""
     return ContextFile(environment.without_comments(path) if private else path)
 
@@ -120,7 +109,7 @@ class _Lowering:
 
 class _StageLowering:
     def __init__(self, lowering: _Lowering, base: str | None) -> None:
-        self.instructions: list[Instruction] = []
+        self.instructions: list[instructions.Instruction] = []
         self._lowering, self._inputs, self._own_base = lowering, lowering.inputs, base
         self._base = base or lowering.plan.base
         self._user = ROOT
@@ -187,7 +176,7 @@ class _StageLowering:
             path, in_context, to = environment.SCRIPTS / name, f"imgbuild/bake/{name}", f"{environment.HOME}/{name}"
         if name not in self._helpers:
             self._helpers.add(name)
-            source = self._lowering.source(in_context, {"": script_file(path, self._inputs.private)})
+            source = self._lowering.source(in_context, {"": script_file(path, private=self._inputs.private)})
             self.instructions.append(Copy(origin, source, to, mode=0o755))
         return to
 
@@ -229,9 +218,8 @@ class _StageLowering:
             comments = [origin.comment, *re.findall(r"(?m)^[ \t]*#(?!!) ?(.*)", step.script)]
             origin = replace(origin, comment="\n".join(filter(None, comments)))
             reads_bash_env = not stock or self._variables.get("BASH_ENV", MODULE_FUNCTION) != MODULE_FUNCTION
-            self.instructions.append(
-                Shell(origin, commands, self._user, in_own_shell=True, reads_bash_env=reads_bash_env)
-            )
+            run = Shell(origin, commands, self._user, in_own_shell=True, reads_bash_env=reads_bash_env)
+            self.instructions.append(run)
         else:
             command = f"{'/bin/bash' if stock else plain.BASH_OR_SH} -e {self._script(origin, step.script)}"
             self.instructions.append(Shell(origin, ((command,),), self._user, in_own_shell=True))
@@ -290,9 +278,8 @@ class _StageLowering:
             stage._helper(origin, "place.sh")
         words = [stage._helper(origin, "fetch.sh"), step.url, step.sha256]
         stage._system(origin, plain.rows([*words, str(step.strip)] if step.unpack else words))
-        name = stage.finish(
-            "fetch-" + (re.sub(r"[^a-z0-9]+", "-", posixpath.basename(step.to).lower())[-40:] or "root")
-        )
+        target = re.sub(r"[^a-z0-9]+", "-", posixpath.basename(step.to).lower())[-40:]
+        name = stage.finish(f"fetch-{target or 'root'}")
         return Copy(origin, f"{environment.HOME}/fetched", step.to, stage=name, mode=None if step.unpack else step.mode)
 
 

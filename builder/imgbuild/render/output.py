@@ -17,7 +17,7 @@ from imgbuild.errors import bad_input
 from imgbuild.plan import Plan
 from imgbuild.plan.generated import HEADER, MARKER, generated_text, is_shared_context
 from imgbuild.render.context import render, write_files
-from imgbuild.render.instructions import ContextFile, Source
+from imgbuild.render.instructions import ContextFile
 from imgbuild.render.layout import SHARED_NOTICE, Layout
 from imgbuild.render.lower import BuildInputs
 from imgbuild.system import atomic
@@ -91,15 +91,12 @@ def _shared_files(plans: Sequence[Plan], output: Path, *, partial: bool) -> dict
             raise bad_input(summary, advice="Choose another directory with --output, or rename the variant.")
         unshared = set(clashing)
         if partial:
-            kept_apart = (source for source in sources[plan.variant] if (output / plan.variant / source.name).exists())
-            unshared.update(kept_apart, (source for source in sources[plan.variant] if not _holds(output, source)))
+            own = sources[plan.variant]
+            unshared.update(source for source in own if (output / plan.variant / source.name).exists())
+            unshared.update(source for source in own if _drift(output, source.under(source.name), [source.name]))
         files = render(plan, layout=Layout(f"{plan.variant}/", unshared)).files
         wanted[plan.variant] = {**files, MARKER: ContextFile(MARKER_TEXT.encode())}
     return wanted
-
-
-def _holds(directory: Path, source: Source) -> bool:
-    return not _drift(directory, source.under(source.name), [source.name])
 
 
 def _ours_in_variant(directory: Path) -> set[str]:

@@ -29,10 +29,6 @@ def container(sqsh: Path) -> Iterator[str]:
         process.run(["enroot", "remove", "--force", name])
 
 
-def start_command(name: str, *options: str) -> list[str]:
-    return ["enroot", "start", *options, name]
-
-
 def srun_command(options: Sequence[str], timeout: float) -> list[str]:
     """Return an `srun` for one task, after checking that Slurm has pyxis and starts a job."""
     if not shutil.which("srun"):
@@ -44,7 +40,7 @@ def srun_command(options: Sequence[str], timeout: float) -> list[str]:
         raise Unavailable("Slurm has no pyxis")
     srun = ["srun", "--ntasks=1", "--quiet", f"--immediate={QUEUE_SECONDS}", *options]
     if (trial := process.run([*srun, "true"], timeout=2 * QUEUE_SECONDS)).status:
-        raise Unavailable(f"Slurm runs no job: {trial.complaint}")
+        raise Unavailable(f"Slurm runs no job: {trial.last_line}")
     return srun
 
 

@@ -21,7 +21,8 @@ class Mpi:
 def mpi_of(files: Files, path: str) -> Mpi | None:
     if not (match := re.search(r"/libmpi(?:ch)?\.so\.(12|20|40)$", path)) or not files.is_file(path):
         return None
-    head, directories = files.read(path, SEARCHED_BYTES), {posixpath.dirname(name) for name in (path, files.real(path))}
+    head = files.read(path, SEARCHED_BYTES)
+    directories = {posixpath.dirname(name) for name in (path, files.realpath(path))}
     plugin = any(files.glob(f"{directory}/{name}") for directory in directories for name in UCX_PLUGINS)
     transport = "UCX" if plugin or b"libucp.so" in head else "libfabric" if b"libfabric.so" in head else ""
     if match[1] != "12":

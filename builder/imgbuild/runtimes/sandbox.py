@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.errors import Error, bad_input, suggest
+from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import Unavailable, apptainer
 from imgbuild.system import process
 
@@ -31,8 +31,7 @@ class Sandbox:
 
 def installed(name: str) -> list[Sandbox]:
     """Return the sandboxes that `--sandbox NAME` may use on this machine."""
-    if name != "auto" and name not in SANDBOXES:
-        raise bad_input(f'unknown sandbox "{name}"', advice=suggest(name, ["auto", *SANDBOXES], "Sandboxes"))
+    check_choice("sandbox", name, ["auto", *SANDBOXES])
     if sys.platform != "linux":
         raise Error("adapt runs the image's start-up files, and that needs Linux")
     found = []
@@ -66,7 +65,7 @@ def first_working(sandboxes: Sequence[Sandbox], root: Path) -> Sandbox:
     for sandbox in sandboxes:
         if not (trial := sandbox.run(root, ["/bin/sh", "-c", ":"])).status:
             return sandbox
-        reasons.append(f"  {sandbox.name}: {trial.complaint}")
+        reasons.append(f"  {sandbox.name}: {trial.last_line}")
     raise Error(
         "cannot run the image's /bin/sh, to find out what its start-up files set",
         details="\n".join(reasons),

@@ -64,7 +64,7 @@ class Shell:
 
     def source(self, path: str) -> None:
         """Follow a file, unless it has been sourced before."""
-        real = self.files.real(path)
+        real = self.files.realpath(path)
         if real not in self._sourced and not NOT_FOLLOWED.search(path) and self.files.is_file(path):
             self._sourced.add(real)
             self.run(self.files.read(path), path, self._arguments)

@@ -25,27 +25,27 @@ def check_writable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: Path, *, lazily: bool = False) -> Iterator[Path]:
+def staged(path: Path, *, skip_sync: bool = False) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which replaces it when the block ends without an error.
 
-    On ext4, renaming over a file waits for the disk in case the power fails. `lazily` avoids that wait.
+    On ext4, renaming over a file waits for the disk in case the power fails. `skip_sync` avoids that wait.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".imgbuild-{secrets.token_hex(6)}.partial")
     try:
         yield partial
-        if not (lazily and path.is_file() and _exchanged(partial, path)):
+        if not (skip_sync and path.is_file() and _exchanged(partial, path)):
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def replace(path: Path, mode: int = 0o666, *, lazily: bool = False) -> Iterator[BinaryIO]:
+def replace(path: Path, mode: int = 0o666, *, skip_sync: bool = False) -> Iterator[BinaryIO]:
     """Yield an open file, which replaces `path` when the block ends without an error."""
     try:
-        with staged(path, lazily=lazily) as partial:
+        with staged(path, skip_sync=skip_sync) as partial:
             descriptor, unnamed = _create(partial, mode)
             with os.fdopen(descriptor, "w+b") as file:
                 yield file

@@ -1,7 +1,5 @@
 """The one place that runs other programs."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -15,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from imgbuild.errors import Error
 
@@ -52,11 +50,11 @@ class Result:
         return "\n".join(f"  {line}" for line in self.output.splitlines()[-TAIL_LINES:])
 
     @property
-    def complaint(self) -> str:
+    def last_line(self) -> str:
         """The last line of output, which is where programs say why they failed."""
         return (self.output.strip().splitlines() or [f"exit status {self.status}"])[-1]
 
-    def checked(self, summary: str) -> Result:
+    def checked(self, summary: str) -> Self:
         """Return this result, or raise an Error if the program failed."""
         if self.status:
             raise Error(summary, details=self.tail)

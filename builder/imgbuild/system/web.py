@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import requests
 import urllib3
+from requests import Response
 
 from imgbuild.system.hosts import is_loopback
 
@@ -35,17 +36,17 @@ class Session(requests.Session):
         # A checksum is of the file as stored, so no server may compress it on the way.
         self.headers.update({"Accept-Encoding": "identity", "User-Agent": "imgbuild"})
 
-    def once(self, method: str, url: str, **options: Any) -> requests.Response:
+    def send_once(self, method: str, url: str, **options: Any) -> Response:
         """Send a request without retrying."""
         if is_loopback(urlsplit(url).netloc.rpartition("@")[2]):
             options["proxies"] = {"no_proxy": "*", "http": "", "https": "", "all": ""}
         return self.request(method, url, stream=True, verify=self._trust, **{"timeout": TIMEOUT, **options})
 
-    def fetch(self, method: str, url: str, **options: Any) -> requests.Response:
-        return patiently(lambda: self.once(method, url, **options))
+    def fetch(self, method: str, url: str, **options: Any) -> Response:
+        return with_retries(lambda: self.send_once(method, url, **options))
 
 
-def patiently(attempt: Callable[[], requests.Response], say: Callable[[str], None] | None = None) -> requests.Response:
+def with_retries(attempt: Callable[[], Response], say: Callable[[str], None] | None = None) -> Response:
     """Retry with exponential backoff while the server is busy or drops the connection."""
     for number in range(ATTEMPTS - 1):
         pause = FIRST_PAUSE * 2**number

@@ -47,5 +47,5 @@ def run_on(route: Route, argv: Sequence[str], timeout: float) -> ProbeOutput:
         raise RouteFailed(f"the command did not {'end' if BEGIN in text else 'start'} within {timeout:.0f} s{hint}")
     # srun's last line only says that the task failed.
     lines = [line for line in result.output.splitlines() if line.strip() and "Exited with exit" not in line]
-    reason = " / ".join(lines[-1:] if "imgbuild: " in result.complaint else lines[-4:]) or result.complaint
+    reason = " / ".join(lines[-1:] if "imgbuild: " in result.last_line else lines[-4:]) or result.last_line
     raise RouteFailed(f"the command did not run{hint}: {reason[-400:]}")

@@ -118,7 +118,7 @@ class Routes:
 
     @contextmanager
     def _enroot(self, options: Sequence[str] = ()) -> Iterator[Launcher]:
-        yield Launcher(enroot.start_command(self._image.enroot, "--env", MARKER, *options), enroot.gpu_hook_variables())
+        yield Launcher(["enroot", "start", "--env", MARKER, *options, self._image.enroot], enroot.gpu_hook_variables())
 
     @contextmanager
     def _pyxis(self) -> Iterator[Launcher]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from imgbuild.errors import Error
 from imgbuild.oci.archive import converted_kind
-from imgbuild.pipeline.checks import LIMIT_SECONDS, fault_in
+from imgbuild.pipeline.checks import LIMIT_SECONDS, failure_of
 from imgbuild.plan import Check
 from imgbuild.progress import Progress
 from imgbuild.registry.credentials import Access
@@ -92,6 +92,6 @@ def _run_checks(route: Route, checks: Sequence[Check], *, workdir: str, timeout:
     results = probe(route, arguments, timeout + LIMIT_SECONDS * len(checks)).of("check")
     for check, (status, output) in zip(checks, results, strict=True):
         result = Result(int(status), output.encode(errors="surrogateescape"))
-        if fault := fault_in(check, result):
+        if fault := failure_of(check, result):
             name = check.run.splitlines()[0][:60]
-            yield Finding("checks", name, f"{check.origin.at}: `{name}` {fault}: {result.complaint[-200:]}")
+            yield Finding("checks", name, f"{check.origin.at}: `{name}` {fault}: {result.last_line[-200:]}")
