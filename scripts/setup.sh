@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# setup.sh image|check|test: installs what that make target needs and this machine lacks.
+# setup.sh image|check|dist|test: installs what that make target needs and this machine lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 testbed=/opt/imgbuild-testbed
 test_user=imgbuild-test
+login_user=imgbuild-login
 PATH=$PATH:/usr/sbin:/sbin
 missing=()
 
@@ -63,11 +64,11 @@ check_tools() {
     touch .venv/tools/installed
 }
 
-builder() {
-    # Without containers-storage, a user's buildah copies the whole image at every step.
-    need buildah buildah containers-storage
-    command -v crun >/dev/null || need runc runc
+# What --bootstrap needs. mmdebstrap acts as root through subordinate ids, or else through fakechroot.
+bootstrapper() {
     need newuidmap uidmap
+    need fakechroot fakechroot
+    need fakeroot fakeroot
     need mmdebstrap mmdebstrap
     need /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
 }
@@ -90,7 +91,12 @@ newer_docker() {
 }
 
 testbed() {
-    builder
+    bootstrapper
+    # Without containers-storage, a user's buildah copies the whole image at every step.
+    need buildah buildah containers-storage
+    command -v crun >/dev/null || need runc runc
+    need bindfs bindfs
+    need setfattr attr
     need dockerd docker.io
     need docker docker.io
     need podman podman
@@ -142,19 +148,24 @@ testbed() {
         echo "Adding the user $test_user, whom the tests act as when they must not be root"
         as_root useradd --create-home --shell /bin/sh "$test_user"
     fi
+    if ! id "$login_user" >/dev/null 2>&1; then
+        echo "Adding the user $login_user, who has no subordinate ids"
+        as_root useradd --no-create-home --shell /bin/sh -K SUB_UID_COUNT=0 -K SUB_GID_COUNT=0 "$login_user"
+    fi
     [[ $EUID -eq 0 ]] || echo "The tests run under sudo: they start a Docker daemon of their own and mount images."
 }
 
 case ${1-} in
     image)
-        builder
+        bootstrapper
         install_missing
         python_environment
         ;;
     check) check_tools ;;
+    dist) python_environment '[dev]' ;;
     test)
         check_tools
         testbed
         ;;
-    *) echo "usage: $0 image|check|test" >&2 && exit 2 ;;
+    *) echo "usage: $0 image|check|dist|test" >&2 && exit 2 ;;
 esac

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.image import Image
@@ -11,11 +13,15 @@ from imgbuild.oci.reference import Reference, parse_reference, standard_name
 from imgbuild.progress import SILENT, Progress
 from imgbuild.registry.credentials import Access
 
+if TYPE_CHECKING:
+    from imgbuild.engines.protocol import Store
+
 ENGINE_PREFIXES = {
     "docker-daemon:": ("docker",),
     "dockerd://": ("docker",),
     "containers-storage:": ("buildah", "podman"),
     "podman://": ("podman", "buildah"),
+    "builtin:": ("builtin",),
 }
 FILE_PREFIXES = ("docker-archive:", "oci-archive:", "oci:")
 
@@ -44,6 +50,34 @@ def engine_name(source: str) -> tuple[Sequence[str], Reference] | None:
         if source.startswith(prefix):
             return engines, parse_reference(source.removeprefix(prefix))
     return None
+
+
+def engine_source(engine: str, name: str) -> str:
+    """Return the SOURCE of an image in an engine."""
+    return next(prefix for prefix, engines in ENGINE_PREFIXES.items() if engine in engines) + name
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Where `convert --tag` puts an image."""
+
+    engine: "Store"
+    name: Reference
+
+    @classmethod
+    def of(cls, source: str, tag: str, engine: str) -> "Loading":
+        from imgbuild.engines.choose import STORES, candidates, stores
+
+        if (name := parse_reference(tag)).digest:
+            raise bad_input("--tag takes a name without a digest")
+        own = stored[0] if engine == "auto" and (stored := engine_name(source)) else ()
+        others = [candidate for candidate in STORES if candidate not in own]
+        return cls(next(stores(candidates(engine, others))), replace(name, tag=name.version))
+
+    def load(self, image: Image, progress: Progress) -> str:
+        from imgbuild.engines.stored import store
+
+        return store(self.engine, image, self.name, parent=None, progress=progress)
 
 
 def refuse_overwriting(source: str, outputs: Sequence[Path]) -> None:

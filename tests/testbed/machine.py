@@ -18,26 +18,31 @@ CHECKOUT = Path(__file__).parents[2]
 TOOLS = Path("/opt/imgbuild-testbed")
 CHECK_TOOLS = Path(sys.prefix, "tools/bin")
 USER = "imgbuild-test"
+LOGIN_USER = "imgbuild-login"  # As on a cluster's login node, this user has no subordinate ids.
+HOMES = {USER: "home", LOGIN_USER: "login"}
 # Not under /tmp, which containers hide or share, and open to the second user.
 ROOT = Path(tempfile.mkdtemp(prefix="imgbuild-test-", dir="/var/tmp"))
 OWN_LOOPBACK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 PASSED_ON = ("SSL_CERT_FILE", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
-def user_variables():
+def user_variables(name=USER):
+    home = ROOT / HOMES[name]
     variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     variables |= {"PATH": f"/usr/local/bin:/usr/bin:/bin:/usr/sbin:{TOOLS}/bin", "LANG": "C.UTF-8"}
-    variables |= {"HOME": str(ROOT / "home"), "XDG_RUNTIME_DIR": str(ROOT / "home/run"), "USER": USER}
-    variables |= {"PYTHONPYCACHEPREFIX": str(ROOT / "home/bytecode")}
+    variables |= {"HOME": str(home), "XDG_RUNTIME_DIR": str(home / "run"), "USER": name}
+    variables |= {"PYTHONPYCACHEPREFIX": str(home / "bytecode"), "IMGBUILD_SCRATCH": str(ROOT / "scratch")}
     return variables | {"PYTHONPATH": str(ROOT / "copy/builder"), "NVIDIA_VISIBLE_DEVICES": "void"}
 
 
 def _identity(user, env):
-    variables = {**(user_variables() if user else os.environ), **(env or {})}
+    """`user` is False for the tests' own, True for USER, or a name."""
+    user = USER if user is True else user
+    variables = {**(user_variables(user) if user else os.environ), **(env or {})}
     options = {"env": {name: str(value) for name, value in variables.items() if value is not None}}
     if user:
         assert has_testbed(), "a test that acts as the second user must be marked `testbed`"
-        account = pwd.getpwnam(USER)
+        account = pwd.getpwnam(user)
         options |= {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
     return options
 
@@ -98,7 +103,7 @@ def pytest_unconfigure():
 
 def clean_up():
     # Rootless podman leaves a process behind to hold its namespaces.
-    for pause in ROOT.glob("home/run/libpod/tmp/pause.pid"):
+    for pause in ROOT.glob("*/run/libpod/tmp/pause.pid"):
         os.kill(int(pause.read_text()), signal.SIGKILL)
     mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
     for mount in sorted((m for m in mounts if m.startswith(f"{ROOT}/")), reverse=True):
@@ -135,6 +140,7 @@ def isolated(**more):
     settings = {
         "PATH": f"{CHECK_TOOLS}:{os.environ['PATH']}",
         "IMGBUILD_CACHE": ROOT / "cache",
+        "IMGBUILD_SCRATCH": ROOT / "scratch",
         # Hundreds of commands start, and each would compile the package again.
         "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONPYCACHEPREFIX": ROOT / "bytecode",
@@ -151,16 +157,19 @@ def isolated(**more):
 
 
 def prepared():
-    """Like `isolated`, with the testbed's programs and a second user."""
+    """Like `isolated`, with the testbed's programs and its two users."""
     ROOT.chmod(0o755)
     # The checkout and its Python may lie where the second user cannot look.
     for name in ("builder", "recipes"):
         shutil.copytree(CHECKOUT / name, ROOT / "copy" / name)
-    (ROOT / "home/run").mkdir(0o700, parents=True)
+    (ROOT / "scratch").mkdir()
+    (ROOT / "scratch").chmod(0o1777)
     (ROOT / "docker/cli-plugins").mkdir(parents=True)
     (ROOT / "docker/cli-plugins/docker-buildx").symlink_to(TOOLS / "bin/docker-buildx")
     run("chmod", "-R", "a+rX", ROOT / "copy")
-    run("chown", "-R", f"{USER}:", ROOT / "home")
+    for name, home in HOMES.items():
+        (ROOT / home / "run").mkdir(0o700, parents=True)
+        run("chown", "-R", f"{name}:", ROOT / home)
     storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{ROOT}/containers"\nrunroot = "{ROOT}/run"\n'
     return isolated(
         PATH=f"{os.environ['PATH']}:/usr/sbin:{TOOLS}/bin:{TOOLS}/ci/bin:{CHECK_TOOLS}",

@@ -1,12 +1,14 @@
 """Running images the way users do, with the runtimes' own commands."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
 import signal
 import stat
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,37 @@ def docker_run(image, *command, options=(), **more):
 
 def docker_config(image):
     return json.loads(run("docker", "image", "inspect", image).stdout)[0]["Config"]
+
+
+def docker_files(image):
+    """Every path of an image in Docker, with its mode, its owner, its content or target, and its capabilities.
+
+    The last fact of each is all the names that the file has.
+    """
+    container, archive = run("docker", "create", image, "true").stdout.strip(), new_directory("exported") / "root.tar"
+    run("docker", "export", "--output", archive, container)
+    run("docker", "rm", container)
+    found, names = {}, {}
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.islnk():
+                found[member.name], names[member.name] = found[member.linkname], names[member.linkname]
+                names[member.name].append(member.name)
+                continue
+            content = tar.extractfile(member).read() if member.isreg() else member.linkname or member.devmajor
+            content = hashlib.sha256(content).hexdigest() if member.size > 4096 else content
+            capabilities = member.pax_headers.get("SCHILY.xattr.security.capability")
+            found[member.name] = (
+                member.type,
+                f"{member.mode & 0o7777:o}",
+                member.uid,
+                member.gid,
+                content,
+                capabilities,
+            )
+            names[member.name] = [member.name]
+    archive.unlink()
+    return {path: (*facts, sorted(names[path])) for path, facts in found.items()}
 
 
 def apptainer(action, sif, *command, options=(), user=False, **more):

@@ -17,8 +17,9 @@ from imgbuild.errors import Error
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 from imgbuild.render.instructions import Copy, Program, Shell, Source
-from imgbuild.runtimes.sandbox import Sandbox, first_working
-from imgbuild.system import cache
+from imgbuild.runtimes.namespace import Request
+from imgbuild.runtimes.sandbox import ASK_THE_ADMINISTRATOR, Sandbox
+from imgbuild.system import local
 from imgbuild.system.process import Result
 
 MOUNT_POINTS = "/etc/imgbuild/mount-points"
@@ -28,6 +29,7 @@ KEPT_PATHS = (
     *("/etc/profile.d/00-imgbuild.sh", "/.singularity.d/env/91-imgbuild.sh"),
 )
 PARTIAL_ROUNDS = 3
+TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,29 @@ def capture(
     added = _add_files(files, program)
     in_full: set[str] = set()
     for round_number in range(PARTIAL_ROUNDS + 1):
-        with cache.scratch() as scratch, contextlib.closing(Rootfs(scratch / "root")) as rootfs:
+        with local.scratch() as scratch, contextlib.closing(Rootfs(scratch / "root")) as rootfs:
             with progress.task("Unpacking the image") as task:
                 rootfs.unpack(files, in_full if round_number < PARTIAL_ROUNDS else None, task.advance)
-            sandbox = first_working(sandboxes, rootfs.directory)
+            sandbox = _first_working(sandboxes, rootfs.directory)
             with progress.task(f"Baking in a sandbox ({sandbox.name})"):
-                result = sandbox.run(rootfs.directory, ["/bin/sh", "-c", script])
+                result = sandbox.run(Request(str(rootfs.directory), ["/bin/sh", "-c", script]), TIMEOUT_SECONDS)
             if not (missed := rootfs.opened_placeholders()):
                 _check(result)
                 return dict(_read_back(image, rootfs, added))
         in_full |= missed
         progress.note(f"The start-up files need {', '.join(sorted(missed))}, which was left out for its size")
     raise AssertionError("the last round unpacks every file in full")
+
+
+def _first_working(sandboxes: Sequence[Sandbox], root: Path) -> Sandbox:
+    reasons = []
+    for sandbox in sandboxes:
+        if not (trial := sandbox.run(Request(str(root), ["/bin/sh", "-c", ":"]), TIMEOUT_SECONDS)).status:
+            return sandbox
+        reasons.append(f"  {sandbox.name}: {trial.last_line}")
+    summary = "cannot run the image's /bin/sh, to find out what its start-up files set"
+    advice = f"An image for another processor needs qemu-user-static.\n{ASK_THE_ADMINISTRATOR}"
+    raise Error(summary, details="\n".join(reasons), advice=advice)
 
 
 def _add_files(files: MergedFiles, program: Program) -> list[str]:

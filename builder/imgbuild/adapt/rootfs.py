@@ -9,12 +9,12 @@ import ctypes
 import os
 import stat
 import struct
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from imgbuild.oci.files import Files, resolve
-from imgbuild.oci.merge import Node
+from imgbuild.oci.members import Member, members_of
+from imgbuild.runtimes.unpack import unpack
 
 LARGE = 32 << 20
 IN_OPEN, IN_ONESHOT = 0x20, 0x80000000
@@ -35,31 +35,28 @@ class Rootfs:
     def unpack(self, files: Files, in_full: Container[str] | None, advance: Callable[[int], None]) -> None:
         """Large files become placeholders, except those in `in_full`. With None, no file does."""
         self.directory.mkdir()
-        first_names: dict[Node[Any], str] = {}
-        # Each name lies in a directory that was made just before, so no link can lead out of the root.
-        for path, node in files.walk():
-            entry, target = node.entry, f"{self.directory}{path}"
-            if entry.kind == stat.S_IFDIR:
-                os.mkdir(target, entry.mode & 0o1777 | 0o700)  # noqa: PTH102
-            elif entry.kind == stat.S_IFLNK and entry.target:
-                os.symlink(entry.target, target)  # noqa: PTH211
-            elif entry.kind == stat.S_IFREG and first_names.setdefault(node, target) != target:
-                os.link(first_names[node], target)
-            elif entry.kind == stat.S_IFREG:
-                sparse = entry.size >= LARGE and in_full is not None and path not in in_full
-                with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:  # noqa: PTH123
-                    if sparse and self._watch(target, path):
-                        file.truncate(entry.size)
-                    else:
-                        advance(sum(map(file.write, files.chunks(node))))
-                    os.fchmod(file.fileno(), entry.mode & 0o777 | 0o600)
-                # Python treats a .pyc as stale if its source's mtime differs.
-                os.utime(target, (max(entry.mtime, 0),) * 2)
+        unpack(self._members(files, in_full, advance), self.directory, with_owners=False)
 
-    def _watch(self, target: str, path: str) -> bool:
-        watch = ctypes.CDLL(None).inotify_add_watch(self._watcher, os.fsencode(target), IN_OPEN | IN_ONESHOT)
-        self._placeholders[watch] = path
-        return bool(watch >= 0)
+    def _members(
+        self, files: Files, in_full: Container[str] | None, advance: Callable[[int], None]
+    ) -> Iterator[Member]:
+        for entry, content in members_of(files.walk(), files.chunks):
+            path = f"/{os.fsdecode(entry.path)}"
+            if entry.size >= LARGE and in_full is not None and path not in in_full:
+                content = self._placeholder(path, entry.size, content)
+            else:
+                advance(entry.size)
+            # We read the tree back from outside the sandbox, where its modes apply to us.
+            yield entry._replace(mode=entry.mode & 0o1777 | (0o700 if entry.kind == stat.S_IFDIR else 0o600)), content
+
+    def _placeholder(self, path: str, size: int, content: Iterable[bytes]) -> Iterator[bytes]:
+        """Make the file that is being written sparse, or yield its content if it cannot be watched."""
+        target = os.fsencode(f"{self.directory}{path}")
+        if (watch := ctypes.CDLL(None).inotify_add_watch(self._watcher, target, IN_OPEN | IN_ONESHOT)) < 0:
+            yield from content
+        else:
+            self._placeholders[watch] = path
+            os.truncate(target, size)
 
     def opened_placeholders(self) -> set[str]:
         events = b""

@@ -10,6 +10,7 @@ import typer
 
 from imgbuild.cli.command import Command, with_groups
 from imgbuild.errors import FAILED, Error
+from imgbuild.system import threads
 
 # In the order of `--help`. Each is a function in the module of the same name; `list` is spelled `list_`.
 COMMANDS = "init list show generate build push convert doctor adapt verify job attach matrix lock cache schema"
@@ -43,6 +44,7 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:
+        threads.keep_to_allowance()
         app(prog_name="imgbuild")
     except Error as error:
         print(error if error.at else f"error: {error}", file=sys.stderr)

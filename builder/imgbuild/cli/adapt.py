@@ -10,14 +10,14 @@ from imgbuild.cli.options import option
 def adapt(
     source: Annotated[str, typer.Argument(help="As for convert.", metavar="SOURCE")],
     files: options.Files,
-    tag: Annotated[str | None, option("tag", "Put the new image into an engine under this name.", "REF")] = None,
+    tag: options.Tag = None,
     push: Annotated[bool, option("push", "Send it to the registry of --tag instead.")] = False,
     entrypoint: Annotated[
         str, option("entrypoint", "auto bakes a wrapper, and strips any other.", "auto|strip|keep|bake")
     ] = "auto",
     exclude: Annotated[list[str] | None, option("exclude", "Do not bake this variable or alias.", "GLOB")] = None,
     no_bake: Annotated[bool, option("no-bake", "Do not read the image's start-up files.")] = False,
-    sandbox: Annotated[str, option("sandbox", "auto, namespace, enroot, buildah or apptainer.", "NAME")] = "auto",
+    sandbox: options.Sandbox = "auto",
     engine: options.StoreEngine = "auto",
     platform: options.Platform = None,
     insecure: options.Insecure = False,

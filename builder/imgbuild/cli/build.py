@@ -1,9 +1,11 @@
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from imgbuild.cli import options
 from imgbuild.cli.options import option
-from imgbuild.cli.variants import Variants, with_lock
+from imgbuild.cli.variants import Variants, platforms, with_lock
+from imgbuild.errors import bad_input
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,9 @@ class Building:
     locked: options.Locked = False
     network: options.Network = None
     secrets: options.Secrets = None
-    no_cache: Annotated[bool, option("no-cache", "Run every step again.")] = False
+    no_cache: Annotated[bool, option("no-cache", "Run every step and check again.")] = False
+    no_checks: Annotated[bool, option("no-checks", "Skip the recipe's checks.")] = False
+    sandbox: options.Sandbox = "auto"
     insecure: options.Insecure = False
 
 
@@ -28,6 +32,8 @@ def build(
     publishing: options.Publishing,
     caching: options.Caching,
     building: Building,
+    file: Annotated[Path | None, option("file", "Build a Dockerfile or a definition file as it is.", "FILE")] = None,
+    build_args: Annotated[list[str] | None, option("build-arg", "An argument of --file.", "NAME=VALUE")] = None,
     platform: options.Platforms = None,
     dry_run: Annotated[bool, option("dry-run", "Check everything, and say what would be made.")] = False,
     as_json: options.Json = False,
@@ -36,15 +42,26 @@ def build(
 
     Example: imgbuild build --variant mpich-glvnd --bootstrap --format sqsh,sif
     """
-    plans = chosen.licensed(chosen.plans(platform))
-    plans = plans if building.bootstrap else with_lock(plans, building.locked)
-
     from imgbuild.cli.display import display
     from imgbuild.cli.summary import report
     from imgbuild.pipeline.build import build_each, preview
 
     asked = options.build_options(naming, caching, building, **publishing.values(), named_base=chosen.base)
+    progress = display()
+    if file:
+        from imgbuild.init.direct import plans_of_file
+
+        if chosen != Variants(context=chosen.context) or building.locked:
+            raise bad_input("--file goes with none of --recipe, --variant, --all, --set, --base and --locked")
+        plans = plans_of_file(
+            file, asked, progress, context=chosen.context, arguments=build_args or (), platforms=platforms(platform)
+        )
+    elif build_args:
+        raise bad_input("--build-arg goes with --file", advice="A recipe's vars are set with --set.")
+    else:
+        plans = chosen.licensed(chosen.plans(platform))
+        plans = plans if building.bootstrap else with_lock(plans, building.locked)
     if dry_run:
         report(preview(plans, asked), as_json)
     else:
-        report(build_each(plans, asked, display()), as_json, publishing.summary)
+        report(build_each(plans, asked, progress), as_json, publishing.summary)

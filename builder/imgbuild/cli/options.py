@@ -27,8 +27,8 @@ RecipeFile = Annotated[
 ]
 Platform = Annotated[str | None, option("platform", "Such as linux/arm64. Default: this machine's.", "PLATFORM")]
 Platforms = Annotated[str | None, option("platform", "One platform, or several with commas.", "linux/ARCH,...")]
-Engine = Annotated[str, option("engine", "auto, docker, podman, buildah or apptainer.", "NAME")]
-StoreEngine = Annotated[str, option("engine", "auto, docker, podman or buildah.", "NAME")]
+Engine = Annotated[str, option("engine", "auto, docker, podman, buildah, builtin or apptainer.", "NAME")]
+StoreEngine = Annotated[str, option("engine", "auto, docker, podman, buildah or builtin.", "NAME")]
 Compression = Annotated[str, option("compression", "gzip runs everywhere; zstd is faster.", "gzip|zstd")]
 KeepOwners = Annotated[bool, option("keep-owners", "Keep the owners of files. Default: all belong to root.")]
 Network = Annotated[str | None, option("network", "The network of steps, such as host or none.", "NAME")]
@@ -36,6 +36,8 @@ Secrets = Annotated[list[str] | None, option("secret", "Shown to run steps as /r
 Locked = Annotated[bool, option("locked", "Fail unless imgbuild.lock exists and is up to date.")]
 Insecure = Annotated[bool, option("insecure", "Skip TLS verification of registries, and allow plain HTTP.")]
 Formats = Annotated[list[str] | None, option("format", "Also write these; a push publishes them.", "sqsh,sif")]
+Tag = Annotated[str | None, option("tag", "Put the image into an engine under this name.", "REF")]
+Sandbox = Annotated[str, option("sandbox", "auto, namespace, enroot, buildah or apptainer.", "NAME")]
 Json = Annotated[bool, option("json", "Print the result as JSON.")]
 
 

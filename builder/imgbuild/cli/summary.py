@@ -79,6 +79,9 @@ def run_lines(
     """Yield the commands that run the image and its files."""
     if engine == "buildah":
         yield f"  buildah run --tty $(buildah from {image}) bash"
+    elif engine == "builtin":
+        if not (sqsh or sif):
+            yield f"  imgbuild convert builtin:{image} --sif image.sif && apptainer shell image.sif"
     elif engine and image:
         yield f"  {engine} run --rm -it {image}"
     if sqsh:

@@ -36,7 +36,6 @@ class Variant:
 
     def plans(self, platform: str | None = None, *, default_all: bool = False) -> "list[Plan]":
         """Return a plan for each variant and platform."""
-        from imgbuild.oci.platform import parse_platform
         from imgbuild.recipe.choose import choose, find_recipes
         from imgbuild.recipe.resolve import Overrides
 
@@ -51,8 +50,7 @@ class Variant:
         recipes, patterns = find_recipes(self.recipe), items(self.variant)
         if self.everything or (default_all and not self.variant):
             patterns.append("*")
-        platforms = dict.fromkeys(str(parse_platform(name)) for name in items([platform or ""]) or [""])
-        overrides = (Overrides(vars=values, base=self.base, platform=name, context=self.context) for name in platforms)
+        overrides = (Overrides(values, self.base, platform=name, context=self.context) for name in platforms(platform))
         return [plan for override in overrides for plan in choose(recipes, patterns, override)]
 
 
@@ -73,6 +71,13 @@ class Variants(Variant):
                 needed = " ".join(licence.setting for licence in plan.licences)
                 Lines().warn(f"leaving out {plan.variant}, which needs {needed}")
         return kept
+
+
+def platforms(given: str | None) -> list[str]:
+    """Return the platforms that --platform names, or else this machine's."""
+    from imgbuild.oci.platform import parse_platform
+
+    return list(dict.fromkeys(str(parse_platform(name)) for name in items([given or ""]) or [""]))
 
 
 def with_lock(plans: "list[Plan]", locked: bool) -> "list[Plan]":

@@ -76,7 +76,7 @@ class Layout:
         repacked: dict[int, Members] = defaultdict(list)
         with Packer(out, codec) as packer:
             for layer, run, survivors in self._partly_deleted:
-                data = layer.read_block(run.start, run.words[0], codec)
+                data = layer.read_block(run.start, run.words[0])
                 for node, start in survivors:
                     number, offset = packer.add_small(data[start : start + node.entry.size])
                     repacked[number].append((node, offset))

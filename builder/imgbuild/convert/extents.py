@@ -5,8 +5,9 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, NamedTuple
+
+from imgbuild.system import threads
 
 COPY_CHUNK = 64 << 20
 BUFFER = 1 << 20
@@ -43,7 +44,7 @@ def copying(extents: Sequence[Extent], targets: Sequence[Target], advance: Calla
             if cancelled.is_set():
                 return
 
-    with ThreadPoolExecutor(max(len(targets), 1)) as pool:
+    with threads.pool(len(targets)) as pool:
         try:
             copies = [pool.submit(fill, target) for target in targets]
             yield

@@ -7,12 +7,12 @@ trailer    where the index starts, the CRC-32 of all before the trailer, and MAG
 
 import contextlib
 import errno
+import functools
 import marshal
 import os
 import struct
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -23,11 +23,11 @@ from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.convert.pack import UNCOMPRESSED, Packer, Place, Run
 from imgbuild.errors import Error
 from imgbuild.oci.image import Layer, Readable
-from imgbuild.oci.layer import read_layer
+from imgbuild.oci.layer import read_layer, read_new_layer
+from imgbuild.oci.members import Member, TarStream
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
-from imgbuild.system import atomic, cache
-from imgbuild.system.process import workers
+from imgbuild.system import atomic, cache, threads
 
 MAGIC = b"imgbuild layer 2"
 TRAILER = struct.Struct("<QI16s")
@@ -35,19 +35,53 @@ MARSHAL_VERSION = 4
 CHECKSUM_BUFFER = 1 << 18
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
+Visit = Callable[[Entry, Readable | None], None]
+# Files whose checksum has been right. A build checks its layers, and its conversion need not check them again.
+_checked: set[tuple[Path, int, int]] = set()
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
     """A compressed layer. Its file stays open, so another process may prune the cache at any time."""
 
+    diff_id: str
+    codec: Codec
     file: BinaryIO
     runs: list[Run]
     entries: list[Entry]
     places: list[Place | None]  # one for each entry
 
-    def read_block(self, start: int, word: int, codec: Codec) -> bytes:
+    def read_block(self, start: int, word: int) -> bytes:
         stored = os.pread(self.file.fileno(), word & ~UNCOMPRESSED, start)
-        return bytes(BLOCK) if not word else stored if word & UNCOMPRESSED else codec.decompress(stored)
+        return bytes(BLOCK) if not word else stored if word & UNCOMPRESSED else self.codec.decompress(stored)
+
+    def chunks(self, place: Place, size: int) -> Iterator[bytes]:
+        """Yield a file's content."""
+        (start, words, _), offset = self.runs[place[0]], place[1]
+        if size < BLOCK:
+            yield _fragment(self, start, words[0])[offset : offset + size]
+            return
+        for word in words:
+            yield self.read_block(start, word)[:size]
+            start, size = start + (word & ~UNCOMPRESSED), size - BLOCK
+
+    def members(self) -> Iterator[Member]:
+        for entry, place in zip(self.entries, self.places, strict=True):
+            yield entry, self.chunks(place, entry.size) if place else ()
+
+
+_fragment = functools.lru_cache(64)(Packed.read_block)
+
+
+def open_packed(diff_id: str, codec: Codec, stack: contextlib.ExitStack) -> Callable[[], Packed] | None:
+    """Open a cached layer, and return a function that reads its index. None if it is missing or damaged."""
+    path = _path(diff_id, codec)
+    with contextlib.suppress(OSError):
+        file = stack.enter_context(path.open("rb"))
+        if cache.is_ours(file) and (index := _checked_index(path, file)):
+            cache.mark_used(path)
+            return functools.partial(_load, diff_id, codec, file, index)
+    return None
 
 
 def pack_layers(
@@ -57,10 +91,9 @@ def pack_layers(
     distinct: dict[str, Layer] = {}
     for layer in layers:
         distinct.setdefault(layer.diff_id, layer)
-    files = {diff_id: file for diff_id in distinct if (file := _open(_path(diff_id, codec), stack))}
-    with ThreadPoolExecutor(workers()) as pool:
-        indexes = dict(zip(files, pool.map(_checked_index, files.values()), strict=True))
-    packs = {diff_id: _load(files[diff_id], index) for diff_id, index in indexes.items() if index}
+    with threads.pool() as pool:
+        loaders = list(pool.map(lambda diff_id: open_packed(diff_id, codec, stack), distinct))
+    packs = {diff_id: load() for diff_id, load in zip(distinct, loaders, strict=True) if load}
     if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
         sizes = [layer.size or 0 for layer in new]
         title = f"Compressing {len(new)} of {len(layers)} layers"
@@ -70,35 +103,34 @@ def pack_layers(
                     progress.warn(f"the disk of the cache {cache.root()} is full, so a layer is not kept for next time")
                     fallback.mkdir(parents=True, exist_ok=True)
                     with tempfile.TemporaryFile(dir=fallback) as file:
-                        packed = _compress(layer, codec, file, task.advance)
+                        packed = _compress(functools.partial(_read, layer, task.advance), codec, file)
                 stack.enter_context(packed.file)
                 packs[layer.diff_id] = packed
     return packs, len(new)
+
+
+def pack_new_layer(members: Iterable[Member], codec: Codec) -> Packed:
+    """Make a layer, and compress it straight into the cache. The caller closes its file."""
+    with cache.scratch() as scratch:
+        with open(os.open(scratch / "layer", os.O_CREAT | os.O_RDWR, 0o600), "w+b") as file:  # noqa: PTH123
+            packed = _compress(functools.partial(read_new_layer, TarStream(members)), codec, file)
+        (scratch / "layer").replace(cache.directory("layers") / _path(packed.diff_id, codec).name)
+    return packed
 
 
 def _path(diff_id: str, codec: Codec) -> Path:
     return cache.root() / "layers" / f"{diff_id.removeprefix('sha256:')}.{codec.name}"
 
 
-def _open(path: Path, stack: contextlib.ExitStack) -> BinaryIO | None:
-    try:
-        file = stack.enter_context(path.open("rb"))
-    except OSError:
-        return None
-    if not cache.is_ours(file):
-        return None
-    cache.mark_used(path)
-    return file
-
-
-def _checked_index(file: BinaryIO) -> bytes | None:
+def _checked_index(path: Path, file: BinaryIO) -> bytes | None:
     """Return the index, or None if the file is damaged or of another format."""
-    with contextlib.suppress(OSError):
-        end = file.seek(-TRAILER.size, os.SEEK_END)
-        start, checksum, magic = TRAILER.unpack(file.read())
-        if magic == MAGIC and start < end and _checksum(file, start, end) == checksum:
-            return os.pread(file.fileno(), end - start, start)
-    return None
+    end = file.seek(-TRAILER.size, os.SEEK_END)
+    start, checksum, magic = TRAILER.unpack(file.read())
+    identity = path, os.fstat(file.fileno()).st_ino, checksum
+    if magic != MAGIC or start >= end or not (identity in _checked or _checksum(file, start, end) == checksum):
+        return None
+    _checked.add(identity)
+    return os.pread(file.fileno(), end - start, start)
 
 
 def _checksum(file: BinaryIO, index_start: int, end: int) -> int:
@@ -108,23 +140,30 @@ def _checksum(file: BinaryIO, index_start: int, end: int) -> int:
     return checksum
 
 
-def _load(file: BinaryIO, index: bytes) -> Packed:
+def _load(diff_id: str, codec: Codec, file: BinaryIO, index: bytes) -> Packed:
     runs, columns, places = marshal.loads(isal_zlib.decompress(index))
-    return Packed(file, list(map(Run._make, runs)), list(map(Entry._make, zip(*columns, strict=True))), places)
+    entries = list(map(Entry._make, zip(*columns, strict=True)))
+    return Packed(diff_id, codec, file, list(map(Run._make, runs)), entries, places)
 
 
 def _compress_into_cache(layer: Layer, codec: Codec, advance: Callable[[int], None]) -> Packed | None:
     """Return None if the disk is full. A layer with a wrong digest never enters the cache."""
     try:
         with atomic.replace(cache.directory("layers") / _path(layer.diff_id, codec).name, 0o600) as file:
-            return _compress(layer, codec, file, advance)
+            return _compress(functools.partial(_read, layer, advance), codec, file)
     except Error as error:
         if getattr(error.__cause__, "errno", None) not in DISK_FULL:
             raise
     return None
 
 
-def _compress(layer: Layer, codec: Codec, file: BinaryIO, advance: Callable[[int], None]) -> Packed:
+def _read(layer: Layer, advance: Callable[[int], None], visit: Visit) -> str:
+    read_layer(layer, visit, advance)
+    return layer.diff_id
+
+
+def _compress(read: Callable[[Visit], str], codec: Codec, file: BinaryIO) -> Packed:
+    """`read` visits a layer's entries, and returns its diff ID."""
     entries: list[Entry] = []
     places: list[Place | None] = []
     with Packer(file, codec) as packer:
@@ -133,7 +172,7 @@ def _compress(layer: Layer, codec: Codec, file: BinaryIO, advance: Callable[[int
             entries.append(entry)
             places.append(None if content is None else packer.add(content, entry.size))
 
-        read_layer(layer, add, advance)
+        diff_id = read(add)
         runs = packer.finish()
     start = file.tell()
     index = [tuple(run) for run in runs], list(zip(*entries, strict=True)), places
@@ -141,4 +180,4 @@ def _compress(layer: Layer, codec: Codec, file: BinaryIO, advance: Callable[[int
     file.flush()
     file.write(TRAILER.pack(start, _checksum(file, start, file.tell()), MAGIC))
     file.flush()
-    return Packed(os.fdopen(os.dup(file.fileno()), "rb"), runs, entries, places)
+    return Packed(diff_id, codec, os.fdopen(os.dup(file.fileno()), "rb"), runs, entries, places)

@@ -1,7 +1,6 @@
 """An image's merged file tree, backed by the layer cache."""
 
 import contextlib
-import functools
 import gc
 import tempfile
 from collections.abc import Iterator
@@ -9,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.convert.blocks import Content
-from imgbuild.convert.codec import BLOCK, CODECS, Codec
+from imgbuild.convert.codec import CODECS, Codec
 from imgbuild.convert.layers import Packed, pack_layers
-from imgbuild.convert.pack import UNCOMPRESSED
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Node, Tree
@@ -30,39 +28,34 @@ def merged(
         stack.callback(gc.enable)
     packs, compressed = pack_layers(image.layers, codec, fallback, stack, progress)
     tree: Tree[Content] = Tree(progress.warn)
-    for packed in (packs[layer.diff_id] for layer in image.layers):
-        tree.apply(packed.entries, (place and (packed, *place) for place in packed.places))
+    for layer in image.layers:
+        apply_layer(tree, packs[layer.diff_id])
     for packed in packs.values():
         packed.entries.clear()  # The tree holds what is still needed.
         packed.places.clear()
     return tree, compressed
 
 
+def apply_layer(tree: Tree[Content], packed: Packed) -> None:
+    tree.apply(packed.entries, (place and (packed, *place) for place in packed.places))
+
+
 class MergedFiles(Files):
-    def __init__(self, tree: Tree[Content], codec: Codec) -> None:
+    def __init__(self, tree: Tree[Content]) -> None:
         super().__init__(tree.root)
         self.tree = tree
-        self._codec = codec
-        self._fragment = functools.lru_cache(64)(Packed.read_block)
 
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
-        if not isinstance(file.content, tuple):
+        if isinstance(file.content, tuple):
+            layer, number, offset = file.content
+            yield from layer.chunks((number, offset), file.entry.size)
+        else:
             yield file.content or b""
-            return
-        layer, number, offset = file.content
-        start, words, _ = layer.runs[number]
-        if (left := file.entry.size) < BLOCK:
-            yield self._fragment(layer, start, words[0], self._codec)[offset : offset + left]
-            return
-        for word in words:
-            yield layer.read_block(start, word, self._codec)[:left]
-            start, left = start + (word & ~UNCOMPRESSED), left - BLOCK
 
 
 @contextlib.contextmanager
 def open_files(image: Image, progress: Progress, compression: str = "gzip") -> Iterator[MergedFiles]:
     """Open an image's files. This fills the layer cache, so a later conversion is quick."""
     with contextlib.ExitStack() as stack:
-        codec = CODECS[compression]
-        tree, _ = merged(image, codec, Path(tempfile.gettempdir()), stack, progress)
-        yield MergedFiles(tree, codec)
+        tree, _ = merged(image, CODECS[compression], Path(tempfile.gettempdir()), stack, progress)
+        yield MergedFiles(tree)

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
 from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.oci.image import Image
 from imgbuild.progress import SILENT, Progress
-from imgbuild.system import atomic, cache
+from imgbuild.system import atomic, cache, threads
 
 # Increment this when the same image would convert to different bytes, so that older outputs are rewritten.
 REVISION = 2
@@ -113,7 +112,7 @@ def _write(root: Inode, outputs: Outputs, settings: Settings, head: Callable[[in
         except OSError as error:
             raise Error(f"cannot write {names}: {error.strerror}") from error
         # Freeing a large old file takes the kernel as long as writing the new one.
-        with ThreadPoolExecutor(len(targets)) as pool:
+        with threads.pool(len(targets)) as pool:
             list(pool.map(contextlib.ExitStack.close, unfinished))
 
 

@@ -5,13 +5,13 @@ A file of a block or more becomes a run of data blocks. Smaller files share frag
 
 import hashlib
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import BinaryIO, NamedTuple, Self
 
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.oci.image import Readable
 from imgbuild.oci.tar import exactly
-from imgbuild.system.process import workers
+from imgbuild.system import threads
 
 UNCOMPRESSED = 1 << 24  # Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros.
 BLOCKS_PER_BATCH = 8
@@ -32,8 +32,8 @@ class Packer:
     """Writes blocks to a file. Identical small files are stored once."""
 
     def __init__(self, file: BinaryIO, codec: Codec) -> None:
-        self._pool = ThreadPoolExecutor(workers())
-        self._max_pending = workers() + 6
+        self._pool = threads.pool()
+        self._max_pending = threads.workers() + 6
         self._file = file
         self._codec = codec
         self._position = 0

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from imgbuild.engines.protocol import BuildRequest
 from imgbuild.oci.platform import native
-from imgbuild.runtimes import Unavailable, apptainer
+from imgbuild.runtimes import Unavailable, apptainer, sandbox
 from imgbuild.system import process
 
 
 class Apptainer:
     name = "apptainer"
 
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool = False) -> None:
+        """With `strict`, first try whether it can start a container as root."""
         if (version := process.run([apptainer.program(), "--version"])).status:
             raise Unavailable(version.last_line)
+        if strict:
+            sandbox.most_capable("apptainer")
         self.description = version.text.replace(" version", "")
         self._mount_options: list[str] | None = None
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
-from imgbuild.oci.image import DEFAULT_PATH, Image, Layer, RuntimeConfig, config_from_document, timestamp
+from imgbuild.oci.image import DEFAULT_PATH, Config, Image, Layer, RuntimeConfig, config_from_document, timestamp
 from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import add_file, write_archive
 from imgbuild.progress import Task
 from imgbuild.system import cache, process
-from imgbuild.system.download import file_digest
+from imgbuild.system.digests import file_digest
 
 LABEL = "imgbuild.base.bootstrapped"
 RELEASES = {
@@ -57,6 +57,13 @@ class Distribution:
     def archive(self) -> Path:
         return cache.directory("bases") / f"{self.name}-{self._tag}-{self.platform.architecture}.tar"
 
+    def config(self, *diff_ids: str) -> Config:
+        runtime = RuntimeConfig({"PATH": DEFAULT_PATH}, cmd=("bash",), labels={LABEL: f"{self.name} {self.release}"})
+        step = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
+        document = {"created": step["created"], "config": runtime.document(), "history": [step]}
+        rootfs = {"type": "layers", "diff_ids": diff_ids}
+        return config_from_document({**self.platform.document(), **document, "rootfs": rootfs})
+
 
 def distribution_of(base: Reference, platform: Platform) -> Distribution | None:
     """Return what to bootstrap in place of a base, or None if its tag names no known release."""
@@ -94,7 +101,9 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
             summary = f"mmdebstrap cannot make {distribution.name} {distribution.release}"
             raise Error(summary, details=made.tail, advice=advice)
         _clean(root, layer)
-        write_archive(_image_of(layer, distribution), distribution.archive, task.advance, [str(distribution.reference)])
+        diff_id = file_digest(layer)
+        image = Image(distribution.config(diff_id), (Layer(diff_id, lambda: layer.open("rb")),))
+        write_archive(image, distribution.archive, task.advance, [str(distribution.reference)])
 
 
 def _clean(source: Path, target: Path) -> None:
@@ -104,14 +113,3 @@ def _clean(source: Path, target: Path) -> None:
                 layer.addfile(member, root.extractfile(member) if member.isreg() else None)
         for name, (content, mode) in REPLACED_FILES.items():
             add_file(layer, name, content, mode)
-
-
-def _image_of(layer: Path, distribution: Distribution) -> Image:
-    diff_id = file_digest(layer)
-    labels = {LABEL: f"{distribution.name} {distribution.release}"}
-    runtime = RuntimeConfig({"PATH": DEFAULT_PATH}, cmd=("bash",), labels=labels)
-    step = {"created": timestamp(int(time.time())), "created_by": "imgbuild"}
-    document = {"created": step["created"], "config": runtime.document(), "history": [step]}
-    rootfs = {"type": "layers", "diff_ids": [diff_id]}
-    config = config_from_document({**distribution.platform.document(), **document, "rootfs": rootfs})
-    return Image(config, (Layer(diff_id, lambda: layer.open("rb")),))

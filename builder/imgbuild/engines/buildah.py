@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import pwd
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from imgbuild.engines.auth import RegistryAuth
+from imgbuild.engines.auth import RegistryAuth, registry_auth
 from imgbuild.engines.described import described_config
 from imgbuild.engines.protocol import BuildRequest, platform_option
 from imgbuild.errors import Error
@@ -18,26 +19,32 @@ from imgbuild.oci.image import Config, Opener, parse_config
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST, Reference
 from imgbuild.progress import Task
+from imgbuild.registry.credentials import Access
 from imgbuild.runtimes import Unavailable
-from imgbuild.system import cache, process
+from imgbuild.system import cache, local, process
 
 RESULTS = "/run/imgbuild-results"
 # It fails on purpose, so that the builder commits no layer.
 SAVE_RESULTS = f'"$@" >{RESULTS}/stdout 2>{RESULTS}/stderr; echo "$?" >{RESULTS}/status; exit 1'
+NO_SUBORDINATE_IDS = "you have no subordinate ids, which need uidmap and a range in /etc/subuid and /etc/subgid"
 
 
 class Buildah:
     loads_top_layers = True
 
-    def __init__(self, program: str, network: str | None = None) -> None:
-        if not shutil.which(program):
-            raise Unavailable("it is not installed")
+    def __init__(self, program: str, network: str | None = None, *, strict: bool = False) -> None:
+        """With `strict`, refuse a machine where only some images can be built."""
+        if strict and not _has_subordinate_ids():
+            raise Unavailable(NO_SUBORDINATE_IDS)
         self.name = program
         # Both refuse to work when DOCKER_CONFIG names a directory without a config.json.
         has_config = os.access(Path(os.environ.get("DOCKER_CONFIG", ""), "config.json"), os.R_OK)
         self._variables = {} if has_config else {"DOCKER_CONFIG": None}
         if (info := self._call("info")).status:
             raise Unavailable(info.last_line)
+        store = re.search(r'(?im)GraphRoot"?: "?([^"\n]+)', info.text)
+        if strict and store and local.NETWORK_FILESYSTEMS.fullmatch(kind := local.filesystem_of(Path(store[1]))):
+            raise Unavailable(f"its storage {store[1]} is on {kind}, which cannot hold the files of subordinate ids")
         version = re.search(r"\d[\d.]+", self._call("--version").text)
         self.description = f"{program} {version[0] if version else ''}"
         self._copies_every_step = re.search(r'(?i)GraphDriverName"?: "?vfs', info.text) is not None
@@ -115,10 +122,11 @@ class Buildah:
             return described_config(document[0], document[0].get("History") or [])
         return replace(parse_config(document["Config"].encode()), digest=f"sha256:{document['FromImageID']}")
 
-    def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result:
+    def pull(self, reference: Reference, platform: Platform, access: Access, task: Task) -> process.Result:
         always = ["--policy", "always"] if self.name == "buildah" else []
-        argv = [self.name, "pull", *always, *platform_option(platform), *_tls_options(auth), str(reference)]
-        return process.follow(argv, task.output, env={**self._variables, **auth.variables})
+        with registry_auth([reference], access) as auth:
+            argv = [self.name, "pull", *always, *platform_option(platform), *_tls_options(auth), str(reference)]
+            return _explained(process.follow(argv, task.output, env={**self._variables, **auth.variables}))
 
     def pulled_as(self, reference: Reference) -> str:
         field = "{{.FromImageDigest}}" if self.name == "buildah" else "{{.Digest}}"
@@ -126,7 +134,8 @@ class Buildah:
         return found if DIGEST.fullmatch(found) and not reference.local else ""
 
     def load(self, archive: Path) -> None:
-        self._call("pull", "--quiet", f"docker-archive:{archive}").checked(f"{self.name} cannot load {archive}")
+        loaded = _explained(self._call("pull", "--quiet", f"docker-archive:{archive}"))
+        loaded.checked(f"{self.name} cannot load {archive}")
 
     @contextlib.contextmanager
     def export(self, config: Config, first: int, *, directory: Path, task: Task) -> Iterator[dict[str, Opener]]:
@@ -147,6 +156,26 @@ class Buildah:
 
     def as_base(self, image: str) -> contextlib.AbstractContextManager[str]:
         return contextlib.nullcontext(image)
+
+
+def _has_subordinate_ids() -> bool:
+    if os.geteuid() == 0:
+        return True
+    if not shutil.which("newuidmap"):
+        return False
+    with contextlib.suppress(OSError, KeyError):
+        user = pwd.getpwuid(os.geteuid()).pw_name
+        if shutil.which("getsubids"):  # It also knows the ranges that a directory service holds.
+            return process.run(["getsubids", user]).status == 0
+        return re.search(rf"(?m)^({re.escape(user)}|{os.geteuid()}):", Path("/etc/subuid").read_text()) is not None
+    return False
+
+
+def _explained(result: process.Result) -> process.Result:
+    """Put the cause in place of the error at the base's first lchown."""
+    if result.status and "lchown" in result.output and not _has_subordinate_ids():
+        return process.Result(result.status, stderr=f"{NO_SUBORDINATE_IDS}; --engine builtin needs none".encode())
+    return result
 
 
 def _tls_options(auth: RegistryAuth) -> list[str]:

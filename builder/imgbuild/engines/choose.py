@@ -1,14 +1,18 @@
 """Picking an engine that works on this machine."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 
 from imgbuild.engines.apptainer import Apptainer
 from imgbuild.engines.buildah import Buildah
+from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.protocol import Engine, Store
 from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import Unavailable
+from imgbuild.runtimes.sandbox import ASK_THE_ADMINISTRATOR
 
-STORES = ("docker", "podman", "buildah")
+WITH_REMOTE_CACHE = ("docker", "podman", "buildah")
+STORES = (*WITH_REMOTE_CACHE, "builtin")
 ENGINES = (*STORES, "apptainer")  # In the order that `auto` tries them.
 
 
@@ -17,19 +21,25 @@ def candidates(name: str, among: Sequence[str] = ENGINES) -> Sequence[str]:
     return among if name == "auto" else [name]
 
 
-def working(names: Sequence[str], network: str | None = None, *, building: bool = True) -> Iterator[Engine]:
-    """Yield each engine that works, starting them lazily. If none does, raise an Error with the reasons."""
+def working(
+    names: Sequence[str], network: str | None = None, sandbox: str = "auto", *, building: bool = True
+) -> Iterator[Engine]:
+    """Yield each engine that works, starting them lazily. If none does, raise an Error with the reasons.
+
+    Of several, only those count that can build any image here. One that is named alone gets its chance.
+    """
     reasons = []
     for name in names:
         try:
-            yield _start(name, network, building=building)
+            yield _start(name, network, sandbox, building=building, strict=building and len(names) > 1)
         except Unavailable as reason:
             reasons.append(f"{name}: {reason}")
+    advice = ASK_THE_ADMINISTRATOR if any(reason.startswith("builtin: no sandbox") for reason in reasons) else ""
     if len(reasons) == len(names) == 1:
-        raise Error(f"cannot use {reasons[0]}")
+        raise Error(f"cannot use {reasons[0]}", advice=advice)
     if len(reasons) == len(names):
         details = "\n".join(f"  {reason}" for reason in reasons)
-        raise Error("no engine works on this machine", details=details, advice="buildah needs no daemon and no root.")
+        raise Error("no engine works on this machine", details=details, advice=advice)
 
 
 def stores(names: Sequence[str]) -> Iterator[Store]:
@@ -37,9 +47,15 @@ def stores(names: Sequence[str]) -> Iterator[Store]:
     return (engine for engine in working(names, building=False) if isinstance(engine, Store))
 
 
-def _start(name: str, network: str | None, *, building: bool) -> Engine:
+def _start(name: str, network: str | None, sandbox: str, *, building: bool, strict: bool) -> Engine:
+    if name == "builtin":
+        return Builtin(network, sandbox, building=building)
+    if name == "apptainer":
+        return Apptainer(strict=strict)
+    if not shutil.which(name):
+        raise Unavailable("it is not installed")
     if name == "docker":
         from imgbuild.engines.docker import Docker
 
         return Docker(network, building=building)
-    return Apptainer() if name == "apptainer" else Buildah(name, network)
+    return Buildah(name, network, strict=strict)

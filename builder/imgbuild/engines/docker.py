@@ -11,7 +11,7 @@ from typing import Any
 
 import docker.errors
 
-from imgbuild.engines.auth import RegistryAuth
+from imgbuild.engines.auth import registry_auth
 from imgbuild.engines.described import described_config, docker_history
 from imgbuild.engines.protocol import BuildRequest, platform_option
 from imgbuild.engines.receiver import LayerReceiver
@@ -21,6 +21,7 @@ from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.progress import Task
+from imgbuild.registry.credentials import Access
 from imgbuild.runtimes import Unavailable
 from imgbuild.runtimes.docker import FAILURES, Daemon
 from imgbuild.system import process, web
@@ -95,9 +96,10 @@ class Docker:
             return described_config(found, docker_history(steps, len(found["RootFS"].get("Layers") or ())))
         return None
 
-    def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result:
+    def pull(self, reference: Reference, platform: Platform, access: Access, task: Task) -> process.Result:
         argv = [self.daemon.client, "pull", *platform_option(platform), str(reference)]
-        return process.follow(argv, task.output, env=auth.variables)
+        with registry_auth([reference], access) as auth:
+            return process.follow(argv, task.output, env=auth.variables)
 
     def pulled_as(self, reference: Reference) -> str:
         names = map(parse_reference, self._inspect(str(reference)).get("RepoDigests") or ())

@@ -11,6 +11,7 @@ from imgbuild.oci.image import Config, Opener
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Task
+from imgbuild.registry.credentials import Access
 from imgbuild.system import process
 
 
@@ -49,33 +50,41 @@ class Engine(Protocol):
     def adjust_to(self, base: str) -> str:
         """Find out how steps can run on this machine. Return a note for the user if that is unusual."""
 
-    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result: ...
-
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         """Run a command in a throwaway container, without the image's entrypoint."""
 
 
 @runtime_checkable
+class FileEngine(Engine, Protocol):
+    """An engine that builds a generated file in its context. Every engine but the built-in one does."""
+
+    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result: ...
+
+
+@runtime_checkable
 class Store(Engine, Protocol):
-    """An engine that builds Dockerfiles and keeps images by name."""
+    """An engine that keeps images by name. Every engine but Apptainer does."""
 
     loads_top_layers: bool  # Whether an archive may leave out the layers that the engine has.
 
     def config(self, image: str) -> Config | None: ...
 
-    def pull(self, reference: Reference, platform: Platform, auth: RegistryAuth, task: Task) -> process.Result: ...
+    def pull(self, reference: Reference, platform: Platform, access: Access, task: Task) -> process.Result: ...
 
     def pulled_as(self, reference: Reference) -> str:
         """The digest under which the image came from its registry, if that is known."""
 
     def load(self, archive: Path) -> None: ...
 
+    def tag(self, image: str, reference: Reference) -> None: ...
+
+
+@runtime_checkable
+class DockerfileEngine(FileEngine, Store, Protocol):
     def export(
         self, config: Config, first: int, *, directory: Path, task: Task
     ) -> AbstractContextManager[dict[str, Opener]]:
         """Export the layers from index `first` upwards into the empty `directory`. Yield them by diff ID."""
-
-    def tag(self, image: str, reference: Reference) -> None: ...
 
     def as_base(self, image: str) -> AbstractContextManager[str]:
         """Give an image ID a name that FROM accepts."""

@@ -4,7 +4,8 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
-from imgbuild.engines.protocol import Store
+from imgbuild.engines.builtin.engine import Builtin
+from imgbuild.engines.protocol import DockerfileEngine, Store
 from imgbuild.errors import Error
 from imgbuild.oci.image import Config, Image, Layer, Opener, Readable
 from imgbuild.oci.reference import Reference
@@ -15,6 +16,10 @@ from imgbuild.system import cache
 
 @contextlib.contextmanager
 def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[Image]:
+    if isinstance(engine, Builtin):
+        yield engine.image(config)
+        return
+    assert isinstance(engine, DockerfileEngine)
     with contextlib.ExitStack() as stack:
         exported: dict[str, Opener] = {}
 
@@ -33,6 +38,8 @@ def open_stored(engine: Store, config: Config, progress: Progress) -> Iterator[I
 def store(engine: Store, image: Image, name: Reference, *, parent: Config | None, progress: Progress) -> str:
     """Load an image into an engine, and return its ID there. If the engine has `parent`, its layers are not sent."""
     with progress.task(f"Loading {name} into {engine.name}") as task, cache.scratch() as scratch:
+        if isinstance(engine, Builtin):
+            return engine.add(image, name, task)
 
         def load(without: Sequence[str]) -> str:
             write_archive(image, scratch / "image.tar", task.advance, names=[str(name)], without=without)

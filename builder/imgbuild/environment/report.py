@@ -8,7 +8,8 @@ from imgbuild.oci.image import RuntimeConfig
 from imgbuild.progress import Progress
 from imgbuild.shell import quote
 
-READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {HOME}/report")
+REPORT = f"{HOME}/report"
+READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {REPORT}")
 SURVEY_SCRIPTS = ("survey.sh", "rules.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh")
 SURVEY_SECONDS = 120
 # Delimit the records, since the image's own scripts may print to the same output.

@@ -1,18 +1,20 @@
 """Files from a build context, and a Dockerfile's COPY and ADD, as steps."""
 
+import functools
 import os
 import posixpath
 import re
 import stat
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
 from imgbuild.errors import Place, bad_input
-from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Draft, Steps, Translation
+from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Draft, Harmless, Steps, Translation
 from imgbuild.init.instructions import Instruction
+from imgbuild.recipe.files import not_ignored
 from imgbuild.shell.expansion import UNKNOWN
 
 STEP_KEYS = {"chmod": "mode", "chown": "owner"}
@@ -43,7 +45,7 @@ class Context:
         plain_files = all(path.is_file() and _usual_mode(path) for path in paths)
         keeps_pattern = plain_files and target["to"].endswith(("/", ".")) and not _is_glob(str(Path(actual).parent))
         if not found:
-            yield f"{actual} matches nothing in the context, so it is left out"
+            yield Harmless(f"{actual} matches nothing in the context, so it is left out")
         elif found == [str(Path(actual))] or keeps_pattern:
             yield from self._step(written, paths[0], target)
         else:
@@ -56,11 +58,21 @@ class Context:
             yield f"there is no {os.path.relpath(path)}; --context names the directory that the file is built in"
         elif "mode" not in target and path.is_file() and not _usual_mode(path):
             target = target | {"mode": f"{stat.S_IMODE(path.stat().st_mode):04o}"}
-        elif "mode" not in target and (odd := next((p for p in path.rglob("*") if not _usual_mode(p)), None)):
+        elif "mode" not in target and (
+            odd := next((p for p in self._sent(path.rglob("*")) if not _usual_mode(p)), None)
+        ):
             yield f"a copied directory's files get mode 0644 or 0755, and {os.path.relpath(odd)} has another"
-        if (path / ".git").exists():
+        if any(self._sent(path.glob(".git/*"))):
             yield "a directory is copied without .git"
         yield {"copy": {"from": written, **target}}
+
+    def _sent(self, paths: Iterable[Path]) -> Iterator[Path]:
+        """Leave out what .dockerignore does."""
+        return (path for path in paths if self._not_ignored is None or path in self._not_ignored)
+
+    @functools.cached_property
+    def _not_ignored(self) -> set[Path] | None:
+        return not_ignored(self.recipe_directory) if self.directory == self.recipe_directory else None
 
 
 def _is_glob(text: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input
 from imgbuild.init.copies import Context
-from imgbuild.init.draft import INHERITED, Draft, Steps, Translation, additions, var
+from imgbuild.init.draft import INHERITED, Draft, Given, Harmless, Steps, Translation, additions, var
 from imgbuild.init.instructions import is_code
 from imgbuild.shell.expansion import UNKNOWN, expand
 
@@ -46,9 +46,17 @@ def is_definition(text: str) -> bool:
     return re.match(r"(?i)(\s*(#.*|(from|stage|registry|namespace):.*)\n)*\s*bootstrap:", text) is not None
 
 
-def from_definition(name: str, text: str, context: Context) -> Draft:
-    draft = Draft(vars=dict.fromkeys(ARGUMENT.findall(text), ""))
-    stages = _split(name, ARGUMENT.sub(lambda found: var(found[1]), text))
+def from_definition(name: str, text: str, context: Context, given: Given) -> Draft:
+    draft = Draft(Place(name), vars=dict.fromkeys(ARGUMENT.findall(text), ""))
+    stages = _split(name, text)
+    defaults = (
+        line.partition("=") for stage in stages for s in stage if s.name == "arguments" for _, line in s.entries()
+    )
+    known = {key.strip(): value.strip() for key, _, value in defaults} | dict(given.arguments)
+    if given.platform and (missing := next((key for key in draft.vars if key not in known), None)):
+        first = next(number for number, found in enumerate(text.split("\n"), 1) if missing in ARGUMENT.findall(found))
+        raise bad_input(f"{missing} has no value", Place(name, first), f"Pass --build-arg {missing}=VALUE.")
+    draft.vars |= {key: value for key, value in known.items() if key in draft.vars or key not in given.arguments}
     for number, (header, *sections) in enumerate(stages):
         steps: Steps = []
         base, stage = _header(header, steps, draft)
@@ -57,6 +65,8 @@ def from_definition(name: str, text: str, context: Context) -> Draft:
                 source_stage = section.options.removeprefix("from").strip()
                 for at, line in section.entries():
                     draft.add(steps, at, _file(line, at, stage=source_stage, draft=draft, context=context))
+            elif section.name == "arguments":
+                continue
             elif section.text and (number == len(stages) - 1 or section.name not in LAST_STAGE_ONLY):
                 draft.add(steps, section.at, _section(section, draft))
         draft.stages[stage or f"stage{number}"] = base, steps
@@ -70,6 +80,7 @@ def _split(name: str, text: str) -> list[list[_Section]]:
     stages = [[_Section(Place(name), "")]]
     for number, line in enumerate(text.split("\n"), 1):
         at = Place(name, number, width=len(line), source=line)
+        line = ARGUMENT.sub(lambda found: var(found[1]), line)
         if re.match(r"(?i)bootstrap:", line) and len(stages[-1]) > 1:
             stages.append([_Section(at, "")])
         if heading := re.match(r"\s*%([a-z]+)\b(.*)", line):
@@ -99,16 +110,12 @@ def _header(header: _Section, steps: Steps, draft: Draft) -> tuple[str, str]:
 def _section(section: _Section, draft: Draft) -> Translation:
     text, interpreter = section.text, section.options.removeprefix("-c").strip()
     match section.name:
-        case "arguments":
-            for _, line in section.entries():
-                name, _, default = (part.strip() for part in line.partition("="))
-                draft.vars[name] = default
         case "post":
             if re.search(r"\$\{?(APPTAINER|SINGULARITY)_ENVIRONMENT", text):
                 draft.keys["bake"] = True
                 text = f"APPTAINER_ENVIRONMENT={PROFILE} SINGULARITY_ENVIRONMENT={PROFILE}\n{text}"
             if re.search(r"\$\{?(APPTAINER|SINGULARITY)_LABELS", text):
-                yield "labels that %post writes are left out: add a `labels` step, and take them out of the script"
+                yield Harmless("labels that %post writes are left out: add a `labels` step, and take them out of it")
                 text = f"APPTAINER_LABELS=/dev/null SINGULARITY_LABELS=/dev/null\n{text}"
             yield {"run": f"{text}\n", "shell": (*(interpreter or "/bin/sh -e").split(), "-c")}
         case "environment":
@@ -125,6 +132,8 @@ def _section(section: _Section, draft: Draft) -> Translation:
             draft.keys["entrypoint"] = (RUNSCRIPT,)
         case "test":
             draft.keys.setdefault("checks", []).append({"run": f"{text}\n"})
+        case "help" | "startscript":
+            yield Harmless(f"%{section.name} is left out: recipes have none")
         case _:
             yield f"%{section.name} is left out: recipes have none"
 

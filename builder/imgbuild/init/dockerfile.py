@@ -3,19 +3,34 @@
 import contextlib
 import copy
 import functools
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from imgbuild import shell
 from imgbuild.engines.choose import STORES, stores
 from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.init.copies import Context, CopyTranslator
-from imgbuild.init.draft import CLOSE, INHERITED, OPEN, Draft, Steps, Translation, additions, var
+from imgbuild.init.draft import (
+    CLOSE,
+    INHERITED,
+    OPEN,
+    Draft,
+    Given,
+    Harmless,
+    Remark,
+    Steps,
+    Translation,
+    additions,
+    var,
+)
 from imgbuild.init.instructions import Instruction, escape_character, instructions
 from imgbuild.init.runs import SH, run_steps
-from imgbuild.oci.image import RuntimeConfig
+from imgbuild.oci.image import Config
+from imgbuild.oci.platform import native
 from imgbuild.oci.reference import parse_reference
 from imgbuild.shell.expansion import UNKNOWN, expand
 
@@ -41,11 +56,12 @@ class Stage:
     entrypoint: tuple[str, ...] | None = None
     cmd: tuple[str, ...] | None = None
     own_cmd: bool = False
+    has_triggers: bool = False  # ONBUILD
     copies_from: list[str] = field(default_factory=list)
 
 
-def from_dockerfile(name: str, text: str, context: Context) -> Draft:
-    importer = _Importer(context, escape_character(text))
+def from_dockerfile(name: str, text: str, context: Context, given: Given) -> Draft:
+    importer = _Importer(Draft(Place(name)), context, given, escape_character(text))
     for instruction in instructions(name, text):
         importer.add(instruction)
     if not importer.stages:
@@ -54,12 +70,14 @@ def from_dockerfile(name: str, text: str, context: Context) -> Draft:
 
 
 class _Importer:
-    def __init__(self, context: Context, escape: str) -> None:
-        self.draft = Draft()
+    def __init__(self, draft: Draft, context: Context, given: Given, escape: str) -> None:
+        self.draft, self._given = draft, given
         self.stages: dict[str, Stage] = {}
         self._copies = CopyTranslator(context, self.draft, expand=self._expand, source_stage=self._source_stage)
         self._escape = escape
         self._global = self._stage = Stage("", env_is_complete=True, args=dict(PREDEFINED))
+        if given.platform:
+            self._global.args |= {"BUILDARCH": native().architecture, "BUILDPLATFORM": str(native())}
         self._unknown_names: list[str] = []
 
     def add(self, instruction: Instruction) -> None:
@@ -78,7 +96,7 @@ class _Importer:
             "RUN": lambda _: run_steps(instruction, stage.shell, arguments),
             **dict.fromkeys(("COPY", "ADD"), lambda _: self._copies.steps(instruction, stage.steps)),
             **dict.fromkeys(("SHELL", "ENTRYPOINT", "CMD"), self._command),
-            **dict.fromkeys(UNSUPPORTED, lambda _: [f"{keyword} is left out: recipes have none"]),
+            **dict.fromkeys(UNSUPPORTED, lambda _: [Harmless(f"{keyword} is left out: recipes have none")]),
         }
         if keyword not in handlers:
             raise bad_input(f'unknown instruction "{keyword}"', at, suggest(keyword, handlers))
@@ -87,6 +105,7 @@ class _Importer:
         if not self.stages and keyword not in ("FROM", "ARG"):
             raise bad_input("FROM must come first", at)
         self._unknown_names.clear()
+        stage.has_triggers |= keyword == "ONBUILD"
         translation = list(handlers[keyword](instruction))  # After FROM, self._stage is the new stage.
         left_out = f"{keyword} is left out: {self._why_unknown()}"
         kept = (left_out if isinstance(item, dict) and _has_unknown(item) else item for item in translation)
@@ -108,7 +127,10 @@ class _Importer:
             if name in wanted:
                 self.draft.stages[name] = image.base if stage.base == "scratch" else stage.base, stage.steps
             elif stage.at and name != last and not any(_extends(other, stage) for other in self.stages.values()):
-                self.draft.add(image.steps, stage.at, [f"the stage {name} is left out: nothing uses it"])
+                self.draft.add(image.steps, stage.at, [Harmless(f"the stage {name} is left out: nothing uses it")])
+        kept = [step for stage in (self._global, image, *map(self.stages.__getitem__, wanted)) for step in stage.steps]
+        remarks = self.draft.remarks
+        self.draft.remarks = [said if said in kept else Remark(said.at, Harmless(said.text)) for said in remarks]
         self.draft.base, self.draft.steps = image.base, image.steps
         self.draft.keys["entrypoint"] = "keep" if image.entrypoint is None else image.entrypoint or "strip"
         if image.cmd:
@@ -135,29 +157,41 @@ class _Importer:
         self._stage, words = self._global, instruction.words
         if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
             raise bad_input("FROM takes an image, or IMAGE AS NAME", instruction.at)
-        base = self._expand(words[0])
+        base, platforms = self._expand(words[0]), [self._expand(word) for _, word in instruction.flags]
         actual = self.draft.value_of(base)
+        stage, first_steps = Stage(base), list[dict[str, Any]]()
         if parent := self.stages.get(actual.lower()):
             stage = copy.deepcopy(parent)
             stage.own_cmd = False
-        elif runtime := RuntimeConfig() if base == "scratch" else _base_runtime(actual):
-            stage = Stage(base, env_is_complete=True, env=dict(runtime.env))
-            if runtime.workdir not in ("", "/"):
-                stage.steps.append({"workdir": runtime.workdir})
-            if runtime.user not in ("", "0", "root"):
-                stage.steps.append({"user": runtime.user})
+        elif base == "scratch":
+            stage.env_is_complete = True
+        elif config := (self._given.base or _local_config)(actual):
+            runtime, settings = config.runtime, json.loads(config.data).get("config") or {}
+            stage = Stage(base, env_is_complete=True, env=dict(runtime.env), shell=tuple(settings.get("Shell") or SH))
+            stage.has_triggers = bool(settings.get("OnBuild"))
+            first_steps += [{"workdir": runtime.workdir}] if runtime.workdir not in ("", "/") else []
+            first_steps += [{"user": runtime.user}] if runtime.user not in ("", "0", "root") else []
         else:
-            stage = Stage(base)
             yield f"no engine here has {actual}; if it sets USER or WORKDIR, add them as first steps"
         name = words[2].lower() if len(words) == 3 else f"stage{len(self.stages)}"
         self._stage = self.stages[name] = stage
         stage.at = instruction.at
-        if instruction.flags:
+        yield from first_steps
+        if stage.has_triggers:
+            stage.has_triggers = False
+            yield f"the ONBUILD instructions of {actual} are left out: add them as first steps"
+        if any(not self._is_our_platform(platform) for platform in platforms):
             yield "--platform is left out: `imgbuild build --platform` chooses it, for every stage"
+
+    def _is_our_platform(self, text: str) -> bool:
+        ours = self._given.platform
+        return ours is not None and self.draft.value_of(text.replace(ARCH, ours.architecture)) == str(ours)
 
     def _arg(self, instruction: Instruction) -> Translation:
         for name, has_default, word in (word.partition("=") for word in instruction.words):
-            if not has_default and name in self._global.args:
+            if name in self._given.arguments and shell.NAME.fullmatch(name):
+                self.draft.vars[name], self._stage.args[name] = self._given.arguments[name], var(name)
+            elif not has_default and name in self._global.args:
                 self._stage.args[name] = self._global.args[name]
             elif not has_default and name.lower().endswith("_proxy"):
                 continue  # imgbuild passes these in at build time.
@@ -205,7 +239,7 @@ class _Importer:
         else:
             stage.cmd, stage.own_cmd = words, True
             if not words:
-                yield "an empty CMD is left out: an image needs a command"
+                yield Harmless("an empty CMD is left out: an image needs a command")
 
     def _source_stage(self, written: str, at: Place) -> str:
         name = self.draft.value_of(written).lower()
@@ -239,9 +273,9 @@ def _engines() -> list[Store]:
     return []
 
 
-def _base_runtime(name: str) -> RuntimeConfig | None:
+def _local_config(name: str) -> Config | None:
     """Look the base up in the local engines only."""
     with contextlib.suppress(Error):
         parse_reference(name)
-        return next((config.runtime for engine in _engines() if (config := engine.config(name))), None)
+        return next(filter(None, (engine.config(name) for engine in _engines())), None)
     return None

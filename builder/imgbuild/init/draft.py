@@ -1,13 +1,16 @@
 """A recipe under construction, and its YAML text."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 from imgbuild.errors import Place
+from imgbuild.oci.image import Config
+from imgbuild.oci.platform import Platform
+from imgbuild.recipe.document import Text
 
 # Stand in for `${{` and `}}` in generated expressions, so that a `${{` in the source can be escaped.
 OPEN, CLOSE = "\ue000", "\ue001"
@@ -26,22 +29,44 @@ def additions(value: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Given:
+    """What `build --file` knows, and `init --from` leaves open."""
+
+    base: Callable[[str], Config] | None = None
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    platform: Platform | None = None
+
+
+class Harmless(str):
+    """The text of a remark on something that changes neither the image's files nor its variables."""
+
+
+@dataclass(frozen=True)
 class Remark:
     """A warning that the recipe differs from its source."""
 
     at: Place
     text: str
 
+    @property
+    def harmless(self) -> bool:
+        return isinstance(self.text, Harmless)
+
     def __str__(self) -> str:
         return f"{self.at.file}:{self.at.line}: {self.text}"
 
 
-Steps = list[dict[str, Any] | Remark]
+class Step(dict[str, Any]):
+    at: Place  # Where the source has it.
+
+
+Steps = list[Step | Remark]
 Translation = Iterable[dict[str, Any] | str]  # What part of the source becomes: steps, and the text of remarks.
 
 
 @dataclass
 class Draft:
+    at: Place  # Stands for the source as a whole.
     base: str = ""
     vars: dict[str, str] = field(default_factory=dict)
     stages: dict[str, tuple[str, Steps]] = field(default_factory=dict)  # Each build stage's base and steps.
@@ -51,16 +76,21 @@ class Draft:
 
     def add(self, steps: Steps, at: Place, translation: Translation) -> None:
         for item in translation:
-            step = Remark(at, item) if isinstance(item, str) else item
-            steps.append(step)
-            if isinstance(step, Remark) and step not in self.remarks:
+            steps.append(step := Remark(at, item) if isinstance(item, str) else Step(item))
+            if isinstance(step, Step):
+                step.at = at
+            elif step not in self.remarks:
                 self.remarks.append(step)
 
     def value_of(self, text: str) -> str:
         """Replace each var in `text` by its default."""
         return EXPRESSION.sub(lambda match: self.value_of(self.vars.get(match[1].removeprefix("vars."), "")), text)
 
-    def lines(self, name: str) -> Iterator[str]:
+    def lines(self, name: str) -> Iterator[Text]:
+        """Yield the recipe's lines, each with its place in the source."""
+        return (line if isinstance(line, Text) else Text(line, self.at) for line in self._lines(name))
+
+    def _lines(self, name: str) -> Iterator[str]:
         yield from _dump({"name": name, "base": self.base})
         if self.vars:
             yield from ("", *_dump({"vars": self.vars}))
@@ -78,7 +108,7 @@ def _steps(steps: Steps, indent: int) -> Iterator[str]:
         if isinstance(step, Remark):
             yield f"{' ' * indent}  # {''.join(filter(str.isprintable, str(step)))}"
         else:
-            yield from _dump([step], indent + 2)
+            yield from (Text(line, step.at) for line in _dump([dict(step)], indent + 2))
 
 
 class _Dumper(yaml.SafeDumper):

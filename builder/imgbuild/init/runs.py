@@ -4,12 +4,13 @@ import posixpath
 import re
 
 from imgbuild import shell
-from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Translation
+from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Harmless, Translation
 from imgbuild.init.instructions import HEREDOC, Instruction
 
 SH = ("/bin/sh", "-c")
 # One chain of commands, which means the same to `sh -c` and to a step's `bash -e`.
 SAME_IN_BASH = re.compile(r"""(?:[\w ./=:,+@*"'$<>-]|&&)+""", re.ASCII)
+SAME_SECRET = re.compile(r"type=secret,id=([\w.-]+)(,(required(=\w+)?|(target|dst)=/run/secrets/\1))*")
 MOUNTS = {
     "cache": "a cache mount is left out, so what the step puts there stays in the image",
     "secret": "pass the secret with `imgbuild build --secret`; it appears in /run/secrets",
@@ -20,7 +21,8 @@ def run_steps(instruction: Instruction, stage_shell: tuple[str, ...], arguments:
     """Translate a RUN. `arguments` are the ARGs that it sees as environment variables."""
     for name, value in instruction.flags:
         kind = re.search(r"type=(\w+)", value) if name == "mount" else None
-        yield MOUNTS.get(kind[1] if kind else "", f"--{name}={value} is left out: steps have no such option")
+        remark = MOUNTS.get(kind[1] if kind else "", f"--{name}={value} is left out: steps have no such option")
+        yield Harmless(remark) if name == "mount" and SAME_SECRET.fullmatch(value) else remark
     script, words = instruction.text, instruction.exec_form
     interpreter = stage_shell if words is None else SH
     if words is not None:

@@ -1,12 +1,12 @@
 """A recipe with its schema, and a workflow. Nothing that exists is overwritten."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.errors import Error, bad_input
 from imgbuild.init.draft import Remark
+from imgbuild.init.translate import name_for, translate
 from imgbuild.progress import Progress
 from imgbuild.recipe import schema
 from imgbuild.recipe.blocks import yaml_files
@@ -30,10 +30,8 @@ def write_starter(
     """Write the starter or a translation of `source`. With `github`, write a workflow, and a recipe only if needed."""
     files, remarks = {}, list[Remark]()
     if source or not github or not (recipe.exists() or yaml_files(Path("recipes"))):
-        name = re.sub(r"[^a-z0-9]+", "-", recipe.resolve().parent.name.lower())[:60].strip("-") or "myimage"
+        name = name_for(recipe.resolve().parent)
         if source:
-            from imgbuild.init.translate import translate
-
             text, remarks = translate(source, name, recipe=recipe, context_directory=context)
         else:
             text = Path(__file__).with_name("starter.yaml").read_text("utf-8")

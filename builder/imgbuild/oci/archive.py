@@ -78,6 +78,12 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
         yield image
 
 
+def names_in(archive: Path) -> list[str]:
+    """Return the names of the image in a docker archive that `open_archive` has accepted."""
+    with tarfile.open(archive) as tar:
+        return list(_Files(archive, tar).json("manifest.json")[0].get("RepoTags") or ())
+
+
 def converted_kind(path: Path) -> str | None:
     """Return "sqsh" or "sif" by the file's magic number, or None."""
     with path.open("rb") as file:

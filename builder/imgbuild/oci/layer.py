@@ -3,7 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import IO, Any, cast
 
 import zstandard
@@ -13,6 +13,7 @@ from imgbuild.errors import Error
 from imgbuild.oci import tar
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.tar import Entry
+from imgbuild.system import threads
 
 CHUNK = 1 << 20
 CHUNKS_AHEAD = 8
@@ -73,7 +74,7 @@ def read_layer(layer: Layer, visit: Callable[[Entry, Readable | None], None], ad
     """Call `visit` with each entry and its content. The digests are checked last: trust nothing until this returns."""
     name = layer.digest or layer.diff_id
     allowed = min(MIN_ALLOWED + MAX_EXPANSION * max(layer.size, 0), MAX_UNPACKED) if layer.size else MAX_UNPACKED
-    with layer.open() as stream, ThreadPoolExecutor(1) as hasher:
+    with layer.open() as stream, threads.pool(1) as hasher:
         stored = _Reader(stream, None if layer.digest in (None, layer.diff_id) else hasher, advance)
         try:
             plain = _Reader(_decompressed(stored), hasher)
@@ -90,9 +91,18 @@ def read_layer(layer: Layer, visit: Callable[[Entry, Readable | None], None], ad
         raise Error(f"the layer {name} is damaged: it unpacks to the digest {diff_id}, not {layer.diff_id}")
 
 
+def read_new_layer(stream: Readable, visit: Callable[[Entry, Readable | None], None]) -> str:
+    """Like `read_layer`, for a tar stream that we make ourselves. Return its digest."""
+    with threads.pool(1) as hasher:
+        plain = _Reader(stream, hasher)
+        for entry, content in tar.entries(plain, MAX_UNPACKED):
+            visit(entry, content)
+        return plain.finish()
+
+
 def diff_id_of(stream: Readable) -> str:
     """Return the digest of a layer's uncompressed bytes."""
-    with ThreadPoolExecutor(1) as hasher:
+    with threads.pool(1) as hasher:
         return _Reader(decompressed(stream), hasher).finish()
 
 

@@ -24,6 +24,8 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
 
 def advice_for(output: str) -> str:
     """Return advice on a failed step's output, or "" if there is none."""
+    if "xec format error" in output:
+        return "An image for another processor needs qemu-user-static.\n"
     if not (missing := re.search(r"(?m)([\w.+-]+): (?:command )?not found$", output)):
         return ""
     advice = f"No earlier step has put {missing[1]} on PATH. A variant's own steps come after those under `steps`.\n"

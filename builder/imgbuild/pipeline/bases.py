@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from imgbuild.engines.auth import registry_auth
 from imgbuild.engines.bootstrap import RELEASES, Distribution, bootstrap, distribution_of, require_mmdebstrap
-from imgbuild.engines.host import HostSettings
+from imgbuild.engines.choose import ENGINES, STORES, WITH_REMOTE_CACHE, candidates, working
+from imgbuild.engines.host import HostSettings, host_settings
 from imgbuild.engines.protocol import Engine, Store
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.image import Config
@@ -14,15 +15,17 @@ from imgbuild.oci.manifest import platform_digest
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.pipeline.options import BuildOptions
-from imgbuild.pipeline.parallel import Once
 from imgbuild.plan import Plan
-from imgbuild.progress import Progress
-from imgbuild.registry.repository import Repository
+from imgbuild.progress import SILENT, Progress
 from imgbuild.system import cache
+from imgbuild.system.once import Once
+
+if TYPE_CHECKING:
+    from imgbuild.registry.repository import Repository
 
 UNREACHABLE = re.compile(
     r"dial tcp|no such host|connection (refused|reset)|timeout|timed out|deadline exceeded|unreachable"
-    r"|no route to host|name resolution|server misbehaving|proxyconnect|: EOF|\b50[234] ",
+    r"|no route to host|name resolution|service not known|server misbehaving|proxyconnect|: EOF|\b50[234] ",
     re.IGNORECASE,
 )
 
@@ -39,6 +42,38 @@ class Base:
     @property
     def contents(self) -> str:
         return self.config.contents if self.config else ""
+
+
+def engine_for(options: BuildOptions, host: HostSettings) -> Engine:
+    """Start the first engine that can do all that the options ask for."""
+    needs_store = options.push or "sqsh" in options.formats or options.network not in (None, "host")
+    among = WITH_REMOTE_CACHE if options.cache_from or options.cache_to else STORES if needs_store else ENGINES
+    network = options.network or ("host" if host.on_loopback else None)
+    return next(working(candidates(options.engine, among), network, options.sandbox))
+
+
+def peek_at_base(name: str, platform: Platform, options: BuildOptions) -> Config:
+    """Return the config that a build will find in a base, without pulling its layers."""
+    reference = parse_reference(name)
+    if (distribution := distribution_of(reference, platform)) and options.bootstrap:
+        return distribution.config()
+    engine = engine_for(options, host_settings()) if reference.local or not options.pull else None
+    if isinstance(engine, Store) and (config := engine.config(name)) and platform.accepts(config.platform):
+        return config
+    if reference.local:
+        raise Error(f"the engine has no {platform} image {name}, and localhost is no registry")
+    try:
+        return _repository(reference, options).image(platform).config
+    except Error as error:
+        if distribution and UNREACHABLE.search(str(error)):
+            return distribution.config()
+        raise
+
+
+def _repository(reference: Reference, options: BuildOptions, progress: Progress = SILENT) -> "Repository":
+    from imgbuild.registry.repository import Repository  # Its HTTP library is slow to load, and most builds need none.
+
+    return Repository(reference, options.access, progress)
 
 
 def check_bootstrappable(plan: Plan) -> Distribution:
@@ -96,7 +131,7 @@ class Bases:
     def _for_platform(self, reference: Reference, platform: Platform) -> Reference:
         """Use the platform's own digest where platforms could collide, since an engine keeps one image per name."""
         if not reference.local and (self.options.several_platforms or (reference.digest and platform != native())):
-            document = Repository(reference, self.options.access, self.progress).document()
+            document = _repository(reference, self.options, self.progress).document()
             reference = replace(reference, digest=platform_digest(document, platform) or reference.digest)
         return replace(reference, tag="") if reference.digest else reference
 
@@ -117,16 +152,15 @@ class Bases:
             return None
         if reference.local:
             return f"{engine.name} has no {platform} image of that name, and localhost is no registry"
-        access = self.options.access
-        with registry_auth([reference], access) as auth, self.progress.task(f"Pulling {reference}") as task:
-            pulled = engine.pull(reference, platform, auth, task)
+        with self.progress.task(f"Pulling {reference}") as task:
+            pulled = engine.pull(reference, platform, self.options.access, task)
         if not pulled.status and (config := engine.config(name)) and not platform.accepts(config.platform):
             return f"it has no {platform} version; it is for {config.platform}"
         return pulled.last_line if pulled.status else None
 
     def _ping(self, reference: Reference) -> str | None:
         try:
-            Repository(reference, self.options.access).ping()
+            _repository(reference, self.options).ping()
         except Error as error:
             return f"unreachable: {error.summary}"
         return None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from imgbuild.engines.choose import candidates
 from imgbuild.engines.protocol import Store
-from imgbuild.errors import Error, bad_input
+from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.pipeline.bases import check_bootstrappable
 from imgbuild.pipeline.checks import run_checks
 from imgbuild.pipeline.image import ImageBuilder
@@ -20,7 +20,8 @@ from imgbuild.pipeline.shared import shared_parts
 from imgbuild.plan import Plan
 from imgbuild.progress import SILENT, Progress
 from imgbuild.registry.upload import Uploader
-from imgbuild.system import atomic, cache
+from imgbuild.runtimes.sandbox import SANDBOXES
+from imgbuild.system import atomic, cache, local
 
 
 def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
@@ -28,6 +29,10 @@ def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
     options = options.for_plans(plans)
     if options.engine == "apptainer":
         _check_apptainer(options)
+    if options.engine == "builtin" and (options.cache_from or options.cache_to):
+        advice = "Docker, podman and buildah do. To keep its cache between CI jobs, keep IMGBUILD_CACHE."
+        raise bad_input("the built-in engine uses no cache in a registry", advice=advice)
+    check_choice("sandbox", options.sandbox, ["auto", *SANDBOXES])
     if options.jobs < 1:
         raise bad_input("--jobs must be 1 or more")
     if options.locked and options.bootstrap:
@@ -70,12 +75,15 @@ def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress)
             yield from results
     finally:
         cache.prune(cache.limit())
+        local.prune(cache.limit())
 
 
 def _check_apptainer(options: BuildOptions) -> None:
     if options.push or "sqsh" in options.formats or options.cache_from or options.cache_to:
         summary = "Apptainer builds only a SIF: it can neither push an image, nor write a .sqsh, nor use a cache"
-        raise bad_input(summary, advice="Docker, podman and buildah can.")
+        raise bad_input(
+            summary, advice="Every other engine can push and write a .sqsh, and --engine builtin needs no root."
+        )
     if options.network not in (None, "host") or options.compression != "gzip":
         raise bad_input("Apptainer builds with the host's network and its own compression")
 
@@ -111,7 +119,7 @@ class _VariantBuilder:
 
     def _image(self, engine: Store, plan: Plan, progress: Progress) -> str:
         image, _ = self.images.build(plan, progress, shared=self.parts.get(plan, ()))
-        run_checks(engine, image, plan, progress)
+        run_checks(engine, image, plan, self.options, progress)
         engine.tag(image, self.options.platform_reference(plan))
         return image
 
@@ -120,6 +128,6 @@ class _VariantBuilder:
         assert built.sif is not None
         with atomic.staged(built.sif) as partial:
             self.images.build(plan, progress, sif=partial)
-            run_checks(self.images.engine, str(partial), plan, progress)
+            run_checks(self.images.engine, str(partial), plan, self.options, progress)
         write_sbom(built.sif, plan, self.options, progress)
         return built

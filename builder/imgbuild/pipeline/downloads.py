@@ -11,7 +11,8 @@ from imgbuild.plan import Fetch
 from imgbuild.plan.describe import without_credentials
 from imgbuild.progress import Progress
 from imgbuild.system import cache, web
-from imgbuild.system.download import Download, WrongDigest, file_digest, save
+from imgbuild.system.digests import file_digest
+from imgbuild.system.download import Download, WrongDigest, save
 
 
 def download(step: Fetch, progress: Progress) -> Path:

@@ -11,6 +11,7 @@ from imgbuild.pipeline import labels
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Plan
 from imgbuild.progress import Progress
+from imgbuild.sources import engine_source
 
 
 @dataclass(frozen=True)
@@ -50,4 +51,4 @@ def source_of(plan: Plan, options: BuildOptions, progress: Progress) -> str:
         if sif and sif.is_file():
             return str(sif)
         raise
-    return ("docker-daemon:" if found.engine.name == "docker" else "containers-storage:") + found.name
+    return engine_source(found.engine.name, found.name)

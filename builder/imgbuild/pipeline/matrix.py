@@ -1,7 +1,6 @@
 """`matrix --changed`: which variants differ from the images in their registry."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from imgbuild.engines.bootstrap import distribution_of
@@ -12,10 +11,11 @@ from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.find import engines_for
 from imgbuild.pipeline.options import BuildOptions
-from imgbuild.pipeline.parallel import Once
 from imgbuild.plan import Plan
 from imgbuild.progress import Progress
 from imgbuild.registry.repository import NotFound, Repository
+from imgbuild.system import threads
+from imgbuild.system.once import Once
 
 REQUESTS_AT_ONCE = 4
 
@@ -23,7 +23,7 @@ REQUESTS_AT_ONCE = 4
 def changed_plans(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> list[Plan]:
     """Return every plan of each variant that has changed on any platform. A registry failure raises an Error."""
     options, bases = replace(options, push=True), Once[Config]()
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    with threads.pool(REQUESTS_AT_ONCE) as pool:
         reasons = list(pool.map(lambda plan: _why_changed(plan, options, bases, progress), plans))
     for plan, reason in zip(plans, reasons, strict=True):
         progress.note(f"{plan.variant}, {plan.platform}: {reason or 'up to date'}")

@@ -48,6 +48,9 @@ class BuildOptions:
     """A base that the user has named outside the recipe, whose registry may therefore get IMGBUILD_PASSWORD."""
     several_platforms: bool = False
     """Set by `for_plans`. Tags and file names then include the architecture."""
+    no_checks: bool = False
+    sandbox: str = "auto"
+    """Where the built-in engine runs steps."""
 
     def for_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)

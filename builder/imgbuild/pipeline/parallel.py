@@ -2,36 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Generic, ParamSpec, TypeVar
+from typing import TypeVar
 
 from imgbuild.progress import Progress, Task
 from imgbuild.system import process
 
 T = TypeVar("T")
-P = ParamSpec("P")
-
-
-class Once(Generic[T]):
-    """Does the work for each key once. The first thread that asks does it, and the others wait."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._results: dict[Hashable, Future[T]] = {}
-
-    def get(self, key: Hashable, work: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
-        """Return the key's result, or raise its remembered exception."""
-        mine: Future[T] = Future()
-        with self._lock:
-            result = self._results.setdefault(key, mine)
-        if result is mine:
-            try:
-                mine.set_result(work(*arguments, **options))
-            except BaseException as error:
-                mine.set_exception(error)
-        return result.result()
 
 
 def in_parallel(work: Mapping[str, Callable[[Progress], T]], jobs: int, progress: Progress) -> Iterator[T]:

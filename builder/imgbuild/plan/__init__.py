@@ -92,6 +92,12 @@ class Variable:
     how: Literal["set", "prepend", "append"] = "set"
     comment: str = ""
 
+    def applied_to(self, before: str) -> str:
+        """Return the variable's new value."""
+        if self.how == "set" or not before:
+            return self.value
+        return f"{self.value}:{before}" if self.how == "prepend" else f"{before}:{self.value}"
+
 
 @dataclass(frozen=True)
 class Env(_Written):

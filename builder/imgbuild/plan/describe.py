@@ -1,6 +1,5 @@
 """A plan as plain data: for `show`, for the record inside an image, and to tell whether it has changed."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import Any, assert_never
 from imgbuild import plan as p
 from imgbuild.errors import shown
 from imgbuild.oci.image import digest_of
+from imgbuild.system.digests import file_digest
 
 
 def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
@@ -123,5 +123,4 @@ def _file_state(path: Path) -> list[object]:
         return [str(path.readlink())]
     if path.is_dir():
         return []
-    with path.open("rb") as file:
-        return [hashlib.file_digest(file, "sha256").hexdigest(), bool(path.stat().st_mode & 0o100)]
+    return [file_digest(path).removeprefix("sha256:"), bool(path.stat().st_mode & 0o100)]

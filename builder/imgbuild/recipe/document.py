@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import re
 import unicodedata
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -43,9 +43,13 @@ class Table(dict[Text, "Node"]):
 Node = Text | Items | Table
 
 
-def read_document(path: Path) -> tuple[Node, Problems]:
-    """Return the root node and any non-fatal errors, which the caller reports along with its own."""
-    reader = _Reader(shown(path), read_text(path))
+def read_document(path: Path, generated: Sequence[Text] = ()) -> tuple[Node, Problems]:
+    """Return the root node and any non-fatal errors, which the caller reports along with its own.
+
+    `generated` lines are read in place of the file, and each has the place that it was made from.
+    """
+    text = "".join(f"{line}\n" for line in generated) or read_text(path)
+    reader = _Reader(shown(path), text, [line.at for line in generated])
     return reader.read(), reader.problems
 
 
@@ -91,8 +95,9 @@ def _invisible_advice(character: str, line: int) -> str:
 
 
 class _Reader:
-    def __init__(self, name: str, text: str) -> None:
+    def __init__(self, name: str, text: str, places: Sequence[Place]) -> None:
         self.name = name
+        self.places = places
         self.text = text
         self.node_count = 0
         self.lines = text.split("\n")
@@ -130,6 +135,8 @@ class _Reader:
 
     def _place(self, start: int, end: int = 0) -> Place:
         line = bisect.bisect(self.line_starts, start)
+        if self.places:
+            return self.places[min(line, len(self.places)) - 1]
         first, source = self.line_starts[line - 1], self.lines[line - 1]
         comment = "" if source[: start - first].strip(" -") else self._comment_above(line)
         return Place(self.name, line, start - first + 1, min(end, first + len(source)) - start, source, comment)

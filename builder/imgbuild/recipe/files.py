@@ -34,7 +34,7 @@ class SourceDirectory:
                 raise bad_input(summary, at, suggest(source.name, nearby, "That directory has"))
             if not source.is_dir():
                 return _readable(source, at), None
-            found = self._walk(sorted(source.glob(pattern)), self._not_ignored(), at)
+            found = self._walk(sorted(source.glob(pattern)), not_ignored(self.path), at)
             return source, tuple(one_line(str(path.relative_to(source)), at, "a file name") for path in found)
         except OSError as error:
             raise bad_input(f"cannot read {error.filename}: {error.strerror}", at) from error
@@ -54,16 +54,17 @@ class SourceDirectory:
         generated = path.is_dir() and (is_shared_context(path) or bool(generated_text(path)))
         return output or generated or path.name in (".git", "imgbuild.lock", "imgbuild.schema.json")
 
-    def _not_ignored(self) -> set[Path] | None:
-        """The paths that .dockerignore lets through, or None if there is no such file."""
-        rules = self.path / ".dockerignore"
-        if not rules.is_file():
-            return None
-        from docker.utils.build import PatternMatcher
 
-        lines = (line.strip() for line in rules.read_text("utf-8-sig", "replace").splitlines())
-        matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
-        return {self.path / name for name in matcher.walk(str(self.path))}
+def not_ignored(directory: Path) -> set[Path] | None:
+    """The paths that .dockerignore lets through, or None if there is no such file."""
+    rules = directory / ".dockerignore"
+    if not rules.is_file():
+        return None
+    from docker.utils.build import PatternMatcher
+
+    lines = (line.strip() for line in rules.read_text("utf-8-sig", "replace").splitlines())
+    matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
+    return {directory / name for name in matcher.walk(str(directory))}
 
 
 def _readable(path: Path, at: Place) -> Path:

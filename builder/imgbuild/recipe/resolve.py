@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,10 +40,10 @@ class Overrides:
 class Recipe:
     """A recipe file whose shape has been checked. `plan` resolves one of its `variants`."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, *, generated: Sequence[Text] = ()) -> None:
         self.path = (path := Path(path)).absolute()
         self.blocks = Blocks(self.path.parent)
-        document, problems = read_document(path)
+        document, problems = read_document(path, generated)
         with problems.collecting():
             self._load(document, problems)
         if problems.errors:

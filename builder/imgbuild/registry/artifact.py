@@ -8,7 +8,8 @@ from imgbuild.oci.manifest import ARTIFACTS, Artifact, Descriptor
 from imgbuild.progress import Progress
 from imgbuild.registry.repository import Repository
 from imgbuild.registry.upload import Uploader
-from imgbuild.system.download import WrongDigest, file_digest, save
+from imgbuild.system.digests import file_digest
+from imgbuild.system.download import WrongDigest, save
 
 TITLE = "org.opencontainers.image.title"
 

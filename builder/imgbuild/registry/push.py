@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +19,7 @@ from imgbuild.oci.manifest import Descriptor
 from imgbuild.oci.reference import DIGEST, Reference, parse_reference
 from imgbuild.progress import Progress
 from imgbuild.registry.upload import Uploader
-from imgbuild.system import atomic, cache
-from imgbuild.system.process import workers
+from imgbuild.system import atomic, cache, threads
 
 UPLOADS_AT_ONCE = 3
 GZIP_LEVEL = 6
@@ -40,7 +39,7 @@ def push_image(
         stored: dict[str, Descriptor] = {}
         sending: deque[Future[None]] = deque()
         uploaded = 0
-        with ThreadPoolExecutor(UPLOADS_AT_ONCE) as pool:
+        with threads.pool(UPLOADS_AT_ONCE) as pool:
             for layer in image.layers:
                 if layer.diff_id in stored:
                     continue
@@ -100,12 +99,12 @@ def _write_blob(layer: Layer, path: Path) -> Descriptor:
 
 
 def _gzipped(stream: Readable, on_input: Callable[[bytes], None]) -> Iterator[bytes]:
-    with ThreadPoolExecutor(workers()) as pool:
+    with threads.pool() as pool:
         pending: deque[Future[bytes]] = deque()
         while chunk := stream.read(GZIP_MEMBER):
             pending.append(pool.submit(lambda data: bytes(deflate.gzip_compress(data, GZIP_LEVEL)), chunk))
             on_input(chunk)
-            if len(pending) > workers():
+            if len(pending) > threads.workers():
                 yield pending.popleft().result()
         yield from (member.result() for member in pending)
 

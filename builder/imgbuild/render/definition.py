@@ -38,7 +38,7 @@ FUNCTIONS = {
 @dataclass(frozen=True)
 class Definition:
     text: str
-    origins: Sequence[p.Origin | None]  # The step behind each number that follows MARK.
+    origins: Sequence[tuple[str, p.Origin | None]]  # The stage and the step behind each number that follows MARK.
     helpers: frozenset[Source]  # What it needs in the context beyond the plan's own sources.
 
 
@@ -46,11 +46,11 @@ def render_definition(plan: p.Plan, program: Program, layout: Layout, archives: 
     """Render a lowered plan. `archives` has the Docker archives that hold some of its bases."""
     sif = f"{plan.name}-{plan.variant}.sif"
     text = layout.header(plan, f"apptainer build --fakeroot {sif} {layout.directory}Singularity.def")
-    origins: list[p.Origin | None] = []
+    origins: list[tuple[str, p.Origin | None]] = []
     helpers: set[Source] = set()
     for stage in program.stages:
         text += ["", *_bootstrap(plan.pinned(stage.base or plan.base), archives), f"Stage: {stage.name}"]
-        sections = _Sections(program, layout, origins)
+        sections = _Sections(program, layout, stage.name, origins)
         if stage is program.stages[0]:
             text += _section("%arguments", (f"{licence.argument}=false" for licence in plan.licences))
             for licence in plan.licences:
@@ -85,10 +85,12 @@ def _bootstrap(name: str, archives: Mapping[str, Path]) -> list[str]:
 class _Sections:
     """The `%files` and `%post` of one stage."""
 
-    def __init__(self, program: Program, layout: Layout, origins: list[p.Origin | None]) -> None:
+    def __init__(
+        self, program: Program, layout: Layout, stage: str, origins: list[tuple[str, p.Origin | None]]
+    ) -> None:
         self.post: list[str] = []
         self.helpers: list[Source] = []
-        self._private, self._layout, self._origins = program.private, layout, origins
+        self._private, self._layout, self._stage, self._origins = program.private, layout, stage, origins
         self._files: dict[str | None, list[str]] = {None: []}
         self._functions: set[str] = set()
         self._previous: p.Origin | None = None
@@ -113,7 +115,7 @@ class _Sections:
             comments = introduction(origin, self._previous, first=not self.post)
             self.post += (line for line in comments if not line.startswith("# hadolint"))
         elif origin != self._previous or not self.post:
-            self._origins.append(origin)
+            self._origins.append((self._stage, origin))
             self.post.append(f"{MARK}{len(self._origins)}")
         self._previous = origin
         match instruction:

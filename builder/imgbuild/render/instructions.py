@@ -1,11 +1,14 @@
 """The few instructions that a Dockerfile and a definition file can both express."""
 
+import functools
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import plan as p
-from imgbuild.oci.image import RuntimeConfig
+from imgbuild.oci.image import RuntimeConfig, digest_of
+from imgbuild.system.digests import file_digest
 
 ROOT = "0"
 
@@ -29,6 +32,12 @@ class Source:
     def under(self, name: str) -> dict[str, ContextFile]:
         """Return its files by their paths in a context where it is called `name`."""
         return {name + path: file for path, file in self.files}
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """The sha256 of each file, by its path below `name`."""
+        contents = ((path, file.content) for path, file in self.files)
+        return {path: digest_of(data) if isinstance(data, bytes) else file_digest(data) for path, data in contents}
 
     def conflicts_with(self, other: "Source") -> bool:
         """Whether one of the two would change what the other holds, if both were in one context."""
@@ -72,9 +81,22 @@ class Exec:
     argv: tuple[str, ...]
     user: str = ROOT
     secrets: tuple[str, ...] = ()
+    installs_packages: bool = False
 
 
 Instruction = Copy | Shell | Exec | p.Env | p.Workdir | p.Labels
+
+
+def described(instruction: Instruction) -> list[object]:
+    """Return what an instruction does, as JSON: with the digests of its files, and without its place or comments."""
+    match instruction:
+        case Copy(source=Source() as source):
+            files = sorted((path, source.digests[path], file.executable) for path, file in source.files)
+            name = posixpath.basename(source.name)
+            return ["copy", name, files, instruction.to, instruction.mode, instruction.owner]
+        case p.Env():
+            return ["env", [(variable.name, variable.how, variable.value) for variable in instruction.variables]]
+    return [type(instruction).__name__, *(value for name, value in vars(instruction).items() if name != "origin")]
 
 
 @dataclass(frozen=True)
@@ -96,6 +118,14 @@ class Program:
     after_bake: tuple[Copy, ...]
     runtime: RuntimeConfig
     private: bool  # It is for `imgbuild build`, and not for people to read.
+
+    def used_stages(self) -> list[Stage]:
+        """Return the image's stage, after those that it needs."""
+        used = {self.stages[-1].name}
+        for stage in reversed(self.stages):
+            if stage.name in used:
+                used |= {found.stage for found in stage.instructions if isinstance(found, Copy) and found.stage}
+        return [stage for stage in self.stages if stage.name in used]
 
     def sources(self) -> Iterator[Source]:
         for instruction in (*(found for stage in self.stages for found in stage.instructions), *self.after_bake):

@@ -187,7 +187,7 @@ class _StageLowering:
         self.instructions.append(Copy(origin, source, to := f"{BUILD_DIRECTORY}/{name}.sh", mode=0o644))
         return to
 
-    def _system(self, origin: p.Origin, *commands: Command) -> None:
+    def _system(self, origin: p.Origin, *commands: Command, installs_packages: bool = False) -> None:
         """Add commands of imgbuild's own, which run as root."""
         text = "\n".join(" ".join(rows) for rows in commands)
         # A RUN line can hold no line break, and some builders take << for a heredoc wherever it stands.
@@ -195,7 +195,8 @@ class _StageLowering:
             text = f"/bin/sh -e {self._script(origin, text)}"
             commands = ((text,),)
         if self._inputs.private:
-            self.instructions.append(Exec(origin, (*STEP, "system", *text.split("\n")), secrets=(HOST_SECRET,)))
+            argv = (*STEP, "system", *text.split("\n"))
+            self.instructions.append(Exec(origin, argv, secrets=(HOST_SECRET,), installs_packages=installs_packages))
         elif "PATH" in self._variables:
             commands = (("export PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH",), *commands)
             self.instructions.append(Shell(origin, commands, in_own_shell=True))
@@ -207,7 +208,8 @@ class _StageLowering:
             self._system(step.origin, *commands)
         else:
             words = [word for manager, names in step.names for word in (f"--{manager}", *names) if word != "--any"]
-            self._system(step.origin, plain.rows([self._helper(step.origin, "install-packages.sh"), *words]))
+            command = plain.rows([self._helper(step.origin, "install-packages.sh"), *words])
+            self._system(step.origin, command, installs_packages=True)
 
     def _run(self, step: p.Run) -> None:
         origin, stock = step.origin, plain.is_stock(self._base)
@@ -277,7 +279,7 @@ class _StageLowering:
         if step.strip:
             stage._helper(origin, "place.sh")
         words = [stage._helper(origin, "fetch.sh"), step.url, step.sha256]
-        stage._system(origin, plain.rows([*words, str(step.strip)] if step.unpack else words))
+        stage._system(origin, plain.rows([*words, str(step.strip)] if step.unpack else words), installs_packages=True)
         target = re.sub(r"[^a-z0-9]+", "-", posixpath.basename(step.to).lower())[-40:]
         name = stage.finish(f"fetch-{target or 'root'}")
         return Copy(origin, f"{environment.HOME}/fetched", step.to, stage=name, mode=None if step.unpack else step.mode)

@@ -1,74 +1,138 @@
-"""Running a script in an unpacked image, with no network, and none of the user's files or variables."""
+"""Running a command in an unpacked image, with none of the user's files, variables or processes."""
 
 import contextlib
+import itertools
+import marshal
 import os
 import shutil
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import Unavailable, apptainer
-from imgbuild.system import process
+from imgbuild.runtimes.namespace import Request
+from imgbuild.system import local, process
 
 SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that `auto` tries them.
-NAMESPACE = (sys.executable, "-I", "-S", str(Path(__file__).with_name("namespace.py")))
 # The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host.
 KEPT_VARIABLES = ("PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "CONTAINERS_STORAGE_CONF", "LD_LIBRARY_PATH")
-TIMEOUT_SECONDS = 600
+MOUNT_POINTS = ("dev", "proc", "sys")
+START = "import sys; sys.path.append(sys.argv.pop(1)); from imgbuild.runtimes.namespace import main; main()"
+# Apptainer's variables must not reach the command, except those of the fakeroot(1) that a setuid Apptainer starts.
+WITH_EXACT_ENV = (
+    'cd "$1" && shift && PATH=/usr/bin:/bin && exec env -i ${FAKEROOTKEY:+"FAKEROOTKEY=$FAKEROOTKEY"'
+    ' "LD_PRELOAD=/.singularity.d/libs/$LD_PRELOAD" FAKEROOTDONTTRYCHOWN=1} "$@"'
+)
+ASK_THE_ADMINISTRATOR = (
+    "Ask the administrator for one of these: user namespaces (the sysctl user.max_user_namespaces above 0, and on\n"
+    "Ubuntu kernel.apparmor_restrict_unprivileged_userns=0), enroot, or a setuid Apptainer with fakeroot."
+)
 
 
 @dataclass(frozen=True)
 class Sandbox:
     name: str
     argv: Sequence[str]
+    # What `most_capable` has found to work.
+    has_overlay: bool = False
+    keeps_owners: bool = False
+    pretends_root: bool = False
 
-    def run(self, root: Path, command: Sequence[str]) -> process.Result:
-        hidden = {name: None for name in os.environ if name not in KEPT_VARIABLES}
-        return process.run([*self.argv, str(root), *command], env=hidden, timeout=TIMEOUT_SECONDS)
+    def run(self, request: Request, timeout: float | None = None) -> process.Result:
+        return process.run(self._command(request), env=_hidden_variables(), timeout=timeout)
+
+    def follow(self, request: Request, on_line: Callable[[str], None], among: process.Children) -> process.Result:
+        return process.follow(self._command(request), on_line, env=_hidden_variables(), among=among)
+
+    def _command(self, request: Request) -> list[str]:
+        if self.name != "apptainer":
+            file = Path(request.root).with_name("request")
+            fields: tuple[Any, ...] = tuple(request._replace(keeps_owners=self.keeps_owners))
+            file.write_bytes(marshal.dumps(fields))
+            return [*self.argv, str(file)]
+        options = [] if request.network else ["--net", "--network", "none"]
+        if self.pretends_root and request.user[0] == 0 and os.geteuid():
+            options += ["--fakeroot", "--ignore-subuid"]  # We could not read files that subordinate ids own.
+        for source, target, writable in request.mounts:
+            options += ["--bind", f"{source}:{target}:{'rw' if writable else 'ro'}"]
+        variables = (f"{name}={value}" for name, value in request.env.items())
+        start = ["/bin/sh", "-c", WITH_EXACT_ENV, "sh", request.workdir, *variables]
+        return [*self.argv, *options, request.root, *start, *(request.argv or ["true"])]
+
+
+def _hidden_variables() -> process.Variables:
+    return {name: None for name in os.environ if name not in KEPT_VARIABLES}
 
 
 def installed(name: str) -> list[Sandbox]:
     """Return the sandboxes that `--sandbox NAME` may use on this machine."""
     check_choice("sandbox", name, ["auto", *SANDBOXES])
     if sys.platform != "linux":
-        raise Error("adapt runs the image's start-up files, and that needs Linux")
+        raise Error("running an image's programs needs Linux")
     found = []
     for candidate in SANDBOXES if name == "auto" else [name]:
         with contextlib.suppress(Unavailable):
-            if shutil.which((argv := _command(candidate))[0]):
+            if shutil.which((argv := _launcher(candidate))[0]):
                 found.append(Sandbox(candidate, argv))
     if not found:
         raise Error(f"{name} is not installed" + (", or is no sandbox for root" if name == "buildah" else ""))
     return found
 
 
-def _command(name: str) -> list[str]:
-    """Return the words that go before the root directory and the command."""
+def _launcher(name: str) -> list[str]:
+    """Return the first words of the sandbox's command line."""
     is_root = os.geteuid() == 0
+    bytecode = ["-X", f"pycache_prefix={sys.pycache_prefix}"] if sys.pycache_prefix else []
+    ours = [sys.executable, "-I", "-S", *bytecode, "-c", START, str(Path(__file__).parents[2])]
     if name == "namespace":
-        return [*NAMESPACE, "--user"]
+        return [*ours, "--user"]
     if name == "apptainer":  # Installed setuid, it needs no user namespace.
-        hidden = ["--containall", "--no-home", "--no-mount", "hostfs,bind-paths,cwd,home", "--net", "--network", "none"]
+        hidden = ["--containall", "--no-home", "--no-mount", "hostfs,bind-paths,cwd,home,tmp"]
         return apptainer.command("exec", *(["--userns"] if is_root else []), "--writable", "--pwd", "/", *hidden)
     # Some systems let only these two programs make a user namespace.
     if name == "enroot":
-        return ["enroot-nsenter", "--user", "--remap-root", *NAMESPACE]
+        return ["enroot-nsenter", "--user", "--remap-root", *ours]
     if is_root:
         raise Unavailable("as root, `buildah unshare` makes no user namespace, or restarts itself without end")
-    return ["buildah", "unshare", *NAMESPACE]
+    return ["buildah", "unshare", *ours]
 
 
-def first_working(sandboxes: Sequence[Sandbox], root: Path) -> Sandbox:
+def most_capable(name: str) -> Sandbox:
+    """Return the first sandbox that can run a build's steps here, with all that it can do. Or raise Unavailable."""
     reasons = []
-    for sandbox in sandboxes:
-        if not (trial := sandbox.run(root, ["/bin/sh", "-c", ":"])).status:
-            return sandbox
-        reasons.append(f"  {sandbox.name}: {trial.last_line}")
-    raise Error(
-        "cannot run the image's /bin/sh, to find out what its start-up files set",
-        details="\n".join(reasons),
-        advice="That needs user namespaces or a setuid Apptainer, a cache (IMGBUILD_CACHE) on a disk that may hold\n"
-        "programs, and for another processor qemu-user-static.",
-    )
+    for sandbox in installed(name):
+        for attempt in _attempts(sandbox):
+            with local.scratch() as scratch:
+                if not (trial := attempt.run(_trial(attempt, scratch))).status:
+                    return attempt
+        reasons.append(f"{sandbox.name}: {trial.last_line}")
+    raise Unavailable(f"no sandbox starts ({'; '.join(reasons)})")
+
+
+def _attempts(sandbox: Sandbox) -> Iterator[Sandbox]:
+    sandbox = replace(sandbox, pretends_root=True)
+    if sandbox.name == "apptainer":
+        yield sandbox
+        return
+    for keeps_owners, has_overlay in itertools.product((True, False), repeat=2):
+        yield replace(sandbox, keeps_owners=keeps_owners, has_overlay=has_overlay)
+
+
+def _trial(sandbox: Sandbox, scratch: Path) -> Request:
+    """Lay out an image that needs no program of its own."""
+    for name in ("root", "upper", "work"):
+        (scratch / name).mkdir()
+    for name in (*MOUNT_POINTS, "trial"):
+        (scratch / "root" / name).mkdir()
+    (scratch / "root/trial/file").touch()
+    request = Request(str(scratch / "root"), argv=(), network=True)
+    if sandbox.name == "apptainer":  # It insists on a shell, so it gets the host's.
+        system = [name for name in ("/bin", "/lib", "/lib64", "/usr") if Path(name).exists()]
+        for name in system:
+            (scratch / f"root{name}").mkdir()
+        return request._replace(mounts=[(name, name, False) for name in system])
+    overlay = [str(scratch / name) for name in ("upper", "work", "root")]
+    return request._replace(overlay=overlay if sandbox.has_overlay else ())

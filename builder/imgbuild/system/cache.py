@@ -5,6 +5,8 @@ and never change afterwards. An entry's modification time says when it was last 
 """
 
 import contextlib
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -15,11 +17,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import platformdirs
 
 from imgbuild.errors import Error, bad_input
+from imgbuild.system import atomic
 
 DEFAULT_LIMIT = "20GB"
 # Each subdirectory's file names. Nothing else is ever removed, since IMGBUILD_CACHE may hold other files too.
@@ -29,7 +32,8 @@ PARTS = {
     "bases": r"(debian|ubuntu)-[a-z]+(-slim)?-\w+\.tar",
     "logs": r".+\.build\.log",
     "outputs": r"[0-9a-f]{64}",
-    "pushed": r"[0-9a-f]{64}",
+    **dict.fromkeys(("pushed", "checks", "builds"), r"[0-9a-f]{64}"),
+    **dict.fromkeys(("blobs", "images", "tags", "steps", "packages"), r"[0-9a-f]{64}"),  # The built-in engine's.
 }
 PARTIAL = re.compile(r"\.imgbuild-[0-9a-f]+\.partial")
 SCRATCH = re.compile(r"imgbuild-(?P<pid>\d{1,9})@(?P<scope>.+)-\w{8}")
@@ -61,11 +65,52 @@ def directory(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[Path]:
-    """A short-lived directory on the cache's filesystem, so that cached files can be linked into it."""
-    prefix = f"imgbuild-{os.getpid()}@{_pid_scope()}-"
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=directory("tmp"), ignore_cleanup_errors=True) as path:
-        yield Path(path)
+def scratch(parent: Path | None = None) -> Iterator[Path]:
+    """A short-lived directory. By default it is on the cache's filesystem, so that files can be linked into it."""
+    path = Path(tempfile.mkdtemp(prefix=f"imgbuild-{os.getpid()}@{_pid_scope()}-", dir=parent or directory("tmp")))
+    try:
+        yield path
+    finally:
+        remove_tree(path)
+
+
+def remove_tree(path: Path) -> None:
+    """Remove as much of a directory as we can. An image's directories may be closed even to their owner."""
+    shutil.rmtree(path, ignore_errors=True)
+    if path.is_dir():
+        for parent, names, _ in os.walk(path):
+            for inner in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not inner.is_symlink():
+                        inner.chmod(0o700)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_abandoned_scratch(parent: Path) -> int:
+    """Remove the scratch directories of processes that have been killed. Return how many others there are."""
+    in_use = 0
+    for path, status in _listing(parent):
+        if owner := SCRATCH.fullmatch(path.name):
+            if _is_running(int(owner["pid"])) if owner["scope"] == _pid_scope() else not _is_old(status):
+                in_use += 1
+            else:
+                remove_tree(path)
+    return in_use
+
+
+def read_record(part: str, key: str) -> Any:
+    """Return the JSON that `write_record` stored, or None if it is missing or damaged."""
+    path = root() / part / hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        if is_ours(file):
+            mark_used(path)
+            return json.load(file)
+    return None
+
+
+def write_record(part: str, key: str, value: object) -> None:
+    with atomic.replace(directory(part) / hashlib.sha256(key.encode()).hexdigest(), 0o600, skip_sync=True) as file:
+        file.write(json.dumps(value).encode())
 
 
 def is_ours(entry: BinaryIO) -> bool:
@@ -93,7 +138,7 @@ def items() -> list[Item]:
     found = (
         Item(part, path, status.st_size, status.st_mtime)
         for part, pattern in PARTS.items()
-        for path, status in _listing(part)
+        for path, status in _listing(root() / part)
         if re.fullmatch(pattern, path.name) and stat.S_ISREG(status.st_mode)
     )
     return sorted(found, key=lambda item: item.used)
@@ -114,21 +159,21 @@ def prune(keep: int) -> list[Item]:
 
 
 def _remove_abandoned() -> None:
+    remove_abandoned_scratch(root() / "tmp")
     for part in (*PARTS, "tmp"):
-        for path, status in _listing(part):
-            old = time.time() - status.st_mtime > ABANDONED_SECONDS
-            if PARTIAL.fullmatch(path.name) and old:
-                with contextlib.suppress(OSError):
+        for path in (root() / part).glob(".*"):
+            with contextlib.suppress(OSError):
+                if PARTIAL.fullmatch(path.name) and _is_old(path.lstat()):
                     path.unlink()
-            elif part == "tmp" and (owner := SCRATCH.fullmatch(path.name)):
-                abandoned = not _is_running(int(owner["pid"])) if owner["scope"] == _pid_scope() else old
-                if abandoned:
-                    shutil.rmtree(path, ignore_errors=True)
 
 
-def _listing(part: str) -> Iterator[tuple[Path, os.stat_result]]:
+def _is_old(status: os.stat_result) -> bool:
+    return time.time() - status.st_mtime > ABANDONED_SECONDS
+
+
+def _listing(parent: Path) -> Iterator[tuple[Path, os.stat_result]]:
     with contextlib.suppress(OSError):
-        for path in list((root() / part).iterdir()):
+        for path in list(parent.iterdir()):
             with contextlib.suppress(OSError):  # Another process may be pruning too.
                 yield path, path.lstat()
 

@@ -70,8 +70,3 @@ def save(
             advance(file.write(chunk))
         if (found := f"sha256:{hashed.hexdigest()}") != digest:
             raise WrongDigest(found)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()

@@ -20,12 +20,25 @@ from imgbuild.errors import Error
 TAIL_LINES = 25
 GRACE_SECONDS = 10
 TIMED_OUT = -1000
-MAX_WORKERS = 16  # A single thread reads each layer, and cannot feed more compression threads than this.
 
 Variables = Mapping[str, str | None]  # Changes to our own environment for a child; None removes a variable.
 
-_children: set[subprocess.Popen[bytes]] = set()
-_stopping = threading.Event()
+
+class Children:
+    """Programs that several threads have started, and that any thread can stop."""
+
+    def __init__(self) -> None:
+        self.running: set[subprocess.Popen[bytes]] = set()
+        self.stopped = False
+
+    def stop(self) -> None:
+        """Kill them. A thread that starts another gets KeyboardInterrupt."""
+        self.stopped = True
+        for child in list(self.running):
+            _terminate(child)
+
+
+_ALL = Children()
 
 
 @dataclass(frozen=True)
@@ -59,11 +72,6 @@ class Result:
         if self.status:
             raise Error(summary, details=self.tail)
         return self
-
-
-def workers() -> int:
-    """How many threads should compress at once."""
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_WORKERS)
 
 
 def require(program: str, purpose: str, advice: str) -> None:
@@ -139,11 +147,12 @@ def follow(
     log: Path | None = None,
     env: Variables | None = None,
     cwd: Path | None = None,
+    among: Children = _ALL,
 ) -> Result:
     """Run a long program, passing each line to `on_line`. The result holds only the last lines."""
     tail: deque[bytes] = deque(maxlen=TAIL_LINES)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with (log or Path(os.devnull)).open("ab", 0) as sink, _spawn(argv, env, cwd=cwd, **streams) as child:
+    with (log or Path(os.devnull)).open("ab", 0) as sink, _spawn(argv, env, among, cwd=cwd, **streams) as child:
         for line in child.stdout or ():
             sink.write(line)
             tail.append(line)
@@ -152,7 +161,9 @@ def follow(
 
 
 @contextlib.contextmanager
-def _spawn(argv: Sequence[str], env: Variables | None, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def _spawn(
+    argv: Sequence[str], env: Variables | None, among: Children = _ALL, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     # Engines get credentials in a file. In the environment, a definition file's steps would see them.
     changed = {**os.environ, "IMGBUILD_PASSWORD": None, **(env or {})}
     variables = {name: value for name, value in changed.items() if value is not None}
@@ -163,27 +174,27 @@ def _spawn(argv: Sequence[str], env: Variables | None, **options: Any) -> Iterat
         raise Error(f"cannot run {argv[0]}: {error.strerror}") from error
     with child:
         try:
-            _children.add(child)
-            if _stopping.is_set():
-                raise KeyboardInterrupt
+            for group in (_ALL, among):
+                group.running.add(child)
+                if group.stopped:
+                    raise KeyboardInterrupt
             yield child
         except BaseException:
             _terminate(child)
             raise
         finally:
-            _children.discard(child)
+            for group in (_ALL, among):
+                group.running.discard(child)
 
 
 @contextlib.contextmanager
 def stopping() -> Iterator[None]:
     """Kill every thread's children and let no more start, since only the main thread gets KeyboardInterrupt."""
-    _stopping.set()
     try:
-        for child in list(_children):
-            _terminate(child)
+        _ALL.stop()
         yield
     finally:
-        _stopping.clear()
+        _ALL.stopped = False
 
 
 def _terminate(child: subprocess.Popen[bytes]) -> None:

@@ -9,6 +9,19 @@ fail() {
     exit 1
 }
 
+# The built-in engine mounts the packages of earlier builds in kept/, by their sha256, and keeps what lands in new/.
+_cache=/run/imgbuild-packages
+
+link_kept_packages() {
+    apt-get install -qq --print-uris -o Acquire::ForceHash=SHA256 --no-install-recommends "$@" 2>/dev/null |
+        while read -r _ _name _ _hash; do
+            _kept=$_cache/kept/${_hash#*:}
+            if [ -f "$_kept" ] && [ "$(sha256sum <"$_kept")" = "${_hash#*:}  -" ]; then
+                ln -s "$_kept" "$_cache/new/$_name"
+            fi
+        done
+}
+
 for _manager in apt-get dnf microdnf yum apk zypper ''; do
     ! command -v "$_manager" >/dev/null || break
 done
@@ -35,6 +48,10 @@ done
 case $_family in
     apt)
         apt-get update
+        if [ -d "$_cache" ]; then
+            set -- -o "Dir::Cache::archives=$_cache/new" "$@"
+            link_kept_packages "$@"
+        fi
         DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
         apt-get clean
         rm -rf /var/lib/apt/lists/*

@@ -39,6 +39,8 @@ if [ -n "$_certificates" ]; then
     done
     _apt_conf="$_apt_conf Acquire::https::CaInfo \"$_bundle\";"
 fi
+# In a sandbox that has one uid, apt cannot become its own user.
+[ -z "${IMGBUILD_ONE_UID-}" ] || _apt_conf="$_apt_conf APT::Sandbox::User \"root\";"
 printf '%s\n' "$_apt_conf" >"$_scratch/apt.conf"
 export APT_CONFIG="${APT_CONFIG-$_scratch/apt.conf}"
 [ -z "$_apt_mirrors" ] || edit_apt_sources "$_apt_mirrors"

@@ -1,0 +1,63 @@
+"""Says which steps came from the cache and which ran, in the recipe's order, whatever order an engine reports in."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from imgbuild.plan import Origin
+from imgbuild.progress import Progress
+from imgbuild.render.instructions import Copy, Exec, Program
+
+MAX_SOURCE = 80
+
+
+@dataclass
+class StepFailed(Exception):
+    origin: Origin | None
+    output: str  # Its end, indented.
+
+
+class StepLog:
+    """A step is its origin, and baking has none. `why` takes a stage's name and a step, and says why it must run."""
+
+    def __init__(self, program: Program, progress: Progress, why: Callable[[str, Origin | None], str]) -> None:
+        self._progress, self._why = progress, why
+        self._lock = threading.Lock()
+        self._with_a_run: set[str] = set()
+        self._unreported: dict[str, list[Origin | None]] = {}
+        for stage in program.used_stages():
+            origins = (found.origin for found in stage.instructions if isinstance(found, Copy | Exec))
+            self._unreported[stage.name] = [origin for origin, _ in itertools.groupby(origins)]
+
+    def running(self, stage: str, origin: Origin | None) -> None:
+        """Report a step that runs. Those before it that have not been reported came from the cache."""
+        with self._lock:
+            if origin not in (waiting := self._unreported.get(stage, [])):
+                return
+            position = waiting.index(origin)
+            self._cached(waiting[:position])
+            del waiting[: position + 1]
+            self._progress.note(f"  running  {label(origin)}")
+            if stage not in self._with_a_run:
+                self._with_a_run.add(stage)
+                self._progress.note(f"           because {self._why(stage, origin)}")
+
+    def finish(self) -> None:
+        for waiting in self._unreported.values():
+            self._cached(waiting)
+
+    def _cached(self, origins: Sequence[Origin | None]) -> None:
+        for block, group in itertools.groupby(origins, lambda origin: origin and origin.block):
+            steps = list(group)
+            lines = [f"{len(steps)} steps of the block {block}"] if block and len(steps) > 1 else map(label, steps)
+            for line in lines:
+                self._progress.note(f"  cached   {line}")
+
+
+def label(origin: Origin | None) -> str:
+    if origin is None:
+        return "baking"
+    source = "".join(filter(str.isprintable, origin.at.source.strip()))
+    shortened = source if len(source) <= MAX_SOURCE else f"{source[: MAX_SOURCE - 3]}..."
+    return f"{origin.at.file.rpartition('/')[2]}:{origin.at.line}  {shortened}"
