@@ -7,11 +7,15 @@ WORKERS := --numprocesses=auto --maxprocesses=2 --dist=loadgroup
 # The tests start a Docker daemon, mount filesystems and act as a second user.
 AS_ROOT := $(shell [ "$$(id -u)" -eq 0 ] || echo sudo --preserve-env env "'PATH=$$PATH'")
 
-.PHONY: image check test test-heavy lint bench bench-commands
+.PHONY: image dist check test test-heavy lint bench bench-commands
 
 image:
 	@scripts/setup.sh image
 	$(BIN)/imgbuild build --variant $(VARIANT) --bootstrap --format sqsh,sif
+
+dist:
+	@scripts/setup.sh dist
+	$(BIN)/python scripts/dist.py dist
 
 lint:
 	@scripts/setup.sh check

@@ -9,7 +9,7 @@ from testbed.runtimes import docker_files
 
 # What each builder keeps for itself, and files that record when or in which order they were written.
 NOT_COMPARED = re.compile(
-    r"(dev|run|proc|sys|\.dockerenv|etc/(hosts|hostname|resolv\.conf|mtab)|var/log/.*\.log|var/cache/ldconfig/.*)(/.*)?"
+    r"(dev|run|proc|sys|\.dockerenv|etc/(machine-id|hosts|hostname|resolv\.conf|mtab)|var/log/.*\.log|var/cache/ldconfig/.*)(/.*)?"
 )
 
 
@@ -55,7 +55,8 @@ def into_docker(name, cache=ROOT / "login/.cache/imgbuild"):
 
 
 def differences(image, other):
-    """Compare two of Docker's images, file by file."""
+    """Compare two of Docker's images, and return a line for each file that differs."""
     ours, theirs = docker_files(image), docker_files(other)
     paths = (path for path in sorted({*ours, *theirs}) if not NOT_COMPARED.fullmatch(path))
-    return {path: (ours.get(path), theirs.get(path)) for path in paths if ours.get(path) != theirs.get(path)}
+    pairs = ((path, ours.get(path), theirs.get(path)) for path in paths)
+    return "\n".join(f"{path}: {one!s:.300} != {two!s:.300}" for path, one, two in pairs if one != two)

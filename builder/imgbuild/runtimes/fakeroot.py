@@ -2,7 +2,7 @@
 
 A seccomp filter sends us the calls that set or read a file's owner or a process's user. We keep owners as marks on
 the files, and answer as the kernel would if the ids were real. Unlike fakeroot(1), this works for static programs.
-Permissions are checked only when a file is made, opened for writing or given away.
+Permissions are checked only when a file is made, opened for writing, or given a new owner or mode.
 """
 
 import ctypes
@@ -76,6 +76,10 @@ class Supervisor:
             "lchown": lambda pid, a: self._chown(pid, AT_FDCWD, a[0], a[1], a[2], NO_FOLLOW),
             "fchown": lambda pid, a: self._chown(pid, a[0], 0, a[1], a[2], EMPTY_PATH),
             "fchownat": lambda pid, a: self._chown(pid, *a[:5]),
+            "chmod": lambda pid, a: self._chmod(pid, AT_FDCWD, a[0], a[1], 0),
+            "fchmod": lambda pid, a: self._chmod(pid, a[0], 0, a[1], EMPTY_PATH),
+            "fchmodat": lambda pid, a: self._chmod(pid, *a[:3], 0),
+            "fchmodat2": lambda pid, a: self._chmod(pid, *a[:4]),
             "open": lambda pid, a: self._open(pid, AT_FDCWD, a[0], a[1]),
             "creat": lambda pid, a: self._open(pid, AT_FDCWD, a[0], os.O_CREAT),
             "openat": lambda pid, a: self._open(pid, *a[:3]),
@@ -146,8 +150,8 @@ class Supervisor:
             seccomp.system_call("statx", AT_FDCWD, path, flags, statx_mask, found)
         data = bytearray(found.raw)
         struct.pack_into("II", data, uid_at, mark.uid, mark.gid)
-        if mark.device_kind:
-            struct.pack_into("H", data, mode_at, mark.device_kind | stat.S_IMODE(status.st_mode))
+        kind = mark.device_kind or stat.S_IFMT(status.st_mode)
+        struct.pack_into("H", data, mode_at, kind | stat.S_IMODE(status.st_mode) | mark.set_id)
         if by_time:
             modified, changed = STAT_TIMES if statx_mask < 0 else STATX_TIMES
             data[modified : modified + 16] = data[changed : changed + 16]
@@ -165,8 +169,17 @@ class Supervisor:
         os.chown(path, 0, 0, follow_symlinks=follow)  # As any chown, it clears setuid bits and capabilities.
         if stat.S_ISREG(status.st_mode) and owners.CAPABILITY in os.listxattr(path):
             os.removexattr(path, owners.CAPABILITY)
-        owners.write(path, stat.S_IFMT(status.st_mode), old._replace(uid=uid, gid=gid), follow=follow)
+        owners.write(path, stat.S_IFMT(status.st_mode), old._replace(uid=uid, gid=gid, set_id=0), follow=follow)
         return 0
+
+    def _chmod(self, pid: int, directory: int, address: int, mode: int, flags: int) -> Result:
+        path, _, status = _find(pid, directory, address, flags)
+        me, mark = self._identities[pid], owners.read(path, status)
+        if me.uid not in (0, mark.uid):
+            return -errno.EPERM
+        if stat.S_ISREG(status.st_mode) and mark.set_id != mode & owners.SET_ID:
+            owners.write(path, stat.S_IFREG, mark._replace(set_id=mode & owners.SET_ID))
+        return None
 
     def _open(self, pid: int, directory: int, address: int, flags: int) -> Result:
         if self._identities[pid].uid:
@@ -208,9 +221,9 @@ class Supervisor:
 
     def _execute(self, pid: int, address: int) -> Result:
         path, _, status = _find(pid, AT_FDCWD, address, 0)
-        me = self._identities[pid]
-        uid = owners.read(path, status).uid if status.st_mode & stat.S_ISUID else me.uid
-        gid = owners.read(path, status).gid if status.st_mode & stat.S_ISGID else me.gid
+        me, mark = self._identities[pid], owners.read(path, status)
+        uid = mark.uid if mark.set_id & stat.S_ISUID else me.uid
+        gid = mark.gid if mark.set_id & stat.S_ISGID else me.gid
         if stat.S_ISREG(status.st_mode):
             self._identities[pid] = Identity((me.uids[0], uid, uid), (me.gids[0], gid, gid), me.groups)
         return None

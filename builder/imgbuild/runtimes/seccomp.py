@@ -34,23 +34,25 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     "x86_64": Architecture(
         0xC000003E,
-        """open=2 stat=4 fstat=5 lstat=6 rt_sigaction=13 access=21 execve=59 fsync=74 fdatasync=75 rename=82 mkdir=83
-        creat=85 link=86 symlink=88 chown=92 fchown=93 lchown=94 getuid=102 getgid=104 setuid=105 setgid=106
-        geteuid=107 getegid=108 setreuid=113 setregid=114 getgroups=115 setgroups=116 setresuid=117 getresuid=118
-        setresgid=119 getresgid=120 setfsuid=122 setfsgid=123 capset=126 mknod=133 setrlimit=160 sync=162 setxattr=188
-        lsetxattr=189 fsetxattr=190 openat=257 mkdirat=258 mknodat=259 fchownat=260 newfstatat=262 renameat=264
-        linkat=265 symlinkat=266 faccessat=269 sync_file_range=277 utimensat=280 prlimit64=302 syncfs=306
-        renameat2=316 seccomp=317 statx=332 io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439""",
+        """open=2 stat=4 fstat=5 lstat=6 rt_sigaction=13 access=21 execve=59 fsync=74 fdatasync=75 rename=82
+        mkdir=83 creat=85 link=86 symlink=88 chmod=90 fchmod=91 chown=92 fchown=93 lchown=94 getuid=102 getgid=104
+        setuid=105 setgid=106 geteuid=107 getegid=108 setreuid=113 setregid=114 getgroups=115 setgroups=116
+        setresuid=117 getresuid=118 setresgid=119 getresgid=120 setfsuid=122 setfsgid=123 capset=126 mknod=133
+        setrlimit=160 sync=162 setxattr=188 lsetxattr=189 fsetxattr=190 openat=257 mkdirat=258 mknodat=259
+        fchownat=260 newfstatat=262 renameat=264 linkat=265 symlinkat=266 fchmodat=268 faccessat=269
+        sync_file_range=277 utimensat=280 prlimit64=302 syncfs=306 renameat2=316 seccomp=317 statx=332
+        io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439 fchmodat2=452""",
         (144, 24, 28),
     ),
     "aarch64": Architecture(
         0xC00000B7,
         """setxattr=5 lsetxattr=6 fsetxattr=7 mknodat=33 mkdirat=34 symlinkat=36 linkat=37 renameat=38 faccessat=48
-        fchownat=54 fchown=55 openat=56 newfstatat=79 fstat=80 sync=81 fsync=82 fdatasync=83 sync_file_range=84
-        utimensat=88 capset=91 rt_sigaction=134 setregid=143 setgid=144 setreuid=145 setuid=146 setresuid=147
-        getresuid=148 setresgid=149 getresgid=150 setfsuid=151 setfsgid=152 getgroups=158 setgroups=159 setrlimit=164
-        getuid=174 geteuid=175 getgid=176 getegid=177 execve=221 prlimit64=261 syncfs=267 renameat2=276 seccomp=277
-        statx=291 io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439""",
+        fchmod=52 fchmodat=53 fchownat=54 fchown=55 openat=56 newfstatat=79 fstat=80 sync=81 fsync=82 fdatasync=83
+        sync_file_range=84 utimensat=88 capset=91 rt_sigaction=134 setregid=143 setgid=144 setreuid=145 setuid=146
+        setresuid=147 getresuid=148 setresgid=149 getresgid=150 setfsuid=151 setfsgid=152 getgroups=158
+        setgroups=159 setrlimit=164 getuid=174 geteuid=175 getgid=176 getegid=177 execve=221 prlimit64=261
+        syncfs=267 renameat2=276 seccomp=277 statx=291 io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439
+        fchmodat2=452""",
         (128, 16, 24),
     ),
 }

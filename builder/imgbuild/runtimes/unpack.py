@@ -59,6 +59,8 @@ def _set_attributes(path: bytes, entry: Entry, *, with_owners: bool) -> None:
     os.utime(path, (mtime, mtime), follow_symlinks=False)  # Python takes a .pyc for stale if its source's time differs.
     if with_owners:
         mark = Mark(entry.uid, entry.gid, entry.kind, *entry.device) if is_device else Mark(entry.uid, entry.gid)
+        if entry.kind == stat.S_IFREG and entry.mode & owners.SET_ID:
+            mark = mark._replace(set_id=entry.mode & owners.SET_ID)
         if mark != owners.ROOT:
             owners.write(path, stat.S_IFREG if is_device else entry.kind, mark)
         for name, value in entry.xattrs if entry.kind in (stat.S_IFREG, stat.S_IFDIR) else ():

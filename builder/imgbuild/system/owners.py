@@ -14,6 +14,7 @@ ATTRIBUTE = f"{PREFIX}owner"
 # A user cannot set security.capability, so it is kept here, after the file's modification time and a space.
 CAPABILITY = f"{PREFIX}capability"
 BILLION = 1_000_000_000
+SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 class Mark(NamedTuple):
@@ -23,6 +24,8 @@ class Mark(NamedTuple):
     device_kind: int = 0
     major: int = 0
     minor: int = 0
+    # A file's setuid and setgid bits. In a user namespace, writing to the file clears the real ones even for root.
+    set_id: int = 0
 
 
 ROOT = Mark()
@@ -47,7 +50,7 @@ def read(path: bytes, status: os.stat_result) -> Mark:
 def write(path: bytes, kind: int, mark: Mark, *, follow: bool = False) -> None:
     """Mark a file of this `stat.S_IF*`. Sockets and real devices never enter a layer, and get no mark."""
     if kind in (stat.S_IFREG, stat.S_IFDIR):
-        os.setxattr(path, ATTRIBUTE, b"%d %d %d %d %d" % mark)
+        os.setxattr(path, ATTRIBUTE, b"%d %d %d %d %d %d" % mark)
     elif kind in (stat.S_IFLNK, stat.S_IFIFO):
         if mark.gid >= BILLION or mark.uid >= (1 << 31) - 1:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))

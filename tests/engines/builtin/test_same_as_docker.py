@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shlex
 
 import pytest
@@ -23,7 +24,7 @@ stages:
     steps:
       - run: |
           mkdir -p /out/deep/er /out/private /pick && cd /out
-          echo a >deep/a && ln deep/a deep/b && ln -s a deep/l && mkfifo fifo && echo x >private/x
+          echo a >deep/a && ln deep/a deep/b && ln -s a deep/l && echo x >private/x
           chown -hR 1457:50 deep && chmod 700 private && chmod 2775 deep/er
           echo 1 >/pick/one.so; echo 2 >/pick/two.so; echo 3 >/pick/three.txt; ln -s one.so /pick/link
 steps:
@@ -36,13 +37,14 @@ steps:
       mkdir /data /shared && chown ada:staff /data && chgrp staff /shared && chmod 2777 /shared && cd /data
       for name in appended edited moved copied linked replaced again locked; do echo a >$name; done
       ln -s /data/copied absolute && ln -s moved relative && chown -h far:ada * && chmod 000 locked
-      mknod null c 1 3 && mkdir -p gone/inner closed && touch gone/inner/old closed/in && chmod 000 closed
+      mknod null c 1 3 && mkfifo fifo && mkdir -p gone/inner closed && touch gone/inner/old closed/in && chmod 000 closed
       cp /bin/true capable && setcap cap_net_raw+ep capable && setfattr -n user.note -v kept appended
-      cp /bin/id setuid && chown far setuid && chmod 4755 setuid
+      cp /bin/id setuid && chown far setuid && chmod 4755 setuid && cp -p setuid written && cp -p setuid cleared
   - workdir: /data
   - run: |
       echo b >>appended && sed -i s/a/b/ edited && mv moved relative capable /shared && cp -a copied kept
       cp copied plain && ln linked second && rm replaced && echo new >replaced && chown root: again
+      echo >>written && echo >>cleared && chmod u-s cleared
       chown 5:6 absolute && rm -r gone && mkdir gone && touch gone/new /shared/by-root
       su ada -c 'touch /shared/by-su && mkdir ~/made && ln -s made ~/link && id >~/id'
       tar -cf - kept absolute | tar -xf - -C /opt && stat -c '%n %u %g %a' * >/listing && ./setuid -u >/effective
@@ -64,7 +66,7 @@ steps:
   - run: |
       echo "$(id) $HOME $(greet me) $ODD $NEW" >mine && mkdir -p d/e && ln -s d l && touch /shared/by-ada
       sudo touch by-sudo && cp -p /data/kept preserved 2>/dev/null || :
-      for refused in 'touch /refused' 'test -w /etc' 'chown root mine' 'tee -a /listing'; do
+      for refused in 'touch /refused' 'test -w /etc' 'chown root mine' 'chmod 777 /etc' 'tee -a /listing'; do
         $refused </dev/null 2>/dev/null || echo "$refused" >>refusals
       done
 entrypoint: [printf, "<%s>"]
@@ -105,22 +107,21 @@ def test_every_kind_of_step(project, scratch):
     said = build(*options, "--format", "sqsh", "--keep-owners", cwd=directory, env=scratch).stderr
     assert ("without overlays" in said) == ("IMGBUILD_SCRATCH" in scratch) and "warning" not in said
     ours = into_docker("localhost/every:latest", scratch["IMGBUILD_CACHE"])
-    assert differences(ours, by_docker) == {}
+    assert not (found := differences(ours, by_docker)), found
 
     files = docker_files(ours)
     owners = {path: files[path][2:4] for path in ("etc/shadow", "data/edited", "shared/by-su", "srv/ada/by-sudo")}
     assert list(owners.values()) == [(0, 42), (70000, 1457), (1457, 50), (0, 0)]
-    assert files["shared/capable"][5] and files["srv/ada/refusals"][4].count(b"\n") == 4
+    assert files["shared/capable"][5] and files["srv/ada/refusals"][4].count(b"\n") == 5
     with mounted(directory / "out/every-latest.sqsh") as root:
         assert run("getfattr", "--only-values", "-n", "user.note", root / "data/appended").stdout == "kept"
-        assert (
-            "imgbuild"
-            not in run("getfattr", "-R", "-h", "-d", root / "data", root / "shared").stdout.split(str(root))[-1]
-        )
+        names = (os.listxattr(path, follow_symlinks=False) for path in root.rglob("*"))
+        assert {name for found in names for name in found} == {"user.note", "security.capability"}
 
     configs = [{key: value for key, value in docker_config(name).items() if value} for name in (ours, by_docker)]
     for config in configs:
         config.pop("Image", None)
+        config.pop("ArgsEscaped", None)  # It means something only on Windows.
         del config["Labels"]["org.opencontainers.image.created"]
     assert configs[0] == configs[1]
 
@@ -155,7 +156,8 @@ def test_any_steps_that_make_move_link_and_delete_files(remote_debian, scratch, 
         write("imgbuild.yaml", yaml.safe_dump({"name": "any", "base": remote_debian, "steps": steps, "bake": False}))
         [by_docker] = imgbuild_json("build", "--engine", "docker")
         build(env=scratch)
-        assert differences(into_docker("localhost/any:latest", scratch["IMGBUILD_CACHE"]), by_docker["image"]) == {}
+        ours = into_docker("localhost/any:latest", scratch["IMGBUILD_CACHE"])
+        assert not (found := differences(ours, by_docker["image"])), found
 
     compare()
 
@@ -168,7 +170,7 @@ def test_what_a_base_holds_survives_the_steps_that_touch_it(project, registry, w
     write("imgbuild.yaml", f"name: on\nbase: {base}\nentrypoint: keep\nsteps: [run: '{script}; rm /listing-*']")
     [built] = imgbuild_json("build", "--engine", "docker")
     build()
-    assert differences(ours := into_docker("localhost/on:latest"), built["image"]) == {}
+    assert not (found := differences(ours := into_docker("localhost/on:latest"), built["image"])), found
     keys = ("User", "WorkingDir", "Entrypoint", "Cmd", "Env")
     assert [docker_config(ours)[key] for key in keys] == [docker_config(built["image"])[key] for key in keys]
     assert imgbuild("doctor", "builtin:localhost/on:latest", user=LOGIN_USER).stdout

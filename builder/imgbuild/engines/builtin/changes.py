@@ -95,7 +95,7 @@ class Changes:
         return Entry(
             name,
             kind=mark.device_kind or kind,
-            mode=stat.S_IMODE(status.st_mode),
+            mode=stat.S_IMODE(status.st_mode) | mark.set_id,
             uid=mark.uid,
             gid=mark.gid,
             mtime=int(status.st_ctime if owners.is_marked_by_time(status) else status.st_mtime),

@@ -13,6 +13,7 @@ import functools
 import hashlib
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -56,6 +57,7 @@ class Images:
         self._packs: dict[str, Callable[[], Packed]] = {}
         self._blobs: dict[str, BinaryIO] = {}
         self._found: dict[str, StoredImage] = {}
+        self._packing = threading.Lock()  # Stages that start together wait for one of them to compress their base.
 
     def find(self, name: str) -> StoredImage | None:
         """Look up a name or an ID."""
@@ -105,6 +107,12 @@ class Images:
 
     def packed(self, layers: Sequence[StoredLayer], codec: Codec, progress: Progress) -> list[Packed]:
         """Return these layers in the conversion cache's form, after compressing the blobs that are not there yet."""
+        if not all(layer.diff_id in self._packs for layer in layers):
+            with self._packing:
+                self._pack(layers, codec, progress)
+        return [self._packs[layer.diff_id]() for layer in layers]
+
+    def _pack(self, layers: Sequence[StoredLayer], codec: Codec, progress: Progress) -> None:
         if missing := [layer for layer in layers if not self._open_pack(layer.diff_id)]:
             fallback = Path(tempfile.gettempdir())
             try:
@@ -115,7 +123,6 @@ class Images:
                 raise
             for packed in packs.values():
                 self._remember(packed)
-        return [self._packs[layer.diff_id]() for layer in layers]
 
     def _remember(self, packed: Packed) -> None:
         self._packs[packed.diff_id] = lambda: packed

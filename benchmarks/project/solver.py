@@ -1,0 +1,4 @@
+import numpy
+
+EDIT = 0
+print("solved", EDIT, numpy.linalg.solve(numpy.eye(3), numpy.ones(3)))
