@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.system.web import certificate_bundle
+from imgbuild.system.hosts import certificate_bundle
 from testbed.bases import derive, docker_build
 from testbed.catalog import leftovers
 from testbed.machine import CHECKOUT, imgbuild, imgbuild_command, imgbuild_json, new_directory, run

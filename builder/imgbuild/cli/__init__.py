@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` stays quick."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -39,6 +41,9 @@ def imgbuild(
 
 
 def main() -> None:
+    # Modules and file trees are many objects that live to the end. The collector would walk them again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # A scheduler's or CI's signal gets the same clean-up as Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

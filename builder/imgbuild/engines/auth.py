@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from imgbuild.errors import Error
 from imgbuild.oci.reference import Reference
 from imgbuild.registry.credentials import Access, config_key, docker_directory, find_credentials
-from imgbuild.registry.repository import Repository
 from imgbuild.system import cache, process
 from imgbuild.system.hosts import is_loopback
 
@@ -53,6 +52,8 @@ def registry_auth(references: Sequence[Reference], access: Access) -> Iterator[R
 def _is_insecure(reference: Reference, access: Access) -> bool:
     if access.insecure or not is_loopback(reference.host):
         return access.insecure
+    from imgbuild.registry.repository import Repository
+
     repository = Repository(reference, access)
     with contextlib.suppress(Error):
         repository.ping()

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,8 +14,8 @@ import yaml
 
 from imgbuild import shell
 from imgbuild.errors import bad_input
-from imgbuild.system import process, web
-from imgbuild.system.hosts import is_loopback
+from imgbuild.system import process
+from imgbuild.system.hosts import certificate_bundle, is_loopback
 
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 INDEXES = (
@@ -27,6 +28,7 @@ ARCHIVES = {
     "Debian-Security": ("IMGBUILD_DEBIAN_SECURITY_MIRROR", r"https?://[a-z.]+\.debian\.org/debian-security/?( |$)"),
     "Ubuntu": ("IMGBUILD_UBUNTU_MIRROR", r"https?://[a-z.]+\.ubuntu\.com/ubuntu/?( |$)"),
 }
+APT_LISTS = Path("/var/lib/apt/lists")
 MAX_BUNDLE_BYTES = 450_000  # BuildKit takes a secret of up to 500 KB.
 
 
@@ -82,7 +84,7 @@ def host_settings() -> HostSettings:
 
 
 def _certificates() -> str:
-    if not (bundle := web.certificate_bundle()):
+    if not (bundle := certificate_bundle()):
         return ""
     found = re.findall(r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", _text_of(Path(bundle)))
     text = "\n".join(dict.fromkeys(found))
@@ -126,13 +128,23 @@ def _apt_proxies() -> dict[str, str]:
     return dict(re.findall(r'(?m)^(Acquire::https?::Proxy(?:::\S+)?) "([^"]+)";$', dump))
 
 
+def _apt_archives() -> Iterator[tuple[str, str]]:
+    """Yield the label and the URL of each of the host's apt sources."""
+    if not shutil.which("apt-get"):
+        return
+    # This contacts nothing. `apt-get indextargets` has the labels too, but reads every package list first.
+    listed = process.run(["apt-get", "update", "--print-uris"]).text
+    for url, prefix in re.findall(r"(?m)^'(https?://\S+/)dists/\S+/InRelease' (\S+)InRelease ", listed):
+        release = _text_of(APT_LISTS / f"{prefix}InRelease") or _text_of(APT_LISTS / f"{prefix}Release")
+        if label := re.search(r"(?m)^Label: (.+)$", release):
+            yield label[1], url
+
+
 def _mirrors() -> dict[str, str]:
     mirrors: dict[str, str] = {}
-    if shutil.which("apt-get"):
-        targets = process.run(["apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)"]).text
-        for label, url in re.findall(r"(?m)^(\S+) (https?://\S+)$", targets):
-            if label in ARCHIVES:
-                mirrors.setdefault(label, url)
+    for label, url in _apt_archives():
+        if label in ARCHIVES:
+            mirrors.setdefault(label, url)
     for label, (variable, _) in ARCHIVES.items():
         mirrors[label] = os.environ.get(variable, mirrors.get(label, ""))
         if mirrors[label] and not re.fullmatch(r"https?://\S+", mirrors[label]):

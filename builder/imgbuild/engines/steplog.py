@@ -43,6 +43,10 @@ class StepLog:
                 self._with_a_run.add(stage)
                 self._progress.note(f"           because {self._why(stage, origin)}")
 
+    def finish_stage(self, stage: str) -> None:
+        with self._lock:
+            self._cached(self._unreported.pop(stage, []))
+
     def finish(self) -> None:
         for waiting in self._unreported.values():
             self._cached(waiting)

@@ -19,7 +19,6 @@ from imgbuild.pipeline.result import Built
 from imgbuild.pipeline.shared import shared_parts
 from imgbuild.plan import Plan
 from imgbuild.progress import SILENT, Progress
-from imgbuild.registry.upload import Uploader
 from imgbuild.runtimes.sandbox import SANDBOXES
 from imgbuild.system import atomic, cache, local
 
@@ -67,8 +66,6 @@ def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress)
     for plan in plans:
         builder.images.bases.check_tools(plan)
     check_publishing(plans, options, progress)
-    if options.cache_to and plans:
-        Uploader(options.cache_reference(options.cache_to, plans[0]), options.access, progress).check_rights()
     work = {name: functools.partial(builder.build, per_platform) for name, per_platform in variants.items()}
     try:
         for results in in_parallel(work, options.jobs, progress):

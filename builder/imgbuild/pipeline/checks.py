@@ -1,20 +1,23 @@
 """A recipe's checks, run in the image that was just built."""
 
 import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.protocol import Engine, Store
 from imgbuild.errors import Error
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Check, Plan
 from imgbuild.plan.describe import fingerprint
 from imgbuild.progress import Progress
-from imgbuild.system import cache
+from imgbuild.system import cache, process, threads
 from imgbuild.system.process import Result
 
 LIMIT_SECONDS = 600
 KILLED = 137
+MAX_AT_ONCE = 4
 
 
 def failure_of(check: Check, result: Result) -> str | None:
@@ -39,22 +42,50 @@ def run_checks(engine: Engine, image: str, plan: Plan, options: BuildOptions, pr
     config = engine.config(image) if isinstance(engine, Store) else None
     # Labels change with every commit, and no check can see them.
     contents = config and replace(config, runtime=replace(config.runtime, labels={})).contents
-    for check in plan.checks:
-        title = check.run.splitlines()[0][:60]
-        key = fingerprint([contents, engine.description, options.network, command, check.run, check.expect])
+    keys = {
+        check: fingerprint([contents, engine.description, options.network, command, check.run, check.expect])
+        for check in plan.checks
+    }
+    for check, key in list(keys.items()):
         if contents and not options.no_cache and cache.read_record("checks", key):
-            progress.note(f"Passed before on the same image: {title}")
-            continue
-        with progress.task(f"Checking {title}"):
-            result = engine.run(image, [*command, check.run])
-            if fault := failure_of(check, result):
-                advice = "Nothing was tagged or written."
-                if config and engine.name == "builtin":
-                    advice += " To look into the image, build it with --no-checks."
-                elif config:
-                    advice += f" {engine.name} has the image as {image[7:19]}."
-                summary = f"in {plan.variant}, this check {fault}"
-                raise Error(summary, at=check.origin.at, details=result.tail, advice=advice)
+            progress.note(f"Passed before on the same image: {_title(check)}")
+            del keys[check]
+
+    def attempt(check: Check) -> Result:
+        with progress.task(f"Checking {_title(check)}"):
+            return engine.run(image, [*command, check.run])
+
+    # Without overlays, each check that runs at the same time would need a copy of the image.
+    shares_files = engine.has_overlay if isinstance(engine, Builtin) else isinstance(engine, Store)
+    together = shares_files and min(len(keys), threads.workers()) > 1
+    results = _side_by_side(attempt, list(keys)) if together else {}
+    for check, key in keys.items():
+        result = results.get(check)
+        # Checks can be in each other's way, as when two want one port. So one that has failed gets a run of its own.
+        if result is None or (failure_of(check, result) and result.status != KILLED):
+            result = attempt(check)
+        if fault := failure_of(check, result):
+            advice = "Nothing was tagged or written."
+            if isinstance(engine, Builtin):
+                advice += " To look into the image, build it with --no-checks."
+            elif config:
+                advice += f" {engine.name} has the image as {image[7:19]}."
+            summary = f"in {plan.variant}, this check {fault}"
+            raise Error(summary, at=check.origin.at, details=result.tail, advice=advice)
         if contents:
             with contextlib.suppress(Error):
                 cache.write_record("checks", key, True)
+
+
+def _title(check: Check) -> str:
+    return check.run.splitlines()[0][:60]
+
+
+def _side_by_side(attempt: Callable[[Check], Result], checks: Sequence[Check]) -> dict[Check, Result]:
+    with threads.pool(MAX_AT_ONCE) as pool:
+        try:
+            return dict(zip(checks, pool.map(attempt, checks), strict=True))
+        except KeyboardInterrupt:
+            with process.stopping():
+                pool.shutdown(cancel_futures=True)
+            raise

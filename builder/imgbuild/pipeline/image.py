@@ -16,7 +16,6 @@ from imgbuild.oci.image import RuntimeConfig, timestamp
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.advice import likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases, engine_for
-from imgbuild.pipeline.downloads import download
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.steps import StepRunner
 from imgbuild.plan import Fetch, Labels, Origin, Plan
@@ -52,11 +51,7 @@ class ImageBuilder:
         """
         for mistake in likely_mistakes(plan):
             progress.warn(mistake)
-        downloads = {
-            step.sha256: self._downloads.get(step.sha256, download, step, progress)
-            for step in plan.every_step
-            if isinstance(step, Fetch)
-        }
+        downloads = {step.sha256: self._download(step, progress) for step in plan.every_step if isinstance(step, Fetch)}
         bases = self.bases.provide(plan)
         base, recorded = bases[plan.base], labels.record(plan)
         with self._adjusting:
@@ -81,6 +76,11 @@ class ImageBuilder:
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
             self._note_entrypoint(image, plan, base=inputs.base, report=report, progress=progress)
         return image, report
+
+    def _download(self, step: Fetch, progress: Progress) -> Path:
+        from imgbuild.pipeline.downloads import download
+
+        return self._downloads.get(step.sha256, download, step, progress)
 
     def _labels(self, plan: Plan, bases: Mapping[str, Base], recorded: bytes, created: int) -> dict[str, str]:
         base, epoch = bases[plan.base], os.environ.get("SOURCE_DATE_EPOCH")

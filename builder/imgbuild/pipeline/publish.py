@@ -1,4 +1,7 @@
-"""Publishing a finished image: converting it, writing its SBOM, and pushing the image and its files."""
+"""Publishing a finished image: converting it, writing its SBOM, and pushing the image and its files.
+
+The registry client is imported where it is needed: its HTTP library is slow to load, and most builds push nothing.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,11 +22,7 @@ from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.result import Built
 from imgbuild.plan import Plan
 from imgbuild.progress import Progress
-from imgbuild.registry.artifact import push_artifact
 from imgbuild.registry.credentials import Access
-from imgbuild.registry.push import push_image
-from imgbuild.registry.repository import Repository
-from imgbuild.registry.upload import Uploader
 from imgbuild.system import atomic, cache, process
 
 
@@ -67,8 +66,12 @@ def check_publishing(plans: Sequence[Plan], options: BuildOptions, progress: Pro
     """Check now what would otherwise fail only after the build: syft, and the right to push."""
     if options.sbom:
         process.require("syft", "--sbom", "conda-forge has it, and so does its makers' site.")
-    if options.push and plans:
-        Uploader(options.reference(plans[0]), options.access, progress).check_rights()
+    targets = [options.reference(plans[0])] if options.push and plans else []
+    targets += [options.cache_reference(options.cache_to, plans[0])] if options.cache_to and plans else []
+    for target in targets:
+        from imgbuild.registry.upload import Uploader
+
+        Uploader(target, options.access, progress).check_rights()
 
 
 def publish(image: Image, destination: Destination, progress: Progress) -> Descriptor | None:
@@ -82,6 +85,10 @@ def publish(image: Image, destination: Destination, progress: Progress) -> Descr
         warn_of_unsupported_variables(image.config.runtime, progress)
     if destination.push_to is None:
         return None
+    from imgbuild.registry.artifact import push_artifact
+    from imgbuild.registry.push import push_image
+    from imgbuild.registry.upload import Uploader
+
     for kind, name in destination.file_tags.items():
         push_artifact(destination.outputs.kinds[kind], kind, Uploader(name, destination.access, progress), progress)
     uploader = Uploader(destination.push_to, destination.access, progress)
@@ -108,6 +115,8 @@ def publish_variant(
         results.append(replace(built, digest=image_id, engine=engine.name, pushed=options.push, gpu=gpu))
     if not manifests:
         return results
+    from imgbuild.registry.upload import Uploader
+
     uploader = Uploader(reference, options.access, progress)
     top = uploader.send_manifest(index(manifests)) if len(images) > 1 else manifests[0][0]
     return [replace(built, digest=top.digest) for built in results]
@@ -140,6 +149,8 @@ def _destination(plan: Plan, options: BuildOptions, *, tagged: bool = True) -> D
 
 def _base(image: Image, access: Access) -> Iterator[Image]:
     """Yield the image's base if it is in the same registry, where its layers need no upload."""
+    from imgbuild.registry.repository import Repository
+
     found = image.config.runtime.labels
     with contextlib.suppress(Error):
         name = parse_reference(found.get(f"{labels.OCI}base.name", ""))

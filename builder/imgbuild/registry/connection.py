@@ -18,7 +18,7 @@ from imgbuild.oci.reference import DOCKER_HUB, Reference
 from imgbuild.progress import Progress
 from imgbuild.registry.credentials import Access, Credentials, config_home, docker_directory, find_credentials
 from imgbuild.system import web
-from imgbuild.system.hosts import is_loopback
+from imgbuild.system.hosts import certificate_bundle, is_loopback
 
 MAX_ERROR_BODY = 4096
 CERTIFICATE_ADVICE = (
@@ -48,7 +48,7 @@ class Connection:
         for parent in (config_home() / "containers", docker_directory(), Path("/etc/containers"), Path("/etc/docker")):
             directory = parent / "certs.d" / self.reference.host
             if os.access(directory, os.R_OK) and (certificates := sorted(directory.glob("*.crt"))):
-                system = Path(web.certificate_bundle() or requests.certs.where())  # type: ignore[attr-defined]
+                system = Path(certificate_bundle() or requests.certs.where())  # type: ignore[attr-defined]
                 self._bundle = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115  Deleted with this object.
                 self._bundle.write(b"\n".join(file.read_bytes() for file in (system, *certificates)))
                 return self._bundle.name

@@ -78,7 +78,7 @@ class Supervisor:
             "fchownat": lambda pid, a: self._chown(pid, *a[:5]),
             "chmod": lambda pid, a: self._chmod(pid, AT_FDCWD, a[0], a[1], 0),
             "fchmod": lambda pid, a: self._chmod(pid, a[0], 0, a[1], EMPTY_PATH),
-            "fchmodat": lambda pid, a: self._chmod(pid, *a[:3], 0),
+            "fchmodat": lambda pid, a: self._chmod(pid, a[0], a[1], a[2], 0),
             "fchmodat2": lambda pid, a: self._chmod(pid, *a[:4]),
             "open": lambda pid, a: self._open(pid, AT_FDCWD, a[0], a[1]),
             "creat": lambda pid, a: self._open(pid, AT_FDCWD, a[0], os.O_CREAT),
@@ -175,7 +175,7 @@ class Supervisor:
     def _chmod(self, pid: int, directory: int, address: int, mode: int, flags: int) -> Result:
         path, _, status = _find(pid, directory, address, flags)
         me, mark = self._identities[pid], owners.read(path, status)
-        if me.uid not in (0, mark.uid):
+        if me.uid not in (0, mark.uid) and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR):
             return -errno.EPERM
         if stat.S_ISREG(status.st_mode) and mark.set_id != mode & owners.SET_ID:
             owners.write(path, stat.S_IFREG, mark._replace(set_id=mode & owners.SET_ID))

@@ -190,11 +190,12 @@ def _spawn(
 @contextlib.contextmanager
 def stopping() -> Iterator[None]:
     """Kill every thread's children and let no more start, since only the main thread gets KeyboardInterrupt."""
+    before = _ALL.stopped
     try:
         _ALL.stop()
         yield
     finally:
-        _ALL.stopped = False
+        _ALL.stopped = before
 
 
 def _terminate(child: subprocess.Popen[bytes]) -> None:

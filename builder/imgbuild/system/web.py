@@ -1,7 +1,6 @@
 """HTTP sessions and retries, for registries and downloads."""
 
 import contextlib
-import os
 import re
 import ssl
 import time
@@ -14,7 +13,7 @@ import requests
 import urllib3
 from requests import Response
 
-from imgbuild.system.hosts import is_loopback
+from imgbuild.system.hosts import certificate_bundle, is_loopback
 
 TIMEOUT = (15, 120)  # Seconds to connect, and between two reads.
 FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError)
@@ -76,13 +75,6 @@ def was_dropped(error: BaseException) -> bool:
     causes = _causes(error)
     lost = (ConnectionError, TimeoutError, ssl.SSLEOFError, urllib3.exceptions.ProtocolError)
     return any(isinstance(c, lost) for c in causes) and not any(isinstance(c, never_made) for c in causes)
-
-
-def certificate_bundle() -> str | None:
-    """Return this machine's CA bundle, which includes a company's own CAs."""
-    named = [os.environ.get(name) for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")]
-    usual = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"]
-    return next((path for path in (*named, *usual) if path and os.access(path, os.R_OK)), None)
 
 
 def reason(error: BaseException) -> str:

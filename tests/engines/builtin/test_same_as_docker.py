@@ -37,8 +37,9 @@ steps:
       mkdir /data /shared && chown ada:staff /data && chgrp staff /shared && chmod 2777 /shared && cd /data
       for name in appended edited moved copied linked replaced again locked; do echo a >$name; done
       ln -s /data/copied absolute && ln -s moved relative && chown -h far:ada * && chmod 000 locked
-      mknod null c 1 3 && mkfifo fifo && mkdir -p gone/inner closed && touch gone/inner/old closed/in && chmod 000 closed
-      cp /bin/true capable && setcap cap_net_raw+ep capable && setfattr -n user.note -v kept appended
+      mknod null c 1 3 && mkfifo fifo && mkdir -p gone/inner closed && touch gone/inner/old closed/in
+      chmod 000 closed && cp /bin/true capable && setcap cap_net_raw+ep capable
+      setfattr -n user.note -v kept appended
       cp /bin/id setuid && chown far setuid && chmod 4755 setuid && cp -p setuid written && cp -p setuid cleared
   - workdir: /data
   - run: |

@@ -45,6 +45,10 @@ class Builtin:
             through = [] if found.name == "namespace" else [f"through {found.name}"]
             self.description = ", ".join(["builtin", *through, *([] if found.has_overlay else ["without overlays"])])
 
+    @property
+    def has_overlay(self) -> bool:
+        return self._sandbox.has_overlay
+
     def adjust_to(self, base: str) -> str:
         if self._sandbox.keeps_owners:
             return ""

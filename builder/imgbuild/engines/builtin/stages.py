@@ -111,6 +111,7 @@ class _StageBuild:
             except Error as error:
                 error.at = error.at or (instruction.origin.at if instruction.origin else None)
                 raise
+        self._build.job.steps.finish_stage(self._stage.name)
         return self
 
     def _apply(self, instruction: Instruction) -> None:

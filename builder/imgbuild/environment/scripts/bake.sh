@@ -50,20 +50,20 @@ shield() {
     {
         # shellcheck disable=SC2016
         printf '[ ! -r %s ] || { imgbuild_file=${BASH_SOURCE:-%s}; . %s; [ -z "$imgbuild_read" ] || return 0; }\n' \
-            "$_here/startup.sh" "$(quote "$1" | cut -c2-)" "$_here/startup.sh"
+            "$_here/startup.sh" "$(quote "$1")" "$_here/startup.sh"
         cat "$1"
     } >"$_work/shielded"
     cat "$_work/shielded" >"$1"
 }
 
 write_replay() {
-    mkdir -p "${1%/*}"
+    [ -d "${1%/*}" ] || mkdir -p "${1%/*}"
     # The image's own scripts may change HOME, so they come before the values that follow it.
     {
         echo "# Written by imgbuild: gives this process the image's environment."
         cat "$_here/replay.sh" "$_work/values"
         echo imgbuild_scripts
-        cat "$_work/values-home"
+        read_value "$_work/values-home" && printf %s "$_value"
         echo "imgbuild_finish $_marker"
     } >"$1"
     chmod 644 "$1"
@@ -72,12 +72,14 @@ write_replay() {
 start_work
 # shellcheck disable=SC2016
 _home=$(as_user /bin/sh -c 'printf %s "${HOME%/}"')
+# Baking runs after every edit, so it starts no process that it can do without.
+if [ "$_user:${HOME-}" = "0:$_home" ]; then as_user() { PATH=$_path "$@"; }; fi
 start_judging
 
 # For survey.sh, which must not take what was left out on purpose for something that is missing.
 for _name in _files _read_files _excluded _declared; do
     eval "_value=\$$_name"
-    printf '%s=%s\n' "$_name" "$(quote "$_value" | sed '1s/^ //')"
+    printf %s= "$_name" && quote "$_value" && echo
 done >"$_here/options.sh"
 
 rm -f "$_here/values.sh"

@@ -7,7 +7,7 @@ _system_files="/etc/profile$_newline/etc/bash.bashrc$_newline/etc/bashrc$_newlin
 
 quote() {
     _rest=$1
-    printf " '"
+    printf "'"
     while case $_rest in *\'*) ;; *) false ;; esac do
         printf '%s%s' "${_rest%%\'*}" "'\\''"
         _rest=${_rest#*\'}
@@ -22,7 +22,7 @@ record() {
     {
         printf 'imgbuild_value %s %s' "$1" "$2"
         shift 2
-        for _word; do quote "$_word"; done
+        for _word; do printf ' ' && quote "$_word"; done
         echo
     } >>"$_table"
 }
@@ -193,7 +193,7 @@ judge_variable() {
         record baked "$_name" "$_new" "$@"
         report baked "$_name" "$_new"
         printf %s "$_new" >"$_work/image/$_name"
-        _marker=baked
+        _marker=baked _baked="$_baked $_name"
     fi
 }
 
@@ -218,7 +218,7 @@ start_judging() {
     : >"$_work/values"
     : >"$_work/values-home"
     : >"$_work/report"
-    _marker=declared _aliases=
+    _marker=declared _aliases='' _baked=''
     mkdir "$_work/overruled"
     snapshot "$_work/image"
     undo_earlier_baking
@@ -260,8 +260,8 @@ judge() {
             is_excluded "$_name" || skip "function $_name" "only a shell can hold a function"
         done <"$_work/first/functions"
         for _name in ulimit umask; do
-            [ "$(cat "$_work/first/$_name")" = "$(cat "$_work/first/$_name-before")" ] || is_excluded "$_name" ||
-                skip "$_name" "no image can set it; a job script can"
+            read_value "$_work/first/$_name-before" && _earlier=$_value && read_value "$_work/first/$_name"
+            [ "$_value" = "$_earlier" ] || is_excluded "$_name" || skip "$_name" "no image can set it; a job script can"
         done
         grep -E 'syntax error|No such file|not found|Permission denied' "$_work/first/log" | while read -r _line; do
             report complaint "$_line"
@@ -271,7 +271,7 @@ judge() {
 
     for _file in "$_work"/image/*; do
         read_value "$_file" && _name=${_file##*/}
-        if ! came_with_the_build "$_name" "$_value" || grep -q "^imgbuild_value baked $_name " "$_work/values"; then
+        if ! came_with_the_build "$_name" "$_value" || matches "$_name" "$_baked"; then
             record image "$_name" "$_value"
             report image "$_name" "$_value"
         fi

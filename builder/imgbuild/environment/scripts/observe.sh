@@ -14,11 +14,12 @@ start_work() {
     chmod 755 "$_work"
 }
 
-# Sets _value to all of a file, trailing line breaks included.
+# Sets _value to all of a file, trailing line breaks included. It is called too often to start a process.
 read_value() {
     [ -f "$1" ] || return 1
-    _value=$(cat "$1" && echo .)
-    _value=${_value%.}
+    _value=
+    while IFS= read -r _part; do _value=$_value$_part$_newline; done <"$1"
+    _value=$_value$_part
 }
 
 without_apptainer_libs() {
@@ -29,7 +30,7 @@ without_apptainer_libs() {
 snapshot() {
     mkdir -m 777 "$1"
     as_user /bin/sh "$_here/snapshot.sh" "$1"
-    if read_value "$1/LD_LIBRARY_PATH"; then
+    if read_value "$1/LD_LIBRARY_PATH" && case $_value in '' | :* | */.singularity.d/libs*) ;; *) false ;; esac then
         rm "$1/LD_LIBRARY_PATH"
         _value=$(without_apptainer_libs "$_value")
         [ -z "$_value" ] || printf %s "$_value" >"$1/LD_LIBRARY_PATH"

@@ -1,0 +1,68 @@
+#!/bin/sh
+# install-packages.sh NAME... [--MANAGER NAME...]...
+# Installs packages with whichever manager the base has. Names after --apt, --dnf, --apk or --zypper are for that one.
+set -eu
+PATH=/usr/sbin:/usr/bin:/sbin:/bin:${PATH-}
+
+fail() {
+    printf 'imgbuild: %s\n' "$1" >&2
+    exit 1
+}
+
+# The built-in engine mounts the packages of earlier builds in kept/, by their sha256, and keeps what lands in new/.
+_cache=/run/imgbuild-packages
+
+link_kept_packages() {
+    apt-get install -qq --print-uris -o Acquire::ForceHash=SHA256 --no-install-recommends "$@" 2>/dev/null |
+        while read -r _ _name _ _hash; do
+            _kept=$_cache/kept/${_hash#*:}
+            if [ -f "$_kept" ] && [ "$(sha256sum <"$_kept")" = "${_hash#*:}  -" ]; then
+                ln -s "$_kept" "$_cache/new/$_name"
+            fi
+        done
+}
+
+for _manager in apt-get dnf microdnf yum apk zypper ''; do
+    ! command -v "$_manager" >/dev/null || break
+done
+case $_manager in
+    '') fail "cannot install packages: the base has none of apt, dnf, apk and zypper" ;;
+    apt-get) _family=apt ;;
+    microdnf | yum) _family=dnf ;;
+    *) _family=$_manager ;;
+esac
+
+# Keep only the names that are meant for this manager.
+_wanted=yes _fits=
+for _word; do
+    shift
+    case $_word in
+        "--$_family") _wanted=yes _fits=yes ;;
+        --*) _wanted= ;;
+        *) [ -z "$_wanted" ] || { _fits=yes && set -- "$@" "$_word"; } ;;
+    esac
+done
+[ -n "$_fits" ] || fail "the base uses $_family, and this step names no packages for it"
+[ "$#" -gt 0 ] || exit 0
+
+case $_family in
+    apt)
+        apt-get update
+        if [ -d "$_cache" ]; then
+            set -- -o "Dir::Cache::archives=$_cache/new" "$@"
+            link_kept_packages "$@"
+        fi
+        DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
+        apt-get clean
+        rm -rf /var/lib/apt/lists/*
+        ;;
+    dnf)
+        "$_manager" install -y --setopt=install_weak_deps=0 "$@"
+        "$_manager" clean all
+        ;;
+    apk) apk add --no-cache "$@" ;;
+    zypper)
+        zypper --non-interactive install --no-recommends "$@"
+        zypper clean --all
+        ;;
+esac
