@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from testbed.machine import CHECKOUT, imgbuild, run
-from testbed.runtimes import docker_run, listing
+from testbed.catalog import TWO_RANKS, ranks
+from testbed.machine import CHECKOUT, LOGIN_USER, imgbuild, new_directory, run, write
+from testbed.runtimes import apptainer, docker_run, enroot_container, listing, needs_enroot
 
 
 @pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
@@ -39,3 +40,40 @@ def test_an_installed_imgbuild_lists_and_builds_the_bundled_variants(way, work, 
     assert "rank 1 of 2" in docker_run(built["image"], "mpiexec", "-n", "2", "mpi-selftest").stdout
     run(installed, "adapt", f"docker-daemon:{debian}", "--sqsh", "adapted.sqsh")
     run(installed, "init", "--github")
+
+
+@pytest.fixture(scope="module")
+def from_the_archive(remote_debian, registry):
+    """What a user builds who has no subordinate ids, and no engine and no Python on PATH."""
+    directory = new_directory("archive")
+    archive = run(sys.executable, CHECKOUT / "scripts/dist.py", directory).stdout.splitlines()[-1]
+    (home := directory / "a home").mkdir()
+    home.chmod(0o777)
+    run("tar", "-xf", archive, "-C", home, user=LOGIN_USER)
+    (programs := directory / "bin").mkdir()
+    for name in ("dirname", "readlink"):
+        (programs / name).symlink_to(shutil.which(name))
+    (programs / "imgbuild").symlink_to(next(home.glob("*/bin/imgbuild")))
+    write(directory / "old/yaml.py", "raise ImportError('an old package of the user')")
+    env = {"PATH": programs, "HOME": home, "PYTHONPATH": directory / "old", "PYTHONPYCACHEPREFIX": None}
+    options = ["--variant", "mpich-glvnd", "--base", remote_debian, "--format", "sqsh,sif", "--output", home]
+    options += ["--image", f"{registry}/login-node", "--push", "--json"]
+    done = run(programs / "imgbuild", "build", *options, user=LOGIN_USER, env=env, cwd=home, timeout=1800)
+    assert "Engine: builtin\n" in done.stderr and "warning" not in done.stderr
+    return json.loads(done.stdout)[0]
+
+
+def test_docker_runs_what_a_login_node_has_pushed(from_the_archive):
+    run("docker", "pull", image := f"{from_the_archive['image']}@{from_the_archive['digest']}")
+    assert ranks(docker_run(image, "mpiexec", "-n", "2", "mpi-selftest").stdout) == TWO_RANKS
+
+
+def test_apptainer_runs_what_a_login_node_has_built(from_the_archive):
+    done = apptainer("exec", from_the_archive["sif"], "mpiexec", "-n", "2", "mpi-selftest", user=LOGIN_USER)
+    assert ranks(done.stdout) == TWO_RANKS
+
+
+@needs_enroot
+def test_enroot_runs_what_a_login_node_has_built(from_the_archive):
+    with enroot_container(from_the_archive["sqsh"], user=LOGIN_USER) as start:
+        assert ranks(start("mpiexec", "-n", "2", "mpi-selftest").stdout) == TWO_RANKS

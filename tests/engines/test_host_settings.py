@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from testbed.machine import imgbuild, run, write
+from testbed.machine import imgbuild, imgbuild_json, run, write
 from testbed.runtimes import docker_run
 from testbed.services import serving, web_server
 
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.usefixtures("work")
 
 def saved(engine, image):
     """Every layer and the whole config, uncompressed."""
+    if engine == "builtin":
+        engine, image = "docker", imgbuild_json("convert", f"builtin:{image}", "--tag", f"{image}-builtin")["image"]
     run(
         *(
             ["docker", "save", "-o", "i.tar", image]
@@ -25,7 +27,7 @@ def saved(engine, image):
     return Path("i.tar").read_bytes()
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
 def test_proxy_index_and_secret_reach_steps_and_stay_out_of_the_image(busybox, engine, work):
     steps = """
         name: passed

@@ -1,4 +1,4 @@
-"""`imgbuild init --from`: the recipe gives what building its source directly gives."""
+"""`init --from` and `build --file` give what Docker or Apptainer makes of the same source."""
 
 import json
 import tarfile
@@ -122,6 +122,35 @@ def test_an_imported_dockerfile_gives_the_same_files_and_config(context, text, r
     assert files_of(built["image"]) == files_of(direct)
 
 
+@pytest.mark.parametrize("engine", ["builtin", "docker"])
+@pytest.mark.parametrize("text", [STAGES, OLD_STYLE], ids=["stages", "old style"])
+def test_a_dockerfile_builds_as_it_is(context, remote_debian, remote_busybox, text, engine):
+    context(text.replace("@DEBIAN@", remote_debian).replace("@BUSYBOX@", remote_busybox) + "LABEL last=1\n")
+    arguments = ["--build-arg", "VERSION=2 'b'"]
+    direct = docker_build(".", "localhost/imported:direct", *arguments)
+    [built] = imgbuild_json("build", "--file", "Dockerfile", *arguments, "--engine", engine)
+    if engine == "builtin":
+        built = imgbuild_json("convert", f"builtin:{built['image']}", "--tag", "localhost/imported:builtin")
+    assert settings_of(built["image"]) == settings_of(direct)
+    assert files_of(built["image"]) == files_of(direct) and not Path("imgbuild.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("RUN --mount=type=bind,target=/x true", 2, "would not build as it is written"),
+        ("ADD http://127.0.0.1:1/a.tar /opt/", 2, "would not build as it is written"),
+        ("COPY missing /x", 2, "missing"),
+        ("RUN echo the reason; false", 1, "the reason"),
+    ],
+)
+def test_a_dockerfile_that_would_differ_or_that_fails_is_named_by_its_line(remote_busybox, line, status, words):
+    write("Dockerfile", f"FROM {remote_busybox}\nEXPOSE 80\n\n{line}\n")
+    said = imgbuild("build", "--file", "Dockerfile", "--engine", "builtin", "--format", "sif", status=status).stderr
+    assert words in said[said.index("\nDockerfile:4:" if status == 1 else "Dockerfile:4:") :]
+    assert not Path("out").exists()
+
+
 def test_stages_and_owners_mean_the_same_in_a_definition_file(remote_debian, remote_busybox):
     steps = [
         {"copy": {"stage": "tools", "from": "/out", "to": "/opt/tool", "owner": "1500:0"}},
@@ -231,3 +260,7 @@ def test_an_imported_definition_runs_as_apptainers_own_build_does(remote_debian)
     expected = "/opt/app /opt/app/bin yes x\n3\nbuilt\na\n"
     assert apptainer("run", built["sif"], "x").stdout == apptainer("run", "direct.sif", "x").stdout == expected
     assert docker_config(built["image"])["Labels"]["Owner"] == "the lab"
+
+    options = ["--file", "app.def", "--build-arg", "LEVEL=4", "--engine", "builtin", "--format", "sif"]
+    [built] = imgbuild_json("build", *options)
+    assert apptainer("run", built["sif"], "x").stdout == expected.replace("3", "4")

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 from imgbuild import Recipe
+from imgbuild.engines.steplog import StepLog
 from imgbuild.engines.trace import Trace
-from imgbuild.progress import Task
+from imgbuild.progress import SILENT, Task
 from imgbuild.render.context import render
-from imgbuild.render.lower import BuildInputs
+from imgbuild.render.lower import BuildInputs, lower
 from testbed.bases import derive
 from testbed.layouts import tar
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
@@ -23,7 +24,7 @@ from testbed.runtimes import apptainer, docker_config, docker_run, mounted
 from testbed.services import free_port, serving, wait_until, web_server
 
 pytestmark = pytest.mark.usefixtures("work")
-STORES = ["docker", "podman", "buildah"]
+STORES = ["docker", "podman", "buildah", "builtin"]
 
 
 def recipe(base, text="", name="app"):
@@ -44,7 +45,7 @@ def test_the_starter_recipe_builds(debian):
     assert "Engine: Docker" in done.stderr and "no bridge" in done.stderr and "\x1b" not in done.stderr
 
 
-@pytest.mark.parametrize("engine", ["docker", pytest.param("podman", marks=pytest.mark.heavy), "buildah"])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("podman", marks=pytest.mark.heavy), "buildah", "builtin"])
 def test_building_again_runs_and_compresses_nothing(busybox, engine):
     steps = "steps:\n  - run: od -N8 /dev/urandom >/random; echo export A=1 >/root/.profile\n  - run: echo %s >/last"
     recipe(busybox, steps % engine)
@@ -93,7 +94,8 @@ def test_a_stage_that_buildah_begins_after_a_failure_is_not_blamed(busybox, work
     write("imgbuild.yaml", f"name: late\nbase: {busybox}\nstages:\n  s:\n    steps: [run: 'echo why; false']\n{image}")
     said = imgbuild("build", "--engine", "buildah", status=1).stderr
     *log, error = Path(said.split()[-1]).read_text().splitlines()
-    trace = Trace(render(Recipe(work / "imgbuild.yaml").plan("latest"), BuildInputs(private=True)), Task())
+    plan, inputs = Recipe(work / "imgbuild.yaml").plan("latest"), BuildInputs(private=True)
+    trace = Trace(render(plan, inputs), Task(), StepLog(lower(plan, inputs), SILENT, lambda stage, origin: ""))
     for line in [*log, f"[3/3] STEP 1/9: FROM {busybox}", error]:
         trace(line)
     assert trace.failed.at.line == 5 and "why" in trace.tail
@@ -144,7 +146,7 @@ def test_what_the_recipe_leaves_open_stays_as_in_the_base(busybox):
     )
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
 def test_a_download_is_made_once_and_then_works_offline(busybox, engine):
     files = {"/a.tar": tar([f"top/file={engine}"]), "/b": engine.encode()}
     a, b = (hashlib.sha256(data).hexdigest() for data in files.values())
@@ -215,7 +217,7 @@ def test_steps_run_in_a_chroot_where_no_container_can_start(busybox, engine, wor
     assert read("made") == f"{engine}\n"
 
 
-@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy), "builtin"])
 def test_an_unreachable_base_is_bootstrapped_but_never_published(debian, registry, engine):
     recipe(f"127.0.0.1:{free_port()}/debian:trixie-slim", name=f"outage-{engine}")
     remote = ["--engine", engine, "--image", f"{registry}/outage"]
@@ -235,7 +237,7 @@ def test_a_missing_mmdebstrap_is_reported_at_once(dockerd, work):
     assert "mmdebstrap is not installed" in imgbuild("build", "--bootstrap", env={"PATH": work}, status=1).stderr
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah"])
+@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
 def test_an_interrupted_build_ends_its_steps_and_leaves_the_old_file(busybox, engine):
     seconds = 700 + STORES.index(engine)
     recipe(busybox, f"steps: [run: sleep {seconds}]")

@@ -11,7 +11,7 @@ import pytest
 
 from testbed.layouts import add_blob, add_image, write_index
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, new_directory, run, spawn, write
-from testbed.published import each_engine, matrix, move, remote, unique
+from testbed.published import WITH_REMOTE_CACHE, each_engine, matrix, move, remote, unique
 from testbed.runtimes import docker_run
 from testbed.services import docker_daemon, wait_until, web_server
 
@@ -107,7 +107,7 @@ def test_an_interrupt_ends_every_build(busybox):
     wait_until(lambda: not run("pgrep", "-f", f"^{mark}", status=None).stdout, "the steps to end")
 
 
-@each_engine
+@pytest.mark.parametrize("engine", WITH_REMOTE_CACHE)
 def test_a_registry_serves_as_the_cache_of_another_machine(remote_busybox, registry, engine, work):
     write(
         "imgbuild.yaml",

@@ -11,7 +11,7 @@ from testbed.machine import imgbuild, imgbuild_json, run, write
 from testbed.services import free_port, web_server
 
 pytestmark = pytest.mark.usefixtures("work")
-each_engine = pytest.mark.parametrize("engine", ["docker", "podman", "buildah"])
+each_engine = pytest.mark.parametrize("engine", ["docker", "podman", "buildah", "builtin"])
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,12 @@ BUSYBOX = "localhost/stand-in/busybox:1"
 
 
 def publish(image, registry):
-    """Copy one of Docker's images to buildah and to the registry, and return its name there."""
+    """Copy one of Docker's images to buildah, to the built-in engine and to the registry, and return its name there."""
     remote = image.replace("localhost", registry)
     archive = new_directory("base") / "image.tar"
     run("docker", "save", "--output", archive, image)
     run("buildah", "pull", "--quiet", f"docker-archive:{archive}")
+    imgbuild("convert", archive, "--tag", image, "--engine", "builtin")
     run("skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{archive}", f"docker://{remote}")
     archive.unlink()
     return remote

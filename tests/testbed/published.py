@@ -9,7 +9,8 @@ from testbed.bases import derive, publish
 from testbed.machine import imgbuild, run
 
 OCI = "org.opencontainers.image."
-each_engine = pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy)])
+WITH_REMOTE_CACHE = ["docker", pytest.param("buildah", marks=pytest.mark.heavy)]
+each_engine = pytest.mark.parametrize("engine", [*WITH_REMOTE_CACHE, "builtin"])
 
 
 def matrix(*options, **more):
