@@ -60,7 +60,12 @@ class Trace:
             if line != "...":
                 self._decide(key, cached=BUILDKIT_CACHED.match(line) is not None)
         elif (step := BUILDAH_STEP.match(line)) and int(step[1]) <= len(stages):
-            self._current, stage = step[0], list(stages)[int(step[1]) - 1]
+            stage = list(stages)[int(step[1]) - 1]
+            # A step that runs may print nothing. Only a `COPY --from` may still be waiting, if another stage goes on.
+            is_waiting = self._instructions.get(self._current, "").startswith("COPYfrom")
+            if self._undecided.get(self._current) == stage or not is_waiting:
+                self._decide(self._current, cached=False)
+            self._current = step[0]
             self._instructions[step[0]] = _letters(line[step.end() :])
             self._begin(step[0], stage, stages[stage], int(step[2]) - 2)
             return

@@ -15,10 +15,11 @@ NOSY = """
 name: nosy
 base: BASE
 steps:
+  - FIRST
   - run: |
       mkdir -p /seen /data/gone && cd /seen && echo a >/data/kept
-      env >variables; ps >processes; id -u >uid; wc -c </run/secrets/key >secret; ls -a HOME_DIRECTORY >home || :
-      adduser -D -u 1457 ada && chown -R ada /data
+      env >variables; cat /proc/[0-9]*/cmdline >processes || :; id -u >uid; wc -c </run/secrets/key >secret; ls -a HOME_DIRECTORY >home || :
+      echo ada:x:1457:1457::/:/bin/sh >>/etc/passwd && chown -R ada /data
   - run: rmdir /data/gone && echo b >>/data/kept && echo export A=baked >/root/.profile
   - copy: {from: edited, to: /data/}
 checks: [{run: echo $A $(cat /data/kept /data/edited), expect: baked a b}]
@@ -38,8 +39,11 @@ def recipe(base, script):
 @pytest.mark.parametrize(
     "kind", ["usual", "cache on NFS", "no attributes", "apptainer", pytest.param("enroot", marks=needs_enroot)]
 )
-def test_steps_work_and_see_nothing_of_the_user(remote_busybox, kind):
-    write("imgbuild.yaml", NOSY.replace("BASE", remote_busybox).replace("HOME_DIRECTORY", str(ROOT / "login")))
+def test_steps_work_and_see_nothing_of_the_user(remote_busybox, remote_debian, kind):
+    # cron adds a group, and gives it files.
+    base, first = (remote_debian, "packages: [cron]") if kind in SANDBOXES else (remote_busybox, "run: 'true'")
+    text = NOSY.replace("BASE", base).replace("FIRST", first)
+    write("imgbuild.yaml", text.replace("HOME_DIRECTORY", str(ROOT / "login")))
     env = {"PRIVATE_WORD": "private", "APPTAINER_BIND": ROOT / "login", "APPTAINERENV_PRIVATE_WORD": "private"}
     options = ["--format", "sqsh", "--keep-owners", "--secret", f"id=key,src={write('key', 'word')}"]
     options += ["--sandbox", kind] if kind in SANDBOXES else []
@@ -53,14 +57,14 @@ def test_steps_work_and_see_nothing_of_the_user(remote_busybox, kind):
             said = build(*options, env=env).stderr
     keeps_owners = kind in ("usual", "cache on NFS")
     assert SANDBOXES.get(kind, "") in said and said.count("cannot keep the owners") == (0 if keeps_owners else 1)
-    assert said.count("  cached ") == 2 and "because edited has changed" in said
+    assert said.count("  cached ") == 3 and "because edited has changed" in said
     with mounted("out/nosy-latest.sqsh") as root:
         seen = {path.name: path.read_text() for path in (root / "seen").iterdir()}
         assert {path.name: path.read_text() for path in (root / "data").iterdir()} == {"kept": "a\nb\n", "edited": text}
         assert (root / "data/kept").stat().st_uid == (1457 if keeps_owners else 0)
         assert not list(root.glob("run/secrets/*"))
     assert "PATH=" in seen["variables"] and "private" not in seen["variables"] and LOGIN_USER not in seen["variables"]
-    assert "PID" in seen["processes"] and "4321" not in seen["processes"]
+    assert "/seen" in seen["processes"] and "4321" not in seen["processes"]
     assert (seen["home"], seen["uid"], seen["secret"]) == ("", "0\n", "4\n")
 
 
