@@ -19,12 +19,11 @@ from imgbuild.system import local, process
 SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that `auto` tries them.
 # The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host.
 KEPT_VARIABLES = ("PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "CONTAINERS_STORAGE_CONF", "LD_LIBRARY_PATH")
-MOUNT_POINTS = ("dev", "proc", "sys")
 START = "import sys; sys.path.append(sys.argv.pop(1)); from imgbuild.runtimes.namespace import main; main()"
-# Apptainer's variables must not reach the command, except those of the fakeroot(1) that a setuid Apptainer starts.
+# Apptainer's variables must not reach the command, except those of the fakeroot(1) that it starts.
 WITH_EXACT_ENV = (
     'cd "$1" && shift && PATH=/usr/bin:/bin && exec env -i ${FAKEROOTKEY:+"FAKEROOTKEY=$FAKEROOTKEY"'
-    ' "LD_PRELOAD=/.singularity.d/libs/$LD_PRELOAD" FAKEROOTDONTTRYCHOWN=1} "$@"'
+    ' "LD_PRELOAD=/.singularity.d/libs/${LD_PRELOAD##*/}" FAKEROOTDONTTRYCHOWN=1 FAKED_MODE=unknown-is-root} "$@"'
 )
 ASK_THE_ADMINISTRATOR = (
     "Ask the administrator for one of these: user namespaces (the sysctl user.max_user_namespaces above 0, and on\n"
@@ -40,6 +39,11 @@ class Sandbox:
     has_overlay: bool = False
     keeps_owners: bool = False
     pretends_root: bool = False
+
+    @property
+    def mount_points(self) -> list[str]:
+        """The directories that the image must have. Without the last, Apptainer silently goes without fakeroot."""
+        return ["/dev", "/proc", "/sys", *(["/.singularity.d/libs"] if self.name == "apptainer" else [])]
 
     def run(self, request: Request, timeout: float | None = None) -> process.Result:
         return process.run(self._command(request), env=_hidden_variables(), timeout=timeout)
@@ -125,8 +129,8 @@ def _trial(sandbox: Sandbox, scratch: Path) -> Request:
     """Lay out an image that needs no program of its own."""
     for name in ("root", "upper", "work"):
         (scratch / name).mkdir()
-    for name in (*MOUNT_POINTS, "trial"):
-        (scratch / "root" / name).mkdir()
+    for name in (*sandbox.mount_points, "/trial"):
+        (scratch / f"root{name}").mkdir(parents=True)
     (scratch / "root/trial/file").touch()
     request = Request(str(scratch / "root"), argv=(), network=True)
     if sandbox.name == "apptainer":  # It insists on a shell, so it gets the host's.

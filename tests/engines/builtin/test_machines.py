@@ -18,7 +18,8 @@ steps:
   - FIRST
   - run: |
       mkdir -p /seen /data/gone && cd /seen && echo a >/data/kept
-      env >variables; cat /proc/[0-9]*/cmdline >processes || :; id -u >uid; wc -c </run/secrets/key >secret; ls -a HOME_DIRECTORY >home || :
+      env >variables; cat /proc/[0-9]*/cmdline >processes || :; id -u >uid
+      wc -c </run/secrets/key >secret; ls -a HOME_DIRECTORY >home || :
       echo ada:x:1457:1457::/:/bin/sh >>/etc/passwd && chown -R ada /data
   - run: rmdir /data/gone && echo b >>/data/kept && echo export A=baked >/root/.profile
   - copy: {from: edited, to: /data/}

@@ -22,7 +22,7 @@ from imgbuild.oci.members import members_of
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import Entry
 from imgbuild.runtimes.namespace import HOSTNAME, Request
-from imgbuild.runtimes.sandbox import MOUNT_POINTS, Sandbox
+from imgbuild.runtimes.sandbox import Sandbox
 from imgbuild.runtimes.unpack import unpack
 
 Mount = tuple[str, str, bool]
@@ -49,7 +49,7 @@ class Container:
         account = users.account(files, command.user)
         mounts = [*_network_files(scratch), ("/sys", "/sys", False), *mounts]
         mounts = [(source, files.realpath(target), writable) for source, target, writable in mounts]
-        points = dict.fromkeys((f"/{name}" for name in MOUNT_POINTS), True)
+        points = dict.fromkeys(sandbox.mount_points, True)
         points |= {target: Path(source).is_dir() for source, target, _ in mounts}
         nodes = _with_parents(files, points)
         self._stubs = [path for path in nodes if not files.at(path)]
