@@ -45,13 +45,14 @@ def remote_base(registry):
 class Project:
     """A copy of the project, and the commands that turn it into out/project-latest.sif."""
 
-    def __init__(self, base, commands, *, generated=False):
-        self.directory, self.commands, self.edits = new_directory("project"), commands, 0
+    def __init__(self, base, commands, *, generated=False, user=False):
+        self.directory, self.commands, self.user, self.edits = new_directory("project"), commands, user, 0
         self.env = {"IMGBUILD_CACHE": self.directory / "cache", "DOCKER_BUILDKIT": "1"}
         shutil.copytree(Path(__file__).with_name("project"), self.directory, dirs_exist_ok=True)
         recipe = self.directory / "imgbuild.yaml"
         recipe.write_text(recipe.read_text().replace("debian:trixie-slim", base))
         (self.directory / "out").mkdir()
+        (self.directory / "out").chmod(0o777)
         if generated:
             imgbuild("generate", cwd=self.directory)
         self.source = next(self.directory.glob("images/latest/**/solver.py" if generated else "solver.py"))
@@ -62,7 +63,7 @@ class Project:
         os.sync()
         started = time.monotonic()
         for argv in self.commands:
-            run(*argv, cwd=self.directory, env=self.env, timeout=PATIENCE)
+            run(*argv, cwd=self.directory, env=self.env, user=self.user and argv != checking(), timeout=PATIENCE)
         seconds = time.monotonic() - started
         assert f"solved {self.edits} " in run(*checking(), cwd=self.directory).stdout
         return seconds
@@ -86,7 +87,9 @@ def editing(ours, base):
     by_definition = f"cd images/latest && apptainer build --force --fakeroot --no-https ../../{sif} Singularity.def"
     slow = {
         "`docker build`, then `apptainer build`": Project(base, [*by_docker, checking()], generated=True),
-        "`apptainer build --fakeroot`": Project(base, [["sh", "-c", by_definition], checking()], generated=True),
+        "`apptainer build --fakeroot`": Project(
+            base, [["sh", "-c", by_definition], checking()], generated=True, user=True
+        ),
     }
     times = {name: [] for name in quick | slow}
     for project in (quick | slow).values():  # The first build fills the caches.

@@ -80,13 +80,9 @@ def test_a_dry_run_names_the_results_and_makes_nothing(work):
     ],
 )
 def test_bad_usage_is_refused_before_an_engine_is_looked_for(options, words):
-    assert words in imgbuild("build", "--variant", "mpich", *options, env={"PATH": os.devnull}, status=2).stderr
+    command = ["build", "--variant", "mpich", "--base", "localhost/none", *options]
+    assert words in imgbuild(*command, env={"PATH": os.devnull}, status=2).stderr
 
 
 def test_an_empty_variant_name_selects_nothing():
     assert "variant" in imgbuild("build", "--variant", "", "--dry-run", status=2).stderr
-
-
-def test_a_machine_with_no_engine_is_told_why():
-    message = imgbuild("build", "--variant", "mpich", env={"PATH": os.devnull}, status=1).stderr
-    assert all(f"{name}: it is not installed" in message for name in ("docker", "podman", "buildah", "apptainer"))

@@ -18,7 +18,7 @@ steps: [file: {path: /payload, content: here}]
 
 @pytest.mark.parametrize(("variant", "block"), [("hpcx", "hpcx"), ("mpich+hpcx", "hpcx"), ("isaaclab", "isaaclab")])
 def test_build_refuses_at_once_and_names_the_setting(variant, block):
-    failed = imgbuild("build", "--variant", variant, env={"PATH": os.devnull}, status=2)
+    failed = imgbuild("build", "--variant", variant, "--base", "localhost/none", env={"PATH": os.devnull}, status=2)
     assert f"--set {block}.accept_licence=true" in failed.stderr
     assert imgbuild_json("build", "--variant", variant, "--dry-run", "--set", f"{block}.accept_licence=true")
 

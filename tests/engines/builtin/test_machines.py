@@ -83,6 +83,10 @@ def test_without_user_namespaces_one_message_says_what_to_ask_for(remote_busybox
     done = run(*forbidding, *imgbuild_command(LOGIN_USER), "build", user=LOGIN_USER, status=1)
     assert done.stderr.startswith("error: no engine works") and done.stderr.count("Ask the administrator") == 1
     assert "user.max_user_namespaces" in done.stderr and "Traceback" not in done.stderr
+    bare = run(
+        *forbidding, "env", f"PATH={os.devnull}", *imgbuild_command(LOGIN_USER), "build", user=LOGIN_USER, status=1
+    )
+    assert all(f"{name}: it is not installed" in bare.stderr for name in ("docker", "podman", "buildah", "apptainer"))
 
 
 @pytest.mark.parametrize("variable", ["IMGBUILD_THREADS", "SLURM_CPUS_PER_TASK"])
