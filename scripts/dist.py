@@ -21,6 +21,8 @@ from pathlib import Path
 
 import rattler
 
+from imgbuild.system import git
+
 CHECKOUT = Path(__file__).resolve().parents[1]
 PYTHON = "3.13"
 GLIBC_MINOR = 28
@@ -69,7 +71,9 @@ def install_imgbuild(python: Path, scratch: Path) -> None:
     options += [f"--python-version={PYTHON}", "--only-binary=:all:", "--no-compile", "--root-user-action=ignore"]
     subprocess.run([*pip, "install", *options, "--upgrade", "--target", site, *scratch.glob("*.whl")], check=True)
     shutil.rmtree(site / "bin")
-    next(site.glob("imgbuild-*/direct_url.json")).unlink()
+    # pip has recorded the scratch directory. `init --github` needs to know where the source is published.
+    origin = {"url": git.web_address(CHECKOUT), "vcs_info": {"vcs": "git", "commit_id": git.revision(CHECKOUT)}}
+    next(site.glob("imgbuild-*/direct_url.json")).write_text(json.dumps(origin))
     # Unchecked, because copying the archive's files changes their times, and its user may not be able to write here.
     compiling = ["-q", "-j0", "--invalidation-mode=unchecked-hash", "-s", python, python / LIBRARY]
     subprocess.run([python / "bin/python3", "-I", "-B", "-m", "compileall", *compiling], check=True)

@@ -96,6 +96,7 @@ testbed() {
     need buildah buildah containers-storage
     command -v crun >/dev/null || need runc runc
     need bindfs bindfs
+    need mkfs.ext4 e2fsprogs
     need setfattr attr
     need dockerd docker.io
     need docker docker.io

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import settings
 
 pytest_plugins = [
-    f"testbed.{name}" for name in ("machine", "services", "registries", "bases", "slurm", "traps", "vendors", "catalog")
+    f"testbed.{name}"
+    for name in ("machine", "services", "registries", "login_node", "bases", "slurm", "traps", "vendors", "catalog")
 ]
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)

@@ -1,7 +1,7 @@
 # Builds, verifies and publishes the variants that have changed. Set these for the repository:
 #
 #   variable IMGBUILD_IMAGE         such as docker.io/TEAM/NAME or REGISTRY.azurecr.io/NAME; without it, nothing is published
-#   variable IMGBUILD_REQUIREMENT   what pip installs imgbuild from, such as git+https://HOST/PATH@COMMIT
+#   variable IMGBUILD_REQUIREMENT   optional; what pip installs imgbuild from, such as git+https://HOST/PATH@COMMIT
 #   for Docker Hub or your own      the secrets IMGBUILD_USERNAME and IMGBUILD_PASSWORD (an access token)
 #   for ACR, by OIDC                the variables AZURE_CLIENT_ID, AZURE_TENANT_ID and AZURE_SUBSCRIPTION_ID
 #   variable IMGBUILD_SET           optional; hpcx.accept_licence=true opts in to variants with a licence
@@ -22,10 +22,11 @@ concurrency:
   group: images-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
+# A pull request from a fork gets no variables, and so uses the values after ||.
 env:
   IMGBUILD_REQUIREMENT: ${{ vars.IMGBUILD_REQUIREMENT || '.' }}
-  IMGBUILD_LOCKED: ${{ vars.IMGBUILD_LOCKED }}
-  IMGBUILD_SET: ${{ vars.IMGBUILD_SET }}
+  IMGBUILD_LOCKED: ${{ vars.IMGBUILD_LOCKED || '' }}
+  IMGBUILD_SET: ${{ vars.IMGBUILD_SET || '' }}
 
 jobs:
   # A pull request gets no credentials, no secret and no OIDC token.
@@ -41,7 +42,7 @@ jobs:
           persist-credentials: false
       - &install
         name: Install imgbuild
-        run: pipx install "${IMGBUILD_REQUIREMENT:?set this variable for the repository}"
+        run: pipx install "${IMGBUILD_REQUIREMENT:?write it under env in this workflow}"
       - id: plan
         run: |
           matrix=$(imgbuild matrix)

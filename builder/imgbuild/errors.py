@@ -4,14 +4,35 @@ import contextlib
 import copy
 import difflib
 import os
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 FAILED = 1
 USAGE = 2
 MAX_PROBLEMS = 50
 MAX_EXCERPT = 200
+
+T = TypeVar("T")
+
+# In a URL: the user and password, and the query, which is the secret of a signed URL.
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]+(?=@)|(?<=\?)[\w.%-]+=[^\s'\",}]*")
+_masks: list[tuple[str, str]] = []
+
+
+def hide(password: str, followed_by: str = "") -> None:
+    """Keep a password out of every later message and log."""
+    masks = {*_masks, (password + followed_by, "*" * len(password) + followed_by)}
+    _masks[:] = sorted(masks, key=lambda pair: -len(pair[0]))
+
+
+def hidden(text: str) -> str:
+    """Mask the credentials in a text. It keeps its length, so that a column still points to the same place."""
+    for password, mask in _masks:
+        text = text.replace(password, mask)
+    return _URL_SECRETS.sub(lambda secret: "*" * len(secret[0]), text) if "://" in text else text
 
 
 @dataclass(frozen=True)
@@ -34,7 +55,7 @@ class Place:
             return []
         number = str(self.line)
         start = max(self.column - 1 - MAX_EXCERPT // 2, 0) if len(self.source) > MAX_EXCERPT else 0
-        source = self.source[start : start + MAX_EXCERPT]
+        source = hidden(self.source)[start : start + MAX_EXCERPT]
         pointer = (" " * (self.column - 1 - start) + "^" * max(self.width, 1))[:MAX_EXCERPT]
         return [f"  {number} | {source.expandtabs(1)}", f"  {' ' * len(number)} | {pointer}"]
 
@@ -58,7 +79,22 @@ class Error(Exception):
         if self.parts:
             return "\n\n".join(map(str, self.parts))
         head = [f"{self.at}: {self.summary}", *self.at.excerpt()] if self.at else [self.summary]
-        return "\n".join(part for part in (*head, self.details, self.advice) if part)
+        return hidden("\n".join(part for part in (*head, self.details, self.advice) if part))
+
+
+class Damaged(Error):
+    """A layer or a download is not what its digest says."""
+
+
+class Stale(Error):
+    """A download has gone on from an earlier run's file, and the result is damaged. That file has been removed."""
+
+
+def afresh_if_stale(use: Callable[[], T]) -> T:
+    """Call `use`, which reads a download, and call it again if what an earlier run had left was damaged."""
+    with contextlib.suppress(Stale):
+        return use()
+    return use()
 
 
 def shown(path: Path) -> str:

@@ -30,4 +30,15 @@ class Progress:
         yield Task()
 
 
+class Within(Progress):
+    """Counts the bytes of all tasks towards one that is running already."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    @contextlib.contextmanager
+    def task(self, title: str, total: int | None = None) -> Iterator[Task]:
+        yield self._task
+
+
 SILENT = Progress()

@@ -31,11 +31,15 @@ def open_source(
     source: str, platform: str | None = None, progress: Progress = SILENT, access: Access | None = None
 ) -> Iterator[Image]:
     """Open the image that a SOURCE names. Its layers can be read until the block ends."""
-    wanted = parse_platform(platform)
-    with _open(source, wanted, progress, access or Access()) as image:
-        if platform and not wanted.accepts(image.config.platform):
-            raise Error(f"{source} has no {wanted} version; it is for {image.config.platform}")
-        yield image
+    with _open(source, parse_platform(platform), progress, access or Access()) as image:
+        yield for_platform(image, source, platform)
+
+
+def for_platform(image: Image, source: str, platform: str | None) -> Image:
+    """Return the image, unless another platform was asked for."""
+    if platform and not (wanted := parse_platform(platform)).accepts(image.config.platform):
+        raise Error(f"{source} has no {wanted} version; it is for {image.config.platform}")
+    return image
 
 
 def registry_name(source: str) -> Reference | None:

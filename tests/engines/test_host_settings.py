@@ -1,12 +1,15 @@
 """The host's proxy, certificates and mirrors, and the user's secrets, reach a build and stay out of the image."""
 
+import re
 import ssl
 from pathlib import Path
 
 import pytest
 import requests
 
+from testbed.bases import DEBIAN
 from testbed.machine import imgbuild, imgbuild_json, run, write
+from testbed.registries import basic
 from testbed.runtimes import docker_run
 from testbed.services import serving, web_server
 
@@ -58,10 +61,12 @@ def private_mirror(debian, work):
     archive = docker_run(debian, "cat", "/etc/apt/sources.list").stdout.split()[1]
 
     def relay(request):
+        server.credentials.add(request.headers.get("Authorization"))
         answer = requests.get(archive + request.path.removeprefix("/our-mirror"), timeout=120)
         return answer.status_code, {}, answer.content
 
     with web_server(relay, tls) as server:
+        server.credentials = set()
         yield server
 
 
@@ -80,3 +85,45 @@ def test_a_bootstrapped_base_says_so_and_holds_nothing_of_the_host(debian):
     image = saved("docker", debian)
     servers = [line for line in Path("/etc/resolv.conf").read_bytes().splitlines() if line.startswith(b"nameserver")]
     assert servers and not [line for line in servers if b"\0" + line in image or b"\n" + line in image]
+
+
+@pytest.mark.parametrize("engine", ["docker", "builtin"])
+def test_a_steps_own_edit_of_the_sources_stays_and_goes_through_the_mirror(remote_debian, private_mirror, work, engine):
+    script = "sed -i.bak 's/ main$/ main contrib/' /etc/apt/sources.list && apt-get update && apt-get download sl"
+    write("imgbuild.yaml", f"name: edited\nbase: {DEBIAN}\nsteps:\n  - run: {script}\n")
+    mirror = f"https://ada:mirror-word@{private_mirror.address}/our-mirror/"
+    imgbuild("build", "--engine", engine, env={"IMGBUILD_DEBIAN_MIRROR": mirror, "SSL_CERT_FILE": work / "ca.pem"})
+    assert all(any(word in path for path in private_mirror.seen) for word in ("/contrib/", "/sl_"))
+    assert private_mirror.credentials == {f"Basic {basic('mirror-word')}"}
+    image = "localhost/edited:latest"
+    assert not re.search(b"our-mirror|mirror-word", saved(engine, image))
+    original = docker_run(DEBIAN, "cat", "/etc/apt/sources.list").stdout
+    image += "-builtin" if engine == "builtin" else ""
+    found = docker_run(image, "cat", "/etc/apt/sources.list.bak", "/etc/apt/sources.list").stdout
+    assert found == original + original.replace(" main\n", " main contrib\n")
+
+
+@pytest.mark.parametrize(
+    ("engine", "script", "host"),
+    [
+        ("docker", "export -p >/etc/profile.d/saved.sh", {"https_proxy": "http://u:PW@127.0.0.1:9"}),
+        ("buildah", "export -p >/etc/profile.d/saved.sh", {"https_proxy": "http://u:PW@127.0.0.1:9"}),
+        (
+            "builtin",
+            "x=${PIP_INDEX_URL#*u:}; echo ${x%@*} >/etc/profile.d/saved.sh",
+            {"PIP_INDEX_URL": "http://u:PW@127.0.0.1:9"},
+        ),
+        (
+            "builtin",
+            "env >/etc/profile.d/saved.sh; rm -r /bin/find /tmp/.imgbuild*",
+            {"https_proxy": "u:PW@127.0.0.1:9"},
+        ),
+    ],
+)
+def test_a_step_that_would_leave_a_password_of_the_host_fails(busybox, engine, script, host):
+    env = {name: value.replace("PW", "pass-w0rd") for name, value in host.items()}
+    write("imgbuild.yaml", f"name: saved\nbase: {busybox}\nsteps:\n  - run: |\n      env; {script}\n")
+    said = imgbuild("build", "--engine", engine, env=env, status=1).stderr
+    assert all(text in said for text in ("imgbuild.yaml:4", "  /etc/profile.d/saved.sh\n", "would keep a password"))
+    log = Path(said.split()[-1]).read_text()
+    assert "127.0.0.1:9" in log and "pass-w0rd" not in said + log

@@ -17,13 +17,36 @@ pytestmark = pytest.mark.usefixtures("work")
 
 def test_the_workflow_is_valid_and_this_repository_has_the_same():
     write("imgbuild.yaml", "mine")
-    imgbuild("init", "--github")
+    imgbuild("init", "--github", env={"IMGBUILD_REQUIREMENT": "."})
     ours, theirs = CHECKOUT / ".github/workflows/images.yml", Path(".github/workflows/images.yml")
     run("actionlint", theirs, *ours.parent.iterdir())
-    assert ours.read_text().replace(" || '.'", "") == theirs.read_text() and Path("imgbuild.yaml").read_text() == "mine"
+    assert ours.read_text() == theirs.read_text() and Path("imgbuild.yaml").read_text() == "mine"
     assert "exists already" in imgbuild("init", "--github", status=2).stderr
     for job in (job for name, job in yaml.safe_load(theirs.read_text())["jobs"].items() if name.startswith("try")):
         assert not re.search(r"secrets\.|id-token|\bpush\b", json.dumps(job))
+
+
+@pytest.mark.parametrize(
+    ("origin", "wanted"),
+    [
+        ({"url": "https://example.org/a/b", "vcs_info": {"commit_id": "c0ffee"}}, "git+https://example.org/a/b@c0ffee"),
+        (
+            {"url": "ssh://git@example.org/a/b", "vcs_info": {"commit_id": "c0ffee"}},
+            "git+https://example.org/a/b@c0ffee",
+        ),
+        ({"url": "https://example.org/imgbuild.whl"}, "https://example.org/imgbuild.whl"),
+        ({"url": "https://ada:word@example.org/imgbuild.whl"}, ""),
+        ({"url": "file:///nowhere/imgbuild.whl"}, ""),
+    ],
+)
+def test_a_pull_request_from_a_fork_needs_no_variable_to_install_imgbuild(origin, wanted, work):
+    write("site/imgbuild-1.dist-info/METADATA", "Name: imgbuild\nVersion: 1\n")
+    write("site/imgbuild-1.dist-info/direct_url.json", json.dumps(origin))
+    path = os.pathsep.join(filter(None, [str(work / "site"), os.environ.get("PYTHONPATH")]))
+    said = imgbuild("init", "--github", env={"PYTHONPATH": path}).stderr
+    env = yaml.safe_load(Path(".github/workflows/images.yml").read_text())["env"]
+    assert env["IMGBUILD_REQUIREMENT"] == f"${{{{ vars.IMGBUILD_REQUIREMENT || '{wanted}' }}}}"
+    assert ("pull requests from forks will fail" in said) == (not wanted)
 
 
 def test_the_workflows_own_commands_publish_what_has_changed(busybox, password_registry, authority, work):

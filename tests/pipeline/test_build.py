@@ -158,7 +158,7 @@ def test_a_download_is_made_once_and_then_works_offline(busybox, engine):
         """
         recipe(busybox, steps)
         imgbuild("build", "--engine", engine)
-    assert server.seen == ["/a.tar", "/b"]
+    assert sorted(server.seen) == ["/a.tar", "/b"]
     imgbuild("build", "--engine", engine, "--no-cache", "--format", "sif")
     assert read("a/file") == read("b") == engine
 
@@ -265,3 +265,31 @@ def test_a_terminal_gets_live_progress(busybox):
             while True:
                 screen += os.read(ours, 4096)
     assert process.returncode == 0 and b"\x1b[2K" in screen and b"imgbuild.yaml:3" in screen
+
+
+@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
+def test_thousands_of_links_and_names_outside_ascii_are_copied(busybox, engine):
+    long_name = "n" * 120
+    for name in ("données.txt", "plain", "tree/été/データ", f"tree/{long_name}"):
+        write(name, "text")
+    for number in range(8000):
+        Path(f"tree/link-{number}").symlink_to(f"target {number}")
+    copies = [("données.txt", "/a/"), ("plain", "/a/à moi"), ("plain", f"/a/{long_name}"), ("tree", "/a/tree")]
+    steps = [{"copy": {"from": source, "to": to, "owner": "nobody"}} for source, to in copies]
+    steps += [{"file": {"path": "/a/é", "content": "text"}}, {"copy": {"stage": "s", "from": "/b", "to": "/a/ß"}}]
+    stages = {"s": {"steps": [{"run": "printf text >/b"}]}}
+    write("imgbuild.yaml", json.dumps({"name": "names", "base": busybox, "stages": stages, "steps": steps}))
+    imgbuild("build", "--engine", engine, "--format", "sqsh", "--keep-owners")
+    with mounted("out/names-latest.sqsh") as root:
+        for name in ("données.txt", "à moi", long_name, "tree/été/データ", f"tree/{long_name}", "é", "ß"):
+            assert (root / "a" / name).read_text() == "text"
+        links = {(path.name[5:], str(path.readlink()), path.lstat().st_uid) for path in root.glob("a/tree/link-*")}
+        assert links == {(str(number), f"target {number}", 65534) for number in range(8000)}
+
+
+@pytest.mark.parametrize(("steps", "status"), [("[run: 'false']", 1), ("[rnu: 'true']", 2)])
+def test_the_summary_has_the_failure_of_an_only_variant(busybox, steps, status):
+    write("imgbuild.yaml", f"name: app\nbase: {busybox}\nsteps: {steps}")
+    imgbuild("build", "--variant", "latest", "--summary", "summary.md", status=status)
+    [_, _, row] = Path("summary.md").read_text().strip().splitlines()
+    assert row.startswith("| latest |") and "| FAILED |" in row and "imgbuild.yaml:3:" in row

@@ -2,10 +2,11 @@
 
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
-from testbed.machine import imgbuild, write
+from testbed.machine import imgbuild, run, write
 from testbed.services import free_port, web_server
 
 pytestmark = pytest.mark.usefixtures("work")
@@ -67,3 +68,16 @@ def test_checks_run_side_by_side_and_one_that_was_in_anothers_way_runs_again(rem
         write("imgbuild.yaml", f"name: ports\nbase: {remote_busybox}\nchecks:\n{checks}")
         imgbuild("build", "--engine", "builtin")
     assert len(server.seen) == 3 and set(server.seen) == {"/a", "/b"}
+
+
+def test_a_rebuild_whose_check_fails_keeps_the_old_files_and_tag(busybox):
+    check = "{run: sleep 1; cat /word, expect: good}"
+    write("imgbuild.yaml", f"name: kept\nbase: {busybox}\nsteps: [copy: {{from: word, to: /}}]\nchecks: [{check}]")
+    for word, status, kept in (("good 1", 0, "good 1"), ("bad", 1, "good 1"), ("good 2", 0, "good 2")):
+        write("word", word)
+        imgbuild("build", "--engine", "builtin", "--format", "sqsh", "--output", "files", status=status)
+        imgbuild("convert", "builtin:localhost/kept:latest", "--sqsh", "tagged.sqsh")
+        assert [path.name for path in Path("files").iterdir()] == ["kept-latest.sqsh"]
+        assert {
+            run("unsquashfs", "-cat", name, "word").stdout for name in ("files/kept-latest.sqsh", "tagged.sqsh")
+        } == {kept}

@@ -175,11 +175,18 @@ def test_a_busy_registry_is_waited_for(secured, authority):
 
 
 def test_pauses_grow_are_capped_and_end(monkeypatch):
-    monkeypatch.setattr(web.time, "sleep", (pauses := []).append)
-    waits = iter(["soon", "Fri, 31 Dec 2100 23:59:59 GMT", "0", "86400", "1"])
-    with web_server(lambda request: (429, {"Retry-After": next(waits)}, b"")) as server, web.Session() as session:
-        assert session.fetch("GET", f"http://{server.address}/").status_code == 429
-    assert pauses == [0.5, 60, 2, 60]
+    monkeypatch.setattr(web.threads, "sleep", (pauses := []).append)
+
+    def pauses_for(*waits):
+        pauses.clear()
+        asked = iter(waits)
+        with web_server(lambda request: (429, {"Retry-After": next(asked)}, b"")) as server, web.Session() as session:
+            answer = web.Patience(print).request(lambda: session.send_once("GET", f"http://{server.address}/"))
+        assert answer.status_code == 429 and not list(asked)
+        return pauses
+
+    assert pauses_for("soon", "Fri, 31 Dec 2100 23:59:59 GMT", "0", "1", "9", "1") == [0.5, 60, 2, 4, 9]
+    assert pauses_for("86400", "86400") == [60]
 
 
 def test_a_dropped_connection_is_taken_up_again(secured, authority):

@@ -1,5 +1,6 @@
 """The cache: shared by several processes, hard to break, and of a limited size."""
 
+import hashlib
 import json
 import os
 import random
@@ -13,7 +14,7 @@ import pytest
 from testbed.layouts import blob_path, entry, layout, manifest_of
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, spawn, write
 from testbed.runtimes import mounted
-from testbed.services import web_server
+from testbed.services import serving, wait_until, web_server
 
 BOTH = ("--sqsh", "a.sqsh", "--sif", "a.sif")
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -22,19 +23,6 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 @pytest.fixture(autouse=True)
 def own_cache(work, monkeypatch):
     monkeypatch.setenv("IMGBUILD_CACHE", str(work / "cache"))
-
-
-@pytest.fixture
-def tmpfs(work, machine):
-    def mount(name, size):
-        Path(name).mkdir()
-        run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", name)
-        names.append(work / name)
-
-    names = []
-    yield mount
-    for name in names:
-        run("umount", "--lazy", name)
 
 
 def noise(seed, size=1_000_000):
@@ -98,6 +86,7 @@ def test_a_killed_conversion_leaves_nothing_and_the_next_one_fetches_only_the_re
         source = f"docker://{server.address}/app:1"
         with spawn(*imgbuild_command(), "convert", source, *BOTH, **QUIET) as process:
             assert halfway.wait(60)
+            wait_until(lambda: list(Path("cache/layers").iterdir()), "the first layer")
             process.kill()
         killed.set()
         assert Path("a.sqsh").read_text() == "old" and len(list(Path("cache/layers").iterdir())) == 1
@@ -179,3 +168,19 @@ def test_it_is_private_and_takes_no_entry_from_another_user():
 )
 def test_bad_usage_is_named(argv, env, words):
     assert words in imgbuild("cache", *argv, env=env, status=2).stderr
+
+
+def test_pruning_comes_last_and_spares_a_file_that_was_put_there_by_hand(remote_busybox):
+    contents = {name: random.Random(name).randbytes(1_000_000) for name in ("by-hand", "served")}
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+    by_hand = write(f"cache/downloads/{digests['by-hand']}", contents["by-hand"])
+    with serving({"/served": contents["served"]}) as server:
+        steps = [
+            {"fetch": {"url": f"http://{server.address}/{n}", "sha256": d, "to": f"/{n}"}} for n, d in digests.items()
+        ]
+        recipe = {"name": "app", "base": remote_busybox, "steps": steps, "variants": {"a": {}, "b": {}}}
+        write("imgbuild.yaml", json.dumps(recipe))
+        said = imgbuild("build", "--all", "--format", "sqsh", env={"IMGBUILD_CACHE_LIMIT": "1kB"}).stderr
+    assert server.seen == ["/served"] and said.count("IMGBUILD_CACHE_LIMIT raises") == 1
+    imgbuild("cache", "prune")
+    assert list(Path("cache/downloads").iterdir()) == [by_hand]

@@ -3,6 +3,9 @@
 import contextlib
 import os
 import re
+from pathlib import Path
+
+import pytest
 
 from testbed.machine import LOGIN_USER, ROOT, imgbuild, imgbuild_json, new_directory, run
 from testbed.runtimes import docker_files
@@ -60,3 +63,18 @@ def differences(image, other):
     paths = (path for path in sorted({*ours, *theirs}) if not NOT_COMPARED.fullmatch(path))
     pairs = ((path, ours.get(path), theirs.get(path)) for path in paths)
     return "\n".join(f"{path}: {one!s:.300} != {two!s:.300}" for path, one, two in pairs if one != two)
+
+
+@pytest.fixture
+def tmpfs(work, machine):
+    """Mounts a small filesystem on a new directory."""
+
+    def mount(name, size):
+        Path(name).mkdir()
+        run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", name)
+        names.append(work / name)
+
+    names = []
+    yield mount
+    for name in names:
+        run("umount", "--lazy", name)

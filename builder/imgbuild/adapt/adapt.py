@@ -1,6 +1,7 @@
 """`imgbuild adapt` from its SOURCE to its results: an engine, a registry, a .sqsh and a SIF."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from imgbuild.adapt.image import AdaptOptions, Changes, adapt_image
 from imgbuild.convert.merged import open_files
@@ -11,12 +12,16 @@ from imgbuild.doctor.image import of_image
 from imgbuild.engines.choose import STORES, candidates, stores
 from imgbuild.engines.stored import store
 from imgbuild.errors import bad_input
+from imgbuild.oci.image import Image, Layer
 from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.pipeline.publish import Destination, publish
 from imgbuild.progress import Progress
 from imgbuild.registry.credentials import Access
+from imgbuild.registry.push import find_in_registry
+from imgbuild.registry.repository import RemoteBlob
 from imgbuild.registry.upload import Uploader
 from imgbuild.sources import engine_name, open_source, refuse_overwriting, registry_name
+from imgbuild.system import cache
 
 
 @dataclass(frozen=True)
@@ -49,17 +54,34 @@ def adapt(source: str, platform: str | None, options: AdaptOptions, target: Targ
     elif name:
         preferred = stored[0] if (stored := engine_name(source)) and target.engine == "auto" else STORES
         engine = next(stores(candidates(target.engine, preferred)))
-    with open_source(source, platform, progress, access) as original:
+    with (
+        cache.pruned_afterwards(progress),
+        cache.scratch() as scratch,
+        open_source(source, platform, progress, access) as original,
+    ):
+        if push_to or engine:
+            original = _read_once(original, scratch, Uploader(push_to, access, progress) if push_to else None)
         image, changes = adapt_image(original, options, progress)
         digest = image.config.digest
         with open_files(image, progress, options.compression) as files:
             findings = examine(of_image(image, files))
-        if manifest := publish(image, Destination(target.outputs, push_to, access), progress):
-            digest = manifest.digest
+        if pushed := publish(image, Destination(target.outputs, push_to, access), progress):
+            digest = pushed.manifest.digest
         elif engine and name:
             digest = store(engine, image, name, parent=original.config, progress=progress)
     tag, stored_in = str(name) if name else None, engine.name if engine else None
     return Adapted(tag, digest, engine=stored_in, gpu=image.config.runtime.gpu, changes=changes, findings=findings)
+
+
+def _read_once(image: Image, directory: Path, uploader: Uploader | None) -> Image:
+    """Keep the blobs that will be sent on after they have been examined, so that each is downloaded once."""
+
+    def kept(layer: Layer) -> Layer:
+        if not isinstance(layer.open, RemoteBlob) or (uploader and find_in_registry(uploader, layer)):
+            return layer
+        return replace(layer, open=replace(layer.open, keep_in=directory))
+
+    return replace(image, layers=tuple(map(kept, image.layers)))
 
 
 def _checked_name(source: str, target: Target) -> Reference | None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from imgbuild import environment
 from imgbuild import plan as p
 from imgbuild.adapt.capture import bake_script, capture
-from imgbuild.adapt.layer import made_readable, new_layer
+from imgbuild.adapt.layer import made_private, made_readable, new_layer
 from imgbuild.adapt.repairs import declared_variables, entrypoint_mode, repair_plan
 from imgbuild.convert.merged import open_files
 from imgbuild.doctor.entrypoint import read_entrypoint
 from imgbuild.doctor.finding import listed
-from imgbuild.doctor.homes import unreadable, used_in_homes
+from imgbuild.doctor.homes import exposed_by, unreadable, used_in_homes
 from imgbuild.doctor.image import of_image
 from imgbuild.doctor.startup import read_startup
 from imgbuild.environment.report import Report, announce, parse_report
@@ -79,7 +79,7 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
         after, homes = replace(examined, runtime=runtime), []
         for home, paths in used_in_homes(after, startup).items():
             if readable := made_readable(files, unreadable(after, home, paths), written):
-                written |= readable
+                written |= readable | made_private(files, exposed_by(after, home, readable))
                 homes.append(home)
         # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
         read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))

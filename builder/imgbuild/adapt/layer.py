@@ -29,6 +29,14 @@ def made_readable(files: Files, nodes: Mapping[str, Node[Any]], written: Mapping
     return found
 
 
+def made_private(files: Files, nodes: Mapping[str, Node[Any]]) -> dict[str, Written]:
+    """Return these paths as after `chmod go=`."""
+    return {
+        path: Written(node.entry.mode & 0o700, None if node.children is not None else b"".join(files.chunks(node)))
+        for path, node in nodes.items()
+    }
+
+
 def new_layer(files: Files, written: Mapping[str, Written], time: int) -> Layer:
     """Existing paths keep their owners. Parents are included unchanged, or an engine would reset their modes."""
     parents = {str(parent) for path in written for parent in PurePosixPath(path).parents[:-1]}

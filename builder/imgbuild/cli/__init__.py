@@ -1,21 +1,25 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` stays quick."""
 
 import atexit
+import contextlib
+import errno
 import gc
 import importlib
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from imgbuild.cli.command import Command, with_groups
-from imgbuild.errors import FAILED, Error
-from imgbuild.system import threads
+from imgbuild.errors import Error
+from imgbuild.system import limits
 
 # In the order of `--help`. Each is a function in the module of the same name; `list` is spelled `list_`.
 COMMANDS = "init list show generate build push convert doctor adapt verify job attach matrix lock cache schema"
+INTERRUPTED = 130
+CLEAN_UP_SECONDS = 1.6
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in COMMANDS.split():
@@ -40,21 +44,52 @@ def imgbuild(
     """One recipe, one image that runs the same under Docker, enroot and Apptainer."""
 
 
+def _interrupt(*_: object) -> NoReturn:
+    """Start the clean-up, and cut it short if it takes long. The next run removes whatever is left then."""
+    from imgbuild.system import process
+
+    kill = process.killer()
+
+    def leave(*_: object) -> NoReturn:
+        kill()
+        os._exit(INTERRUPTED)
+
+    if not signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.signal(signal.SIGALRM, leave)
+        signal.setitimer(signal.ITIMER_REAL, CLEAN_UP_SECONDS)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     # Modules and file trees are many objects that live to the end. The collector would walk them again and again.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     # A scheduler's or CI's signal gets the same clean-up as Ctrl-C.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt)
     try:
-        threads.keep_to_allowance()
+        limits.keep_to_allowance()
         app(prog_name="imgbuild")
-    except Error as error:
+    except (Error, OSError, MemoryError, ImportError) as failure:
+        failure.__traceback__ = None  # Its frames hold the memory that may have run out.
+        error = _as_error(failure)
         print(error if error.at else f"error: {error}", file=sys.stderr)
         sys.exit(error.status)
-    except OSError as error:
-        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
-        print(f"error: {where}{error.strerror or error}", file=sys.stderr)
-        sys.exit(FAILED)
+
+
+def _as_error(error: Error | OSError | MemoryError | ImportError) -> Error:
+    from imgbuild.system import places
+
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, ImportError) and "failed to map segment" not in str(error):
+        raise error
+    if not isinstance(error, OSError) or error.errno == errno.ENOMEM:
+        return limits.out_of_memory()
+    if error.errno in places.DISK_FULL:
+        with contextlib.suppress(Error):
+            return places.no_room(error)
+    where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+    advice = "`ulimit -n` limits the open files. IMGBUILD_THREADS=1 needs fewer." if error.errno == errno.EMFILE else ""
+    return Error(f"{where}{error.strerror or error}", advice=advice)

@@ -43,25 +43,25 @@ def build(
     Example: imgbuild build --variant mpich-glvnd --bootstrap --format sqsh,sif
     """
     from imgbuild.cli.display import display
-    from imgbuild.cli.summary import report
+    from imgbuild.cli.summary import report, summarised
     from imgbuild.pipeline.build import build_each, preview
 
     asked = options.build_options(naming, caching, building, **publishing.values(), named_base=chosen.base)
     progress = display()
-    if file:
-        from imgbuild.init.direct import plans_of_file
+    variants = list(chosen.variant or ())
+    with summarised(None if dry_run else publishing.summary, variants) as done:
+        if file:
+            from imgbuild.init.direct import plans_of_file
 
-        if chosen != Variants(context=chosen.context) or building.locked:
-            raise bad_input("--file goes with none of --recipe, --variant, --all, --set, --base and --locked")
-        plans = plans_of_file(
-            file, asked, progress, context=chosen.context, arguments=build_args or (), platforms=platforms(platform)
-        )
-    elif build_args:
-        raise bad_input("--build-arg goes with --file", advice="A recipe's vars are set with --set.")
-    else:
-        plans = chosen.licensed(chosen.plans(platform))
-        plans = plans if building.bootstrap else with_lock(plans, building.locked)
-    if dry_run:
-        report(preview(plans, asked), as_json)
-    else:
-        report(build_each(plans, asked, progress), as_json, publishing.summary)
+            if chosen != Variants(context=chosen.context) or building.locked:
+                raise bad_input("--file goes with none of --recipe, --variant, --all, --set, --base and --locked")
+            plans = plans_of_file(
+                file, asked, progress, context=chosen.context, arguments=build_args or (), platforms=platforms(platform)
+            )
+        elif build_args:
+            raise bad_input("--build-arg goes with --file", advice="A recipe's vars are set with --set.")
+        else:
+            plans = chosen.licensed(chosen.plans(platform))
+            plans = plans if building.bootstrap else with_lock(plans, building.locked)
+        variants[:] = [plan.variant for plan in plans]
+        report(preview(plans, asked) if dry_run else build_each(plans, asked, progress), as_json, done)

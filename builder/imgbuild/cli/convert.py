@@ -1,4 +1,5 @@
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Annotated
 
@@ -28,8 +29,11 @@ def convert(
     from imgbuild.cli.summary import file_lines, image_lines, run_lines
     from imgbuild.convert.outputs import Converted, convert_image
     from imgbuild.convert.published import fetch_published
+    from imgbuild.oci.image import Image
+    from imgbuild.oci.platform import parse_platform
     from imgbuild.registry.credentials import Access
-    from imgbuild.sources import Loading, open_source, refuse_overwriting, registry_name
+    from imgbuild.sources import Loading, for_platform, open_source, refuse_overwriting, registry_name
+    from imgbuild.system import cache
 
     outputs, progress = files.outputs(), display()
     if not outputs.paths and not tag:
@@ -39,9 +43,17 @@ def convert(
     destination = Loading.of(source, tag, engine) if tag else None
     access, name = Access(insecure=insecure), registry_name(source)
     loaded: dict[str, str | None] = {"image": None, "engine": None}
-    converted = fetch_published(name, outputs, access.with_default_host(name), progress) if name and not tag else None
+    repository = None
+    if name:
+        from imgbuild.registry.repository import Repository
+
+        repository = Repository(name, access.with_default_host(name), progress)
+    converted = fetch_published(repository, outputs, progress) if repository and not tag else None
     if not converted:
-        with open_source(source, platform, progress, access) as image:
+        opened: AbstractContextManager[Image] = open_source(source, platform, progress, access)
+        if repository:  # It has the manifest already.
+            opened = nullcontext(for_platform(repository.image(parse_platform(platform)), source, platform))
+        with cache.pruned_afterwards(progress), opened as image:
             converted = Converted(image.config.digest, layers=0, compressed=0, written=False, gpu=False)
             if outputs.paths:
                 converted = convert_image(image, outputs, progress)

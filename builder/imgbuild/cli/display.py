@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from imgbuild.errors import hidden
 from imgbuild.progress import Progress, Task
+from imgbuild.system import threads
 
 if TYPE_CHECKING:
     import rich.console
 
 HEARTBEAT_SECONDS = 15
+REFRESH_SECONDS = 0.25
 
 
 def size(count: float) -> str:
@@ -77,7 +80,7 @@ class Lines(Progress):
     """Plain lines, with a heartbeat during long tasks."""
 
     def note(self, text: str) -> None:
-        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # One write, so that threads do not interleave.
+        print(f"{hidden(text)}\n", end="", file=sys.stderr, flush=True)  # One write, so that threads do not interleave.
 
     def warn(self, text: str) -> None:
         self.note(f"warning: {text}")
@@ -101,7 +104,7 @@ class Lines(Progress):
             while not ended.wait(HEARTBEAT_SECONDS):
                 self.note(f"  running for {status}")
 
-        threading.Thread(target=heartbeat, daemon=True).start()
+        threads.start(heartbeat)
         try:
             yield
         finally:
@@ -118,9 +121,11 @@ class Terminal(Lines):
 
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._running: list[_Status] = []
-        self._lock = threading.Lock()
+        self._lock, self._refreshing = threading.Lock(), False
         self._spinner = Spinner("dots", style="cyan")
-        self._live = Live(console=self._console, get_renderable=self._draw, transient=True, redirect_stdout=False)
+        self._live = Live(
+            console=self._console, get_renderable=self._draw, transient=True, redirect_stdout=False, auto_refresh=False
+        )
 
     def _draw(self) -> rich.console.RenderableType:
         from rich.console import Group
@@ -137,7 +142,7 @@ class Terminal(Lines):
         return Group(*rows)
 
     def note(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True, style="yellow" if text.startswith("warning:") else None)
+        self._console.print(hidden(text), soft_wrap=True, style="yellow" if text.startswith("warning:") else None)
 
     def detail(self, text: str) -> None:
         self._live.refresh()  # Show even a step that ends before the next refresh.
@@ -146,7 +151,8 @@ class Terminal(Lines):
     def watching(self, status: _Status) -> Iterator[None]:
         with self._lock:
             self._running.append(status)
-            self._live.start()
+            self._live.start(refresh=True)
+            self._refreshing = self._refreshing or threads.start(self._refresh) is not None
         try:
             yield
         finally:
@@ -154,6 +160,14 @@ class Terminal(Lines):
                 self._running.remove(status)
                 if not self._running:
                     self._live.stop()
+
+    def _refresh(self) -> None:
+        """rich would start such a thread itself, and fail on a machine that allows none."""
+        while True:
+            time.sleep(REFRESH_SECONDS)
+            with self._lock:
+                if self._running:
+                    self._live.refresh()
 
 
 def display() -> Progress:

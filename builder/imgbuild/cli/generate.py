@@ -21,12 +21,17 @@ def generate(
 
     Example: imgbuild generate --shared
     """
+    from imgbuild.cli.display import Lines
+    from imgbuild.pipeline.private import exposures
     from imgbuild.plan.generated import is_shared_context
     from imgbuild.render.output import update
 
     if platform and "," in platform:
         raise bad_input("this command takes one --platform at a time")
     plans = with_lock(chosen.plans(platform, default_all=True), locked)
+    if not check:
+        for warning in dict.fromkeys(text for plan in plans for text in exposures(plan, generated=True)):
+            Lines().warn(warning)
     changes = update(plans, output, shared=shared, complete=chosen.everything or not chosen.variant, check=check)
     if as_json:
         options.print_json([{"variant": path.name, "folder": path, "changes": c} for path, c in changes.items()])

@@ -72,7 +72,7 @@ class Publishing:
     def values(self) -> dict[str, Any]:
         """Return the options as BuildOptions names them."""
         files = {"formats": items(self.formats), "output": self.output, "sbom": self.sbom_format if self.sbom else None}
-        return {**files, "compression": self.compression, "keep_owners": self.keep_owners}
+        return {**files, "compression": self.compression, "keep_owners": self.keep_owners, "summary": self.summary}
 
 
 @dataclass(frozen=True)

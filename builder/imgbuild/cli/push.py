@@ -15,11 +15,13 @@ def push(
 
     Example: imgbuild push --variant mpich-glvnd --image registry.example.org/team/hpc
     """
-    plans = chosen.licensed(chosen.plans(platform))
-
     from imgbuild.cli.display import display
-    from imgbuild.cli.summary import report
+    from imgbuild.cli.summary import report, summarised
     from imgbuild.pipeline.push import push
 
     asked = options.build_options(naming, **publishing.values(), engine=engine, insecure=insecure)
-    report(push(plans, asked, display()), as_json, publishing.summary)
+    variants = list(chosen.variant or ())
+    with summarised(publishing.summary, variants) as done:
+        plans = chosen.licensed(chosen.plans(platform))
+        variants[:] = [plan.variant for plan in plans]
+        report(push(plans, asked, display()), as_json, done)

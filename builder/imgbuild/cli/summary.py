@@ -1,5 +1,6 @@
 """The closing summary: what was made, how large it is, and the commands that run it."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,9 +15,34 @@ from imgbuild.runtimes import enroot
 from imgbuild.shell import quote
 
 
-def report(results: Iterable[Built], as_json: bool, summary: Path | None = None) -> None:
-    """Print each result as it arrives, then a table if there are several. Raise an Error if any failed."""
-    done = []
+@contextlib.contextmanager
+def summarised(summary: Path | None, variants: list[str]) -> Iterator[list[Built]]:
+    """Yield a list for the results, and append their table to `summary`.
+
+    If an error ends the command, it stands there for each of `variants` that has no result.
+    """
+    done: list[Built] = []
+    try:
+        yield done
+    except (Error, OSError) as error:
+        left = [name for name in dict.fromkeys(variants) if all(built.variant != name for built in done)]
+        done += [Built(name, error=str(error)) for name in left or ([] if done else ["-"])]
+        raise
+    finally:
+        if summary and done:
+            _append_table(done, summary)
+
+
+def _append_table(done: Sequence[Built], summary: Path) -> None:
+    head, *rows = _rows(done)
+    with summary.open("a", encoding="utf-8") as file:
+        for cells in (head, ["---"] * len(head), *rows):
+            print("|", " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in cells), "|", file=file)
+        print(file=file)
+
+
+def report(results: Iterable[Built], as_json: bool, done: list[Built]) -> None:
+    """Print each result as it arrives and add it to `done`, then print a table of several. Raise if any failed."""
     for built in results:
         done.append(built)
         if built.error:
@@ -27,12 +53,6 @@ def report(results: Iterable[Built], as_json: bool, summary: Path | None = None)
         print_json([asdict(built) | {"seconds": round(built.seconds, 1)} for built in done])
     elif len(done) > 1 and done[0].engine:
         print("", *table(_rows(done)), sep="\n")
-    if summary:
-        head, *rows = _rows(done)
-        with summary.open("a", encoding="utf-8") as file:
-            for cells in (head, ["---"] * len(head), *rows):
-                print("|", " | ".join(re.sub(r"[|<`\\\[]", r"\\\g<0>", cell) for cell in cells), "|", file=file)
-            print(file=file)
     if failed := list(dict.fromkeys(built.variant for built in done if built.error)):
         raise Error(f"{len(failed)} of {len({built.variant for built in done})} variants failed: {', '.join(failed)}")
 
@@ -60,7 +80,12 @@ def _summary(built: Built) -> Iterator[str]:
     yield from file_lines(built.sqsh, built.sif, built.sbom)
     yield "Run it:"
     yield from run_lines(built.sqsh, built.sif, gpu=built.gpu, engine=built.engine, image=built.image)
-    yield from (f"  apptainer pull oras://{name}" for name in built.artifacts if name.endswith("-sif"))
+    for name in built.artifacts:
+        if name in built.generic_artifacts:
+            kind = name.rpartition("-")[2]
+            yield f"  imgbuild convert docker://{name} --{kind} image.{kind}"
+        elif name.endswith("-sif"):
+            yield f"  apptainer pull oras://{name}"
 
 
 def image_lines(image: str | None, digest: str | None, pushed: bool) -> Iterator[str]:

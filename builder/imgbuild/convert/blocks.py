@@ -2,49 +2,54 @@
 
 import io
 import os
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import BinaryIO
 
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.convert.extents import Extent, same_bytes
 from imgbuild.convert.layers import Packed
-from imgbuild.convert.pack import UNCOMPRESSED, Packer, Run
+from imgbuild.convert.pack import UNCOMPRESSED, Packer, Place, Run
 from imgbuild.oci.merge import Node
+from imgbuild.system import threads
 
-Content = tuple[Packed, int, int] | bytes  # (layer, run number, offset), or the bytes of a file that we add
+Content = tuple[Packed, Place] | bytes  # where it lies in a layer, or the bytes of a file that we add
 Inode = Node[Content]
 Members = list[tuple[Inode, int]]  # the files in one run, with their offsets
+NO_TAIL = -1
 
 
 class Layout:
     """Where each file's bytes go in the squashfs. Copying `extents` fills it from `start` to `end`."""
 
-    def __init__(self, files: Iterable[Inode], start: int) -> None:
+    def __init__(self, files: Sequence[Inode], start: int) -> None:
+        """`files` are in the order of their numbers, which start at 1."""
         self.blocks: dict[Inode, Run] = {}
-        self.tails: dict[Inode, int] = {}  # small files: fragment number * BLOCK + offset
+        # For a small file, by its number: its fragment's number * BLOCK + its offset.
+        self.tails = array("q", [NO_TAIL]) * (len(files) + 1)
         self.fragments: list[Run] = []
         self.extents: list[Extent] = []
         self.end = start
         self._added: list[tuple[Inode, bytes]] = []
-        self._partly_deleted: list[tuple[Packed, Run, Members]] = []
+        self._partly_deleted: list[tuple[Packed, Run, list[Inode]]] = []
         self._copied: dict[tuple[int, tuple[int, ...], bytes], tuple[Extent, Run]] = {}
 
-        members: dict[Packed, dict[int, Members]] = defaultdict(lambda: defaultdict(list))
+        members: dict[Packed, dict[int, list[Inode]]] = defaultdict(lambda: defaultdict(list))
         for node in files:
-            if isinstance(node.content, tuple):
-                layer, number, offset = node.content
-                members[layer][number].append((node, offset))
-            elif node.content:
-                self._added.append((node, node.content))
+            if isinstance(content := node.content, tuple):
+                members[content[0]][content[1] // BLOCK].append(node)
+            elif content:
+                self._added.append((node, content))
         for layer, by_run in members.items():
             for _, number in sorted((layer.runs[number].start, number) for number in by_run):
                 self._copy_run(layer, layer.runs[number], by_run.pop(number))
 
-    def _copy_run(self, layer: Packed, run: Run, members: Members) -> None:
+    def _copy_run(self, layer: Packed, run: Run, nodes: list[Inode]) -> None:
+        members = _with_offsets(nodes)
         # A fragment that also holds a deleted file is not copied, or that file's bytes would ship.
         if sum({offset: node.entry.size for node, offset in members}.values()) < run.size:
-            self._partly_deleted.append((layer, run, members))
+            self._partly_deleted.append((layer, run, nodes))
             return
         extent = Extent(layer.file, run.start, sum(word & ~UNCOMPRESSED for word in run.words))
         placed = run._replace(start=self.end)
@@ -62,26 +67,33 @@ class Layout:
             self.extents.append(extent)
 
     def _place(self, run: Run, members: Members) -> None:
-        fragment = len(self.fragments)
+        if members[0][0].entry.size >= BLOCK:
+            self.blocks.update((node, run) for node, _ in members)
+            return
         for node, offset in members:
-            if node.entry.size >= BLOCK:
-                self.blocks[node] = run
-                continue
-            if len(self.fragments) == fragment:
-                self.fragments.append(run)
-            self.tails[node] = fragment * BLOCK + offset
+            self.tails[node.number] = len(self.fragments) * BLOCK + offset
+        self.fragments.append(run)
 
     def write_rest(self, out: BinaryIO, codec: Codec) -> None:
         """Compress the files that cannot be copied. `out` must be positioned at `end`."""
-        repacked: dict[int, Members] = defaultdict(list)
-        with Packer(out, codec) as packer:
+        repacked: dict[int, tuple[list[Inode], array[int]]] = defaultdict(lambda: ([], array("I")))
+
+        def note(node: Inode, place: Place) -> None:
+            nodes, offsets = repacked[place // BLOCK]
+            nodes.append(node)
+            offsets.append(place % BLOCK)
+
+        with threads.pool() as pool:
+            packer = Packer(out, codec, pool)
             for layer, run, survivors in self._partly_deleted:
                 data = layer.read_block(run.start, run.words[0])
-                for node, start in survivors:
-                    number, offset = packer.add_small(data[start : start + node.entry.size])
-                    repacked[number].append((node, offset))
+                for node, start in _with_offsets(survivors):
+                    note(node, packer.add_small(data[start : start + node.entry.size]))
             for node, data in self._added:
-                number, offset = packer.add(io.BytesIO(data), len(data))
-                repacked[number].append((node, offset))
+                note(node, packer.add(io.BytesIO(data), len(data)))
             for number, run in enumerate(packer.finish()):
-                self._place(run._replace(start=self.end + run.start), repacked[number])
+                self._place(run._replace(start=self.end + run.start), list(zip(*repacked[number], strict=True)))
+
+
+def _with_offsets(nodes: list[Inode]) -> Members:
+    return [(node, content[1] % BLOCK) for node in nodes if isinstance(content := node.content, tuple)]

@@ -3,13 +3,12 @@
 import contextlib
 import errno
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from imgbuild.system import threads
+from imgbuild.system import atomic, threads
 
-COPY_CHUNK = 64 << 20
+COPY_CHUNK = 16 << 20
 BUFFER = 1 << 20
 
 
@@ -36,22 +35,21 @@ def same_bytes(one: Extent, other: Extent) -> bool:
 @contextlib.contextmanager
 def copying(extents: Sequence[Extent], targets: Sequence[Target], advance: Callable[[int], None]) -> Iterator[None]:
     """Copy the extents, back to back, to every target, in the background of the `with` block."""
-    cancelled = threading.Event()
 
     def fill(target: Target) -> None:
+        start = end = target.start
         for done in _copy(extents, target):
+            threads.checkpoint()
             advance(done)
-            if cancelled.is_set():
-                return
+            if (end := end + done) - start >= COPY_CHUNK:
+                atomic.start_writeback(target.file, start, end - start)
+                start = end
 
     with threads.pool(len(targets)) as pool:
-        try:
-            copies = [pool.submit(fill, target) for target in targets]
-            yield
-            for copy in copies:
-                copy.result()
-        finally:
-            cancelled.set()
+        copies = [pool.submit(fill, target) for target in targets]
+        yield
+        for copy in copies:
+            copy.result()
 
 
 def _copy(extents: Sequence[Extent], target: Target) -> Iterator[int]:

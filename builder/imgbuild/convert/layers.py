@@ -1,18 +1,19 @@
 """The cache of compressed layers. Each is one file, named by the digest of the layer's tar stream:
 
 blocks     squashfs data and fragment blocks, as `Packer` wrote them
-index      the runs, the tar entries and their places, marshalled and deflated
+index      the runs, the listing and its files' places, marshalled and deflated
 trailer    where the index starts, the CRC-32 of all before the trailer, and MAGIC
 """
 
 import contextlib
-import errno
 import functools
 import marshal
 import os
 import struct
 import tempfile
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -21,19 +22,20 @@ from isal import isal_zlib
 
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.convert.pack import UNCOMPRESSED, Packer, Place, Run
-from imgbuild.errors import Error
+from imgbuild.errors import Error, afresh_if_stale
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.layer import read_layer, read_new_layer
+from imgbuild.oci.listing import Listing
 from imgbuild.oci.members import Member, TarStream
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
-from imgbuild.system import atomic, cache, threads
+from imgbuild.system import atomic, cache, limits, places, threads
 
-MAGIC = b"imgbuild layer 2"
+MAGIC = b"imgbuild layer 3"
 TRAILER = struct.Struct("<QI16s")
 MARSHAL_VERSION = 4
 CHECKSUM_BUFFER = 1 << 18
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+NO_PLACE = -1
 
 Visit = Callable[[Entry, Readable | None], None]
 # Files whose checksum has been right. A build checks its layers, and its conversion need not check them again.
@@ -48,8 +50,11 @@ class Packed:
     codec: Codec
     file: BinaryIO
     runs: list[Run]
-    entries: list[Entry]
-    places: list[Place | None]  # one for each entry
+    listing: Listing
+    places: Sequence[Place]  # one for each entry
+
+    def content(self, row: int) -> "tuple[Packed, Place] | None":
+        return None if (place := self.places[row]) == NO_PLACE else (self, place)
 
     def read_block(self, start: int, word: int) -> bytes:
         stored = os.pread(self.file.fileno(), word & ~UNCOMPRESSED, start)
@@ -57,7 +62,7 @@ class Packed:
 
     def chunks(self, place: Place, size: int) -> Iterator[bytes]:
         """Yield a file's content."""
-        (start, words, _), offset = self.runs[place[0]], place[1]
+        (start, words, _), offset = self.runs[place // BLOCK], place % BLOCK
         if size < BLOCK:
             yield _fragment(self, start, words[0])[offset : offset + size]
             return
@@ -66,8 +71,8 @@ class Packed:
             start, size = start + (word & ~UNCOMPRESSED), size - BLOCK
 
     def members(self) -> Iterator[Member]:
-        for entry, place in zip(self.entries, self.places, strict=True):
-            yield entry, self.chunks(place, entry.size) if place else ()
+        for entry, place in zip(self.listing, self.places, strict=True):
+            yield entry, () if place == NO_PLACE else self.chunks(place, entry.size)
 
 
 _fragment = functools.lru_cache(64)(Packed.read_block)
@@ -97,23 +102,34 @@ def pack_layers(
     if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
         sizes = [layer.size or 0 for layer in new]
         title = f"Compressing {len(new)} of {len(layers)} layers"
-        with progress.task(title, sum(sizes) if all(sizes) else None) as task:
-            for layer in new:
-                if not (packed := _compress_into_cache(layer, codec, task.advance)):
-                    progress.warn(f"the disk of the cache {cache.root()} is full, so a layer is not kept for next time")
-                    fallback.mkdir(parents=True, exist_ok=True)
-                    with tempfile.TemporaryFile(dir=fallback) as file:
-                        packed = _compress(functools.partial(_read, layer, task.advance), codec, file)
+        with progress.task(title, sum(sizes) if all(sizes) else None) as task, threads.pool() as pool:
+            at_once = _layers_at_once(new)
+            packing = _Packing(codec, pool, sharing=at_once)
+
+            def pack(layer: Layer) -> Packed:
+                read = functools.partial(_read, layer, task.advance)
+                if not (packed := afresh_if_stale(lambda: packing.into_cache(layer.diff_id, read))):
+                    advice = "so a layer is not kept for next time. IMGBUILD_CACHE moves the cache."
+                    progress.warn(f"the disk of the cache {cache.root()} is full, {advice}")
+                    packed = packing.into_temporary_file(fallback, read)
                 stack.enter_context(packed.file)
-                packs[layer.diff_id] = packed
+                return packed
+
+            ordered = sorted(new, key=lambda layer: -(layer.size or 0)) if at_once > 1 else new
+            packs |= {packed.diff_id: packed for packed in threads.each(pack, ordered, at_once=at_once)}
     return packs, len(new)
+
+
+def _layers_at_once(layers: Sequence[Layer]) -> int:
+    """Local layers take turns: an engine exports one together with those above it, and an archive has one stream."""
+    return min(limits.connections(), len(layers)) if any(layer.home for layer in layers) else 1
 
 
 def pack_new_layer(members: Iterable[Member], codec: Codec) -> Packed:
     """Make a layer, and compress it straight into the cache. The caller closes its file."""
-    with cache.scratch() as scratch:
+    with cache.scratch() as scratch, threads.pool() as pool:
         with open(os.open(scratch / "layer", os.O_CREAT | os.O_RDWR, 0o600), "w+b") as file:  # noqa: PTH123
-            packed = _compress(functools.partial(read_new_layer, TarStream(members)), codec, file)
+            packed = _Packing(codec, pool).compress(functools.partial(read_new_layer, TarStream(members)), file)
         (scratch / "layer").replace(cache.directory("layers") / _path(packed.diff_id, codec).name)
     return packed
 
@@ -141,20 +157,9 @@ def _checksum(file: BinaryIO, index_start: int, end: int) -> int:
 
 
 def _load(diff_id: str, codec: Codec, file: BinaryIO, index: bytes) -> Packed:
-    runs, columns, places = marshal.loads(isal_zlib.decompress(index))
-    entries = list(map(Entry._make, zip(*columns, strict=True)))
-    return Packed(diff_id, codec, file, list(map(Run._make, runs)), entries, places)
-
-
-def _compress_into_cache(layer: Layer, codec: Codec, advance: Callable[[int], None]) -> Packed | None:
-    """Return None if the disk is full. A layer with a wrong digest never enters the cache."""
-    try:
-        with atomic.replace(cache.directory("layers") / _path(layer.diff_id, codec).name, 0o600) as file:
-            return _compress(functools.partial(_read, layer, advance), codec, file)
-    except Error as error:
-        if getattr(error.__cause__, "errno", None) not in DISK_FULL:
-            raise
-    return None
+    runs, rows, paths, unusual, starts = marshal.loads(isal_zlib.decompress(index))
+    listing = Listing(rows, paths, {row: Entry._make(fields) for row, fields in unusual})
+    return Packed(diff_id, codec, file, list(map(Run._make, runs)), listing, array("q", starts))
 
 
 def _read(layer: Layer, advance: Callable[[int], None], visit: Visit) -> str:
@@ -162,22 +167,53 @@ def _read(layer: Layer, advance: Callable[[int], None], visit: Visit) -> str:
     return layer.diff_id
 
 
-def _compress(read: Callable[[Visit], str], codec: Codec, file: BinaryIO) -> Packed:
-    """`read` visits a layer's entries, and returns its diff ID."""
-    entries: list[Entry] = []
-    places: list[Place | None] = []
-    with Packer(file, codec) as packer:
+@dataclass(frozen=True)
+class _Packing:
+    """In its methods, `read` visits a layer's entries, and returns its diff ID."""
+
+    codec: Codec
+    pool: Executor
+    sharing: int = 1
+
+    def into_cache(self, diff_id: str, read: Callable[[Visit], str]) -> Packed | None:
+        """Return None if the disk is full. A layer with a wrong digest never enters the cache."""
+        try:
+            with atomic.replace(
+                cache.directory("layers") / _path(diff_id, self.codec).name, 0o600, durable=False
+            ) as file:
+                return self.compress(read, file)
+        except Error as error:
+            if getattr(error.__cause__, "errno", None) not in places.DISK_FULL:
+                raise
+        return None
+
+    def into_temporary_file(self, directory: Path, read: Callable[[Visit], str]) -> Packed:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=directory) as file:
+                return self.compress(read, file)
+        except OSError as error:
+            advice = "Set IMGBUILD_CACHE to a directory with more room."
+            raise Error(
+                f"cannot write a layer to the cache, or to {directory}: {error.strerror}", advice=advice
+            ) from error
+
+    def compress(self, read: Callable[[Visit], str], file: BinaryIO) -> Packed:
+        listing, starts = Listing(), array("q")
+        packer = Packer(file, self.codec, self.pool, sharing=self.sharing)
 
         def add(entry: Entry, content: Readable | None) -> None:
-            entries.append(entry)
-            places.append(None if content is None else packer.add(content, entry.size))
+            listing.append(entry)
+            starts.append(NO_PLACE if content is None else packer.add(content, entry.size))
 
         diff_id = read(add)
         runs = packer.finish()
-    start = file.tell()
-    index = [tuple(run) for run in runs], list(zip(*entries, strict=True)), places
-    file.write(isal_zlib.compress(marshal.dumps(index, MARSHAL_VERSION)))
-    file.flush()
-    file.write(TRAILER.pack(start, _checksum(file, start, file.tell()), MAGIC))
-    file.flush()
-    return Packed(diff_id, codec, os.fdopen(os.dup(file.fileno()), "rb"), runs, entries, places)
+        start = file.tell()
+        listing.paths = bytes(listing.paths)
+        unusual = [(row, tuple(entry)) for row, entry in listing.unusual.items()]
+        index = [tuple(run) for run in runs], listing.rows, listing.paths, unusual, starts
+        file.write(isal_zlib.compress(marshal.dumps(index, MARSHAL_VERSION)))
+        file.flush()
+        file.write(TRAILER.pack(start, _checksum(file, start, file.tell()), MAGIC))
+        file.flush()
+        return Packed(diff_id, self.codec, os.fdopen(os.dup(file.fileno()), "rb"), runs, listing, starts)

@@ -9,7 +9,7 @@ from typing import Any
 
 from imgbuild.convert.blocks import Content
 from imgbuild.convert.codec import CODECS, Codec
-from imgbuild.convert.layers import Packed, pack_layers
+from imgbuild.convert.layers import pack_layers
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Node, Tree
@@ -21,7 +21,7 @@ def merged(
     image: Image, codec: Codec, fallback: Path, stack: contextlib.ExitStack, progress: Progress
 ) -> tuple[Tree[Content], int]:
     """Return the tree, valid until `stack` closes, and how many layers were not cached."""
-    stack.callback(cache.prune, cache.limit())
+    stack.enter_context(cache.pruned_afterwards(progress))
     if gc.isenabled():
         # The tree is a million objects with no cycle, which the collector would walk again and again.
         gc.disable()
@@ -29,15 +29,10 @@ def merged(
     packs, compressed = pack_layers(image.layers, codec, fallback, stack, progress)
     tree: Tree[Content] = Tree(progress.warn)
     for layer in image.layers:
-        apply_layer(tree, packs[layer.diff_id])
+        tree.apply_listed(packs[layer.diff_id])
     for packed in packs.values():
-        packed.entries.clear()  # The tree holds what is still needed.
-        packed.places.clear()
+        packed.listing.paths = b""  # The tree has the names now.
     return tree, compressed
-
-
-def apply_layer(tree: Tree[Content], packed: Packed) -> None:
-    tree.apply(packed.entries, (place and (packed, *place) for place in packed.places))
 
 
 class MergedFiles(Files):
@@ -46,11 +41,11 @@ class MergedFiles(Files):
         self.tree = tree
 
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
-        if isinstance(file.content, tuple):
-            layer, number, offset = file.content
-            yield from layer.chunks((number, offset), file.entry.size)
+        if isinstance(content := file.content, tuple):
+            layer, place = content
+            yield from layer.chunks(place, file.entry.size)
         else:
-            yield file.content or b""
+            yield content or b""
 
 
 @contextlib.contextmanager

@@ -2,27 +2,27 @@
 
 import contextlib
 import functools
-import hashlib
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 from imgbuild.convert import metadata
 from imgbuild.convert.blocks import Inode
 from imgbuild.convert.codec import CODECS
-from imgbuild.convert.extents import Target
+from imgbuild.convert.extents import Extent, Target, same_bytes
 from imgbuild.convert.merged import merged
 from imgbuild.convert.sif import sif_head
 from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
 from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.oci.image import Image
 from imgbuild.progress import SILENT, Progress
-from imgbuild.system import atomic, cache, threads
+from imgbuild.system import atomic, cache, places, threads
 
 # Increment this when the same image would convert to different bytes, so that older outputs are rewritten.
 REVISION = 2
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,13 @@ class Converted:
     """The image asks runtimes for NVIDIA's driver."""
 
 
-def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -> Converted:
-    """Write the image as a .sqsh, a SIF or both. Files that are up to date are left alone."""
+def convert_image(
+    image: Image, outputs: Outputs, progress: Progress = SILENT, *, before_replacing: Callable[[], object] = tuple
+) -> Converted:
+    """Write the image as a .sqsh, a SIF or both. Files that are up to date are left alone.
+
+    `before_replacing` is called once the new files are complete. If it raises, the old ones stay.
+    """
     outputs.check()
     epoch = _source_date()
     time = image.config.created if epoch is None else epoch
@@ -86,34 +91,65 @@ def convert_image(image: Image, outputs: Outputs, progress: Progress = SILENT) -
         tree, compressed = merged(image, codec, outputs.paths[0].parent, stack, progress)
         metadata.add_metadata(tree, image.config, time)
         settings = Settings(codec, time, max_mtime, keep_owners=outputs.keep_owners)
-        _write(tree.root, outputs, settings, functools.partial(sif_head, image.config, time, identity), progress)
-        for path, made_from in inputs.items():
-            # Without a stamp, the next run merely converts again.
-            with contextlib.suppress(Error), atomic.replace(_stamp_path(path), 0o600) as stamp:
-                stamp.write(b"\n".join([_stamp(path, made_from), *_host_and_boot_id()]))
+        head = functools.partial(sif_head, image.config, time, identity)
+        for path, status in _write(tree.root, outputs, settings, head, progress, before_replacing).items():
+            with contextlib.suppress(Error):  # Without a stamp, the next run merely converts again.
+                cache.write_record("outputs", _stamp_key(path), _stamp(status, inputs[path]))
     return replace(unchanged, compressed=compressed, written=True)
 
 
-def _write(root: Inode, outputs: Outputs, settings: Settings, head: Callable[[int], bytes], progress: Progress) -> None:
-    """Neither file replaces an existing one until both are complete."""
-    names = " and ".join(map(str, outputs.paths))
-    with progress.task(f"Writing {names}") as task, contextlib.ExitStack() as stack:
-        targets, unfinished = [], []
+def _write(
+    root: Inode,
+    outputs: Outputs,
+    settings: Settings,
+    head: Callable[[int], bytes],
+    progress: Progress,
+    before_replacing: Callable[[], object],
+) -> dict[Path, os.stat_result]:
+    """Neither file replaces an existing one until both are complete and on the disk."""
+    with progress.task(f"Writing {' and '.join(map(str, outputs.paths))}") as task, contextlib.ExitStack() as stack:
+        targets, unfinished, ours = [], [], {}
         for path, mode, start in ((outputs.sqsh, 0o666, 0), (outputs.sif, 0o777, len(head(0)))):
             if path:
                 unfinished.append(stack.enter_context(contextlib.ExitStack()))
-                targets.append(Target(unfinished[-1].enter_context(atomic.replace(path, mode, skip_sync=True)), start))
+                targets.append(Target(file := unfinished[-1].enter_context(atomic.replace(path, mode)), start))
         try:
             size = write_squashfs(root, targets, settings, task.advance)
             if outputs.sif:
-                targets[-1].file.seek(0)
-                targets[-1].file.write(head(size))
-                targets[-1].file.flush()
+                os.pwrite(file.fileno(), head(size), 0)
+            for path, target in zip(outputs.paths, targets, strict=True):
+                os.fsync(target.file.fileno())
+                ours[path] = stack.enter_context(os.fdopen(os.dup(target.file.fileno()), "rb"))
         except OSError as error:
-            raise Error(f"cannot write {names}: {error.strerror}") from error
+            raise places.cannot_write(min(outputs.paths, key=_free_space), error) from error
+        before_replacing()
         # Freeing a large old file takes the kernel as long as writing the new one.
         with threads.pool(len(targets)) as pool:
             list(pool.map(contextlib.ExitStack.close, unfinished))
+        return _still_ours(ours)
+
+
+def _free_space(output: Path) -> int:
+    return shutil.disk_usage(output.resolve().parent).free
+
+
+def _still_ours(written: Mapping[Path, BinaryIO]) -> dict[Path, os.stat_result]:
+    """Return the status of each file that no other process has replaced. Fail if the two may now disagree.
+
+    No lock is needed: the process that renames a file last sees whether the other file is its own.
+    """
+    found = {}
+    for path, file in written.items():
+        with contextlib.suppress(OSError), path.open("rb") as present:  # On NFS, a replaced file cannot be read.
+            status, own = os.fstat(present.fileno()), os.fstat(file.fileno())
+            if os.path.samestat(status, own) or (
+                status.st_size == own.st_size and same_bytes(*(Extent(one, 0, own.st_size) for one in (file, present)))
+            ):
+                found[path] = status
+    if len(written) > 1 and (lost := [str(path) for path in written if path not in found]):
+        summary = f"another process has replaced {' and '.join(lost)} meanwhile, so the two files may not agree"
+        raise Error(summary, advice="Run the command again, or give each command its own file names.")
+    return found
 
 
 def _source_date() -> int | None:
@@ -123,25 +159,14 @@ def _source_date() -> int | None:
     return int(text) if text else None
 
 
-def _stamp_path(output: Path) -> Path:
-    return cache.directory("outputs") / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()
+def _stamp_key(output: Path) -> str:
+    return ascii(output.resolve())
 
 
-def _stamp(output: Path, made_from: str) -> bytes:
-    status = output.stat()
-    return f"{made_from} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+def _stamp(status: os.stat_result, made_from: str) -> str:
+    return f"{made_from} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _is_current(output: Path, made_from: str) -> bool:
     """Whether we wrote this file from the same image, and nothing has touched it since."""
-    try:
-        stamp, host, boot = _stamp_path(output).read_bytes().split(b"\n")
-        this_host, this_boot = _host_and_boot_id()
-        # If the machine that wrote it has restarted since, part of the file may never have reached the disk.
-        return stamp == _stamp(output, made_from) and (host != this_host or boot == this_boot)
-    except (OSError, Error, ValueError):
-        return False
-
-
-def _host_and_boot_id() -> tuple[bytes, bytes]:
-    return os.fsencode(os.uname().nodename), BOOT_ID.read_bytes().strip() if BOOT_ID.exists() else b""
+    return output.is_file() and cache.read_record("outputs", _stamp_key(output)) == _stamp(output.stat(), made_from)

@@ -5,19 +5,20 @@ A file of a block or more becomes a run of data blocks. Smaller files share frag
 
 import hashlib
 from collections import deque
-from concurrent.futures import Future
-from typing import BinaryIO, NamedTuple, Self
+from concurrent.futures import Executor, Future
+from typing import BinaryIO, NamedTuple
 
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.oci.image import Readable
 from imgbuild.oci.tar import exactly
-from imgbuild.system import threads
+from imgbuild.system import limits
 
 UNCOMPRESSED = 1 << 24  # Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros.
 BLOCKS_PER_BATCH = 8
+DIGEST_SIZE = 31  # One byte more would take Python 16 more for each file.
 _ZEROS = bytes(BLOCK)
 
-Place = tuple[int, int]  # a run's number and, if it is a fragment block, an offset in it
+Place = int  # a run's number times BLOCK, plus the offset in it if it is a fragment block
 
 
 class Run(NamedTuple):
@@ -31,9 +32,10 @@ class Run(NamedTuple):
 class Packer:
     """Writes blocks to a file. Identical small files are stored once."""
 
-    def __init__(self, file: BinaryIO, codec: Codec) -> None:
-        self._pool = threads.pool()
-        self._max_pending = threads.workers() + 6
+    def __init__(self, file: BinaryIO, codec: Codec, pool: Executor, *, sharing: int = 1) -> None:
+        """`sharing` is how many packers use the pool at once."""
+        self._pool = pool
+        self._max_pending = max((limits.workers() + 6) // sharing, 2)
         self._file = file
         self._codec = codec
         self._position = 0
@@ -46,29 +48,23 @@ class Packer:
         self._fragment_run = -1
         self._place_by_digest: dict[bytes, Place] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
     def add(self, content: Readable, size: int) -> Place:
         if size < BLOCK:
             return self.add_small(exactly(content, size))
         run = self._new_run(size)
         for done in range(0, size, BLOCK):
             self._submit(run, exactly(content, min(BLOCK, size - done)), sparse=True)
-        return run, 0
+        return run * BLOCK
 
     def add_small(self, data: bytes) -> Place:
-        digest = hashlib.sha256(data).digest()
-        if known := self._place_by_digest.get(digest):
+        digest = hashlib.sha256(data).digest()[:DIGEST_SIZE]
+        if (known := self._place_by_digest.get(digest)) is not None:
             return known
         if len(self._fragment) + len(data) > BLOCK:
             self._flush_fragment()
         if not self._fragment:
             self._fragment_run = self._new_run(0)
-        place = self._place_by_digest[digest] = self._fragment_run, len(self._fragment)
+        place = self._place_by_digest[digest] = self._fragment_run * BLOCK + len(self._fragment)
         self._fragment += data
         return place
 

@@ -1,19 +1,20 @@
 """Downloads a .sqsh or SIF that a registry holds as an artifact, and so needs no conversion."""
 
+from typing import TYPE_CHECKING
+
 from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.outputs import Converted, Outputs
 from imgbuild.errors import bad_input
 from imgbuild.oci.manifest import artifact_in
-from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
-from imgbuild.registry.credentials import Access
 
-
-def fetch_published(name: Reference, outputs: Outputs, access: Access, progress: Progress) -> Converted | None:
-    """Return None if `name` is an image and not an artifact."""
+if TYPE_CHECKING:
     from imgbuild.registry.repository import Repository
 
-    repository = Repository(name, access, progress)
+
+def fetch_published(repository: "Repository", outputs: Outputs, progress: Progress) -> Converted | None:
+    """Return None if the repository's reference names an image and not an artifact."""
+    name = repository.reference
     if (artifact := artifact_in(repository.document())) is None:
         return None
     if list(outputs.kinds) != [artifact.kind]:

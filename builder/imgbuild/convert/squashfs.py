@@ -20,10 +20,11 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from imgbuild.convert.blocks import Inode, Layout
+from imgbuild.convert.blocks import NO_TAIL, Inode, Layout
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.convert.extents import Extent, Target, copying
 from imgbuild.errors import Error
+from imgbuild.oci.tar import Entry
 
 MAGIC = b"hsqs"
 METADATA_BLOCK = 8192
@@ -101,6 +102,8 @@ def _sorted_children(directory: Inode) -> list[tuple[bytes, Inode]]:
 
 
 class _Tables:
+    """It numbers the tree's nodes in place, so a tree can be written only once."""
+
     def __init__(self, root: Inode, settings: Settings) -> None:
         self.settings = settings
         self.inodes = _MetadataWriter(settings.codec)
@@ -108,7 +111,7 @@ class _Tables:
         self.xattr_pairs = _MetadataWriter(settings.codec)
         self.xattr_sets: dict[tuple[tuple[bytes, bytes], ...], tuple[int, bytes]] = {}
         self.ids = {0: 0}
-        self.numbers = {root: ROOT_INODE}
+        self.nodes, root.number = [root], ROOT_INODE
         self.extra_links: dict[Inode, int] = {}
         self.directories: list[tuple[Inode, Inode | None]] = []
         pending: list[tuple[Inode, Inode | None]] = [(root, None)]
@@ -116,29 +119,31 @@ class _Tables:
             directory, parent = pending.pop()
             self.directories.append((directory, parent))
             for _, node in _sorted_children(directory):
-                if node in self.numbers:
+                if hasattr(node, "number"):
                     self.extra_links[node] = self.extra_links.get(node, 0) + 1
                     continue
-                self.numbers[node] = len(self.numbers) + 1
+                self.nodes.append(node)
+                node.number = len(self.nodes)
                 if node.children is not None:
                     pending.append((node, directory))
-        self.references = array("q", [UNWRITTEN]) * (len(self.numbers) + 1)  # by inode number
+        self.references = array("q", [UNWRITTEN]) * (len(self.nodes) + 1)  # by inode number
+        self.types = bytearray(len(self.nodes) + 1)  # likewise
 
     def write_tree(self, layout: Layout) -> None:
         for directory, parent in reversed(self.directories):
             children = _sorted_children(directory)
             for _, node in children:
-                if self.references[self.numbers[node]] == UNWRITTEN:
+                if self.references[node.number] == UNWRITTEN:
                     self._write_leaf(node, layout)
-            self._write_directory(directory, children, self.numbers[parent] if parent else len(self.numbers) + 1)
+            self._write_directory(directory, children, parent.number if parent else len(self.nodes) + 1)
 
-    def _write_inode(self, node: Inode, body: bytes, extended: bool) -> None:
-        entry, settings = node.entry, self.settings
+    def _write_inode(self, number: int, entry: Entry, body: bytes, extended: bool) -> None:
+        settings = self.settings
         uid, gid = (self._id(entry.uid), self._id(entry.gid)) if settings.keep_owners else (0, 0)
-        mtime = min(max(entry.mtime, 0), settings.max_mtime)
-        kind, number = TYPES[entry.kind] + (EXTENDED if extended else 0), self.numbers[node]
+        mtime = entry.mtime if 0 <= entry.mtime <= settings.max_mtime else min(max(entry.mtime, 0), settings.max_mtime)
+        kind = self.types[number] = TYPES[entry.kind]
         self.references[number] = self.inodes.reference()
-        self.inodes.write(INODE.pack(kind, entry.mode, uid, gid, mtime, number) + body)
+        self.inodes.write(INODE.pack(kind + EXTENDED if extended else kind, entry.mode, uid, gid, mtime, number) + body)
 
     def _write_leaf(self, node: Inode, layout: Layout) -> None:
         entry = node.entry
@@ -146,18 +151,19 @@ class _Tables:
         xattrs = self._xattrs(entry.xattrs) if entry.xattrs else NONE_32
         extended = xattrs != NONE_32
         if entry.kind == stat.S_IFREG:
-            fragment, offset = divmod(layout.tails.get(node, NONE_32 * BLOCK), BLOCK)
+            tail = layout.tails[node.number]
+            fragment, offset = (NONE_32, 0) if tail == NO_TAIL else divmod(tail, BLOCK)
             start, words, holes = 0, b"", 0
             if run := layout.blocks.get(node):
                 start, holes = run.start, run.words.count(0) * BLOCK
                 words = struct.pack(f"<{len(run.words)}I", *run.words)
-            extended = extended or links > 1 or holes > 0 or max(start, entry.size) > NONE_32
+            extended = extended or links > 1 or holes > 0 or start > NONE_32 or entry.size > NONE_32
             if extended:
                 holes = min(holes, max(entry.size - 1, 0))
                 body = LONG_FILE.pack(start, entry.size, holes, links, fragment, offset, xattrs)
             else:
                 body = FILE.pack(start, fragment, offset, entry.size)
-            self._write_inode(node, body + words, extended)
+            self._write_inode(node.number, entry, body + words, extended)
             return
         body = struct.pack("<I", links)
         if entry.kind == stat.S_IFLNK:
@@ -165,7 +171,7 @@ class _Tables:
         elif entry.kind != stat.S_IFIFO:
             major, minor = entry.device
             body += struct.pack("<I", (major & 0xFFF) << 8 | minor & 0xFF | (minor & 0xFFF00) << 12)
-        self._write_inode(node, body + struct.pack("<I", xattrs) if extended else body, extended)
+        self._write_inode(node.number, entry, body + struct.pack("<I", xattrs) if extended else body, extended)
 
     def _write_directory(self, directory: Inode, children: list[tuple[bytes, Inode]], parent: int) -> None:
         block, offset = len(self.listings.done), len(self.listings.open)
@@ -177,14 +183,14 @@ class _Tables:
             if size - indexed >= METADATA_BLOCK and len(index) < 0xFFFF:
                 index.append(DIRECTORY_INDEX.pack(size, len(self.listings.done), len(first_name) - 1) + first_name)
                 indexed = size
-            number = self.numbers[first]
+            number = first.number
             inode_block, names = self.references[number] >> 16, []
             for name, node in children[position : position + MAX_NAMES_IN_RUN]:
-                distance = self.numbers[node] - number
+                distance = node.number - number
                 reference = self.references[number + distance]
                 if reference >> 16 != inode_block or not -0x8000 <= distance < 0x8000:
                     break
-                entry = LISTING_ENTRY.pack(reference & 0xFFFF, distance, TYPES[node.entry.kind], len(name) - 1)
+                entry = LISTING_ENTRY.pack(reference & 0xFFFF, distance, self.types[node.number], len(name) - 1)
                 names.append(entry + name)
             run = LISTING_HEADER.pack(len(names) - 1, inode_block, number) + b"".join(names)
             self.listings.write(run)
@@ -195,9 +201,11 @@ class _Tables:
         xattrs = self._xattrs(directory.entry.xattrs)
         if index or size > 0xFFFF or xattrs != NONE_32:
             body = LONG_DIRECTORY.pack(links, size, block, parent, len(index), offset, xattrs)
-            self._write_inode(directory, body + b"".join(index), extended=True)
+            self._write_inode(directory.number, directory.entry, body + b"".join(index), extended=True)
         else:
-            self._write_inode(directory, DIRECTORY.pack(block, links, size, offset, parent), extended=False)
+            self._write_inode(
+                directory.number, directory.entry, DIRECTORY.pack(block, links, size, offset, parent), extended=False
+            )
 
     def _id(self, number: int) -> int:
         if number not in self.ids and (len(self.ids) == MAX_IDS or not 0 <= number <= NONE_32):
@@ -223,7 +231,7 @@ class _Tables:
 def write_squashfs(root: Inode, targets: Sequence[Target], settings: Settings, advance: Callable[[int], None]) -> int:
     """Write the same filesystem to every target, and return its size."""
     tables = _Tables(root, settings)
-    layout = Layout(tables.numbers, SUPERBLOCK.size)
+    layout = Layout(tables.nodes, SUPERBLOCK.size)
     (out, base), *others = targets
     with copying(layout.extents, [Target(file, start + SUPERBLOCK.size) for file, start in targets], advance):
         out.seek(base + layout.end)
@@ -264,7 +272,7 @@ def _append_tables(tables: _Tables, layout: Layout, target: Target) -> bytes:
         header = struct.pack("<QII", append(tables.xattr_pairs.finish()), len(tables.xattr_sets), 0)
         xattrs_at = append_table(b"".join(record for _, record in tables.xattr_sets.values()), header)
     return SUPERBLOCK.pack(
-        *(MAGIC, len(tables.numbers), min(settings.time, NONE_32), BLOCK, len(layout.fragments)),
+        *(MAGIC, len(tables.nodes), min(settings.time, NONE_32), BLOCK, len(layout.fragments)),
         *(settings.codec.squashfs_id, BLOCK.bit_length() - 1, 0 if tables.xattr_sets else NO_XATTRS),
         *(len(tables.ids), 4, 0, tables.references[ROOT_INODE], out.tell() - base),
         *(ids_at, xattrs_at, inodes_at, listings_at, fragments_at, NONE_64),

@@ -1,6 +1,7 @@
 """Runs all of doctor's rules."""
 
 from imgbuild.doctor import gpu
+from imgbuild.doctor.credentials import credentials
 from imgbuild.doctor.entrypoint import entrypoint
 from imgbuild.doctor.finding import SEVERITIES, Finding
 from imgbuild.doctor.homes import home_files
@@ -21,6 +22,7 @@ def examine(image: ExaminedImage) -> list[Finding]:
         *path_reset(image),
         *env_value(image),
         *home_files(image, startup),
+        *credentials(image),
         *gpu.cuda_cache(image),
         *gpu.gpu_vars(image),
         *gpu.egl_vendor(image),

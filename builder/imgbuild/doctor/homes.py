@@ -3,12 +3,15 @@
 import posixpath
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
+from imgbuild.doctor.credentials import is_credential_file
 from imgbuild.doctor.finding import ADAPT, EVERY_RUNTIME, Finding, listed
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.startup import Startup, aliases
+from imgbuild.environment.credentials import is_private_place, is_suspect
 from imgbuild.oci.merge import Node
 
 USER_PACKAGES = ".local/lib/python*/site-packages"
@@ -33,13 +36,17 @@ def used_in_homes(image: ExaminedImage, startup: Startup) -> dict[str, list[str]
     for home in dict.fromkeys([*image.homes, *image.files.glob("/home/*")]):
         usual = [path for name in (*PROGRAMS, USER_PACKAGES) for path in image.files.glob(f"{home}/{name}")]
         paths = dict.fromkeys(posixpath.normpath(path) for path in [*named, *usual] if path.startswith(f"{home}/"))
-        if present := [path for path in paths if image.files.is_file(path) or image.files.names(path)]:
+        public = (path for path in paths if not is_private_place(path))
+        if present := [path for path in public if image.files.is_file(path) or image.files.names(path)]:
             found[home] = present
     return found
 
 
 def unreadable(image: ExaminedImage, home: str, paths: list[str]) -> dict[str, Node[Any]]:
-    """What is not world-readable, among the home itself and its subtrees that hold these paths."""
+    """What is not world-readable, among the home itself and its subtrees that hold these paths.
+
+    What may hold a credential is meant to be so, and is left out.
+    """
     home, found = image.files.realpath(home), dict[str, Node[Any]]()
     for real in map(image.files.realpath, paths):
         parts = posixpath.relpath(real, home).split("/")
@@ -49,7 +56,24 @@ def unreadable(image: ExaminedImage, home: str, paths: list[str]) -> dict[str, N
         if parts[0] != ".." and tops[-1] not in found:
             found |= {top: node for top in tops if (node := image.files.at(top))}
             found |= dict(image.files.walk(tops[-1]))
-    return {path: node for path, node in found.items() if not _is_world_readable(node)}
+    closed = ((path, node) for path, node in found.items() if not _is_world_readable(node))
+    return {path: node for path, node in closed if not _is_private(image, path, node)}
+
+
+def exposed_by(image: ExaminedImage, home: str, opened: Collection[str]) -> dict[str, Node[Any]]:
+    """What may hold a credential, and is kept private only by a directory among `opened`."""
+    found: dict[str, Node[Any]] = {}
+    for path, node in image.files.walk(image.files.realpath(home)):
+        if (is_private_place(path) or is_suspect(path)) and node.entry.mode & 0o077:
+            parents = list(map(str, PurePosixPath(path).parents))
+            is_reached = any(parent in opened for parent in parents) and not any(map(is_private_place, parents))
+            if is_reached and node.entry.kind != stat.S_IFLNK and _is_private(image, path, node):
+                found[path] = node
+    return found
+
+
+def _is_private(image: ExaminedImage, path: str, node: Node[Any]) -> bool:
+    return is_private_place(path) or is_credential_file(image.files, path, node)
 
 
 def lost_packages(image: ExaminedImage) -> list[str]:

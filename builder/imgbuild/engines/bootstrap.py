@@ -103,7 +103,7 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
         _clean(root, layer)
         diff_id = file_digest(layer)
         image = Image(distribution.config(diff_id), (Layer(diff_id, lambda: layer.open("rb")),))
-        write_archive(image, distribution.archive, task.advance, [str(distribution.reference)])
+        write_archive(image, distribution.archive, task.advance, [str(distribution.reference)], durable=True)
 
 
 def _clean(source: Path, target: Path) -> None:

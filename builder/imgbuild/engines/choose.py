@@ -22,7 +22,12 @@ def candidates(name: str, among: Sequence[str] = ENGINES) -> Sequence[str]:
 
 
 def working(
-    names: Sequence[str], network: str | None = None, sandbox: str = "auto", *, building: bool = True
+    names: Sequence[str],
+    network: str | None = None,
+    sandbox: str = "auto",
+    *,
+    building: bool = True,
+    compression: str = "gzip",
 ) -> Iterator[Engine]:
     """Yield each engine that works, starting them lazily. If none does, raise an Error with the reasons.
 
@@ -31,7 +36,10 @@ def working(
     reasons = []
     for name in names:
         try:
-            yield _start(name, network, sandbox, building=building, strict=building and len(names) > 1)
+            if name == "builtin":
+                yield Builtin(network, sandbox, building=building, compression=compression)
+            else:
+                yield _start(name, network, building=building, strict=building and len(names) > 1)
         except Unavailable as reason:
             reasons.append(f"{name}: {reason}")
     advice = ASK_THE_ADMINISTRATOR if any(reason.startswith("builtin: no sandbox") for reason in reasons) else ""
@@ -47,9 +55,7 @@ def stores(names: Sequence[str]) -> Iterator[Store]:
     return (engine for engine in working(names, building=False) if isinstance(engine, Store))
 
 
-def _start(name: str, network: str | None, sandbox: str, *, building: bool, strict: bool) -> Engine:
-    if name == "builtin":
-        return Builtin(network, sandbox, building=building)
+def _start(name: str, network: str | None, *, building: bool, strict: bool) -> Engine:
     if name == "apptainer":
         return Apptainer(strict=strict)
     if not shutil.which(name):

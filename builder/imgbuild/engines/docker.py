@@ -24,7 +24,7 @@ from imgbuild.progress import Task
 from imgbuild.registry.credentials import Access
 from imgbuild.runtimes import Unavailable
 from imgbuild.runtimes.docker import FAILURES, Daemon
-from imgbuild.system import process, web
+from imgbuild.system import limits, process, web
 
 FIRST_BUILDX_CLIENT = 23
 IDLE_SECONDS = 20
@@ -112,6 +112,7 @@ class Docker:
     def export(self, config: Config, first: int, *, directory: Path, task: Task) -> Iterator[dict[str, Opener]]:
         # containerd saves its blobs as they are, and its pushes do not say which layer is which.
         by_push = first and self.daemon.is_local and not self.daemon.uses_containerd
+        by_push = by_push and limits.within_ulimits() > 1  # The receiver needs threads.
         if by_push and (files := self._top_layers(config, first, directory=directory, task=task)):
             yield {diff_id: functools.partial(io.FileIO, path) for diff_id, path in files.items()}
             return

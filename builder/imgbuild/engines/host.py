@@ -1,5 +1,6 @@
 """The host's proxy, certificates and package mirrors, passed in at build time and never stored in the image."""
 
+import base64
 import configparser
 import contextlib
 import os
@@ -8,13 +9,14 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import yaml
 
 from imgbuild import shell
-from imgbuild.errors import bad_input
-from imgbuild.system import process
+from imgbuild.errors import bad_input, hide
+from imgbuild.render.lower import HELPERS
+from imgbuild.system import places, process
 from imgbuild.system.hosts import certificate_bundle, is_loopback
 
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
@@ -24,10 +26,11 @@ INDEXES = (
 )
 # For each of apt's archive labels: the variable that overrides the mirror, and a pattern for the official URLs.
 ARCHIVES = {
-    "Debian": ("IMGBUILD_DEBIAN_MIRROR", r"https?://[a-z.]+\.debian\.org/debian/?( |$)"),
-    "Debian-Security": ("IMGBUILD_DEBIAN_SECURITY_MIRROR", r"https?://[a-z.]+\.debian\.org/debian-security/?( |$)"),
-    "Ubuntu": ("IMGBUILD_UBUNTU_MIRROR", r"https?://[a-z.]+\.ubuntu\.com/ubuntu/?( |$)"),
+    "Debian": ("IMGBUILD_DEBIAN_MIRROR", r"https?://[a-z.]+\.debian\.org/debian(/| |$)"),
+    "Debian-Security": ("IMGBUILD_DEBIAN_SECURITY_MIRROR", r"https?://[a-z.]+\.debian\.org/debian-security(/| |$)"),
+    "Ubuntu": ("IMGBUILD_UBUNTU_MIRROR", r"https?://[a-z.]+\.ubuntu\.com/ubuntu(/| |$)"),
 }
+MIN_PASSWORD = 8  # A shorter one, or a plain word, is looked for only as a part of its URL.
 APT_LISTS = Path("/var/lib/apt/lists")
 MAX_BUNDLE_BYTES = 450_000  # BuildKit takes a secret of up to 500 KB.
 
@@ -40,33 +43,56 @@ class HostSettings:
     mirrors: dict[str, str]
 
     @property
+    def _urls(self) -> Iterator[SplitResult]:
+        values = [value for name, value in self.variables.items() if name.lower() != "no_proxy"]
+        for url in re.split(
+            r"[\s,|]+(?=\w+://)|\s+", " ".join([*values, *self.apt_proxies.values(), *self.mirrors.values()])
+        ):
+            with contextlib.suppress(ValueError):
+                yield urlsplit(url if "//" in url else f"//{url}")
+
+    @property
     def on_loopback(self) -> bool:
         """Whether a step could reach these only from the host's own network."""
-        values = [value for name, value in self.variables.items() if name.lower() != "no_proxy"]
-        urls = " ".join([*values, *self.apt_proxies.values(), *self.mirrors.values()]).split()
-        with contextlib.suppress(ValueError):
-            return any(is_loopback(urlsplit(url if "//" in url else f"//{url}").hostname or "") for url in urls)
-        return False
+        return any(is_loopback(url.hostname or "") for url in self._urls)
+
+    @property
+    def passwords(self) -> list[tuple[str, str]]:
+        """Each form in which a password of these settings may show in a file or a log, and what must follow it."""
+        found = []
+        for url in self._urls:
+            alone = re.findall(r"/t/([\w-]{16,})", url.path)  # conda's tokens
+            if secret := url.password or (url.username if len(url.username or "") >= 2 * MIN_PASSWORD else ""):
+                found.append((secret, f"@{url.netloc.rpartition('@')[2]}"))
+                pair = base64.b64encode(os.fsencode(unquote(f"{url.username}:{url.password or ''}"))).decode()
+                alone += (text for text in (secret, unquote(secret), pair) if _is_distinctive(text))
+            found += ((text, "") for text in alone)
+        return [pair for pair in dict.fromkeys(found) if pair[0].isprintable()]
 
     @property
     def mirror_edits(self) -> str:
-        """A sed script for apt's sources. It keeps each original as a comment, for step.sh to put back."""
-        edits = []
-        for label, mirror in self.mirrors.items():
-            pattern, replacement = ARCHIVES[label][1], re.sub(r"[\\&%]", r"\\\g<0>", mirror)
-            edits.append(rf"\%^[^#]*{pattern}%{{h;s/^/#imgbuild /;p;g;s%{pattern}%{replacement}\1%;b" "\n}")
-        return "\n".join(edits)
+        """A sed script that turns the official archives' URLs into the mirrors'."""
+        escaped = {label: re.sub(r"[\\&%]", r"\\\g<0>", url.rstrip("/")) for label, url in self.mirrors.items()}
+        return "\n".join(f"s%{ARCHIVES[label][1]}%{url}\\1%\nt" for label, url in escaped.items())
 
-    def script(self) -> str:
-        """Return the shell code that goes before step.sh. It overrides no variable that the recipe sets."""
-        apt_conf = " ".join(f'{name} "{value}";' for name, value in self.apt_proxies.items())
-        lines = [
-            *(shell.export_default(name, value) for name, value in self.variables.items()),
-            f"_certificates={shell.quote(self.certificates)}",
-            f"_apt_conf={shell.quote(apt_conf)}",
-            f"_apt_mirrors={shell.quote(self.mirror_edits)}",
-        ]
-        return "\n".join(lines) + "\n"
+    def script(self, *, has_secrets: bool) -> bytes:
+        """Return step.sh, after the settings that it needs. They override no variable that the recipe sets."""
+        method = f"_mirrors={shell.quote(self.mirror_edits)}\n{(HELPERS / 'apt-mirror.sh').read_text()}"
+        settings = {
+            "_certificates": self.certificates,
+            "_apt_conf": " ".join(f'{name} "{value}";' for name, value in self.apt_proxies.items()),
+            "_apt_method": method if self.mirrors else "",
+            "_passwords": "\n".join(map("".join, self.passwords)),
+            "_has_secrets": "yes" if has_secrets else "",
+        }
+        lines = [shell.export_default(name, value) for name, value in self.variables.items()]
+        lines += (f"{name}={shell.quote(value)}" for name, value in settings.items())
+        return "\n".join([*lines, ""]).encode(errors="surrogateescape") + (HELPERS / "step.sh").read_bytes()
+
+
+def _is_distinctive(text: str) -> bool:
+    is_word = text.isalpha() and len(text) < 2 * MIN_PASSWORD and text[1:].islower()
+    return len(text) >= MIN_PASSWORD and not is_word
 
 
 def host_settings() -> HostSettings:
@@ -80,7 +106,10 @@ def host_settings() -> HostSettings:
     for name in [name for name in variables if "INDEX" in name]:
         variables[name] = " ".join(url for url in variables[name].split() if url.startswith("http"))
     variables = {name: value for name, value in variables.items() if value}
-    return HostSettings(variables, certificates=_certificates(), apt_proxies=_apt_proxies(), mirrors=_mirrors())
+    found = HostSettings(variables, certificates=_certificates(), apt_proxies=_apt_proxies(), mirrors=_mirrors())
+    for password, followed_by in found.passwords:
+        hide(password, followed_by)
+    return found
 
 
 def _certificates() -> str:
@@ -102,8 +131,8 @@ def _text_of(path: Path) -> str:
 
 
 def _pip_settings() -> dict[str, str]:
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf", config / "pip/pip.conf"]
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or places.home() / ".config")
+    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", places.home() / ".pip/pip.conf", config / "pip/pip.conf"]
     parser = configparser.RawConfigParser(strict=False)
     for path in [*files, os.environ.get("PIP_CONFIG_FILE", os.devnull)]:
         with contextlib.suppress(configparser.Error):
@@ -118,7 +147,7 @@ def _pip_settings() -> dict[str, str]:
 
 def _conda_settings() -> dict[str, str]:
     with contextlib.suppress(yaml.YAMLError, TypeError, KeyError):
-        settings = yaml.safe_load(_text_of(Path(os.environ.get("CONDARC") or Path.home() / ".condarc")))
+        settings = yaml.safe_load(_text_of(Path(os.environ.get("CONDARC") or places.home() / ".condarc")))
         return {"CONDA_CHANNEL_ALIAS": str(settings["channel_alias"])}
     return {}
 

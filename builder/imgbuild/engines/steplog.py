@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from imgbuild.errors import hidden
 from imgbuild.plan import Origin
 from imgbuild.progress import Progress
 from imgbuild.render.instructions import Copy, Exec, Program
@@ -62,6 +63,6 @@ class StepLog:
 def label(origin: Origin | None) -> str:
     if origin is None:
         return "baking"
-    source = "".join(filter(str.isprintable, origin.at.source.strip()))
+    source = "".join(filter(str.isprintable, hidden(origin.at.source).strip()))
     shortened = source if len(source) <= MAX_SOURCE else f"{source[: MAX_SOURCE - 3]}..."
     return f"{origin.at.file.rpartition('/')[2]}:{origin.at.line}  {shortened}"

@@ -14,7 +14,7 @@ from imgbuild import shell
 from imgbuild.errors import Place, bad_input
 from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Draft, Harmless, Steps, Translation
 from imgbuild.init.instructions import Instruction
-from imgbuild.recipe.files import not_ignored
+from imgbuild.recipe.ignored import Rule, docker_rules
 from imgbuild.shell.expansion import UNKNOWN
 
 STEP_KEYS = {"chmod": "mode", "chown": "owner"}
@@ -68,11 +68,16 @@ class Context:
 
     def _sent(self, paths: Iterable[Path]) -> Iterator[Path]:
         """Leave out what .dockerignore does."""
-        return (path for path in paths if self._not_ignored is None or path in self._not_ignored)
+        return (path for path in paths if not any(rule(Path(os.path.normpath(path)), False) for rule in self._rules))
+
+    @property
+    def reads_dockerignore(self) -> bool:
+        """Whether a build of the recipe finds the context's .dockerignore."""
+        return self.recipe_directory.is_relative_to(self.directory)
 
     @functools.cached_property
-    def _not_ignored(self) -> set[Path] | None:
-        return not_ignored(self.recipe_directory) if self.directory == self.recipe_directory else None
+    def _rules(self) -> list[Rule]:
+        return docker_rules(self.directory) if self.reads_dockerignore else []
 
 
 def _is_glob(text: str) -> bool:

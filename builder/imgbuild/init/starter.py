@@ -7,13 +7,13 @@ from pathlib import Path
 from imgbuild.errors import Error, bad_input
 from imgbuild.init.draft import Remark
 from imgbuild.init.translate import name_for, translate
+from imgbuild.init.workflow import WORKFLOW, workflow_text
 from imgbuild.progress import Progress
 from imgbuild.recipe import schema
 from imgbuild.recipe.blocks import yaml_files
 from imgbuild.recipe.resolve import Overrides, Recipe
 from imgbuild.system import atomic
 
-WORKFLOW = Path(".github/workflows/images.yml")
 SCHEMA_LINE = f"# yaml-language-server: $schema={schema.NAME}\n"
 
 
@@ -38,10 +38,7 @@ def write_starter(
             text = text.replace("myimage".ljust(25), name.ljust(25), 1)
         files[recipe] = SCHEMA_LINE + text
     if github:
-        files[WORKFLOW] = Path(__file__).with_name(WORKFLOW.name).read_text("utf-8")
-        if recipe != Path("imgbuild.yaml"):
-            escaped = str(recipe).replace("'", "''")
-            files[WORKFLOW] = files[WORKFLOW].replace("\nenv:\n", f"\nenv:\n  IMGBUILD_RECIPE: '{escaped}'\n", 1)
+        files[WORKFLOW] = workflow_text(recipe, progress)
     for path in files:
         if path.exists() or path.is_symlink():
             advice = "Remove it" + (", or name another file with --recipe." if path == recipe else ".")

@@ -50,7 +50,9 @@ def translate(source: Path, name: str, *, recipe: Path, context_directory: Path 
     if any("from: ../" in line or "from: ..," in line for line in lines):
         directory = context_directory or os.path.relpath(context.directory)
         notes.append(f"it copies from outside the recipe's directory: pass --context {directory}")
-    if context.directory != context.recipe_directory and (context.directory / ".dockerignore").exists():
-        notes.append("only a .dockerignore beside the recipe is read")
+    if not context.reads_dockerignore and (context.directory / ".dockerignore").exists():
+        notes.append(
+            "only a .dockerignore beside the recipe, or in the directory that `build --context` names, is read"
+        )
     remarks = draft.remarks + [Remark(Place(shown(source)), note) for note in notes]
     return "\n".join(lines) + "\n", sorted(remarks, key=lambda remark: remark.at.line)

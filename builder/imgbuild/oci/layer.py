@@ -9,14 +9,14 @@ from typing import IO, Any, cast
 import zstandard
 from isal import igzip, isal_zlib
 
-from imgbuild.errors import Error
+from imgbuild.errors import Damaged
 from imgbuild.oci import tar
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.tar import Entry
 from imgbuild.system import threads
 
 CHUNK = 1 << 20
-CHUNKS_AHEAD = 8
+CHUNKS_AHEAD = 3
 MAX_UNPACKED = 1 << 40
 MIN_ALLOWED = 16 << 30
 MAX_EXPANSION = 1100  # Just above the most that gzip can do, so only a sparse file or a zstd bomb goes beyond it.
@@ -37,6 +37,7 @@ class _Reader:
 
     def peek(self) -> bytes:
         if self._used == len(self._buffer):
+            threads.checkpoint()
             self._buffer, self._used = self._stream.read(CHUNK), 0
             if self._advance:
                 self._advance(len(self._buffer))
@@ -82,13 +83,13 @@ def read_layer(layer: Layer, visit: Callable[[Entry, Readable | None], None], ad
                 visit(entry, content)
             diff_id = plain.finish()
         except tar.OverLimit as limit:
-            raise Error(f"the layer {name} is over the limit of {limit}") from limit
+            raise Damaged(f"the layer {name} is over the limit of {limit}") from limit
         except DAMAGE as error:
-            raise Error(f"the layer {name} is truncated or damaged: {error}") from error
+            raise Damaged(f"the layer {name} is truncated or damaged: {error}") from error
         if (digest := stored.finish()) and digest != layer.digest:
-            raise Error(f"the layer {name} is damaged: its bytes have the digest {digest}")
+            raise Damaged(f"the layer {name} is damaged: its bytes have the digest {digest}")
     if diff_id != layer.diff_id:
-        raise Error(f"the layer {name} is damaged: it unpacks to the digest {diff_id}, not {layer.diff_id}")
+        raise Damaged(f"the layer {name} is damaged: it unpacks to the digest {diff_id}, not {layer.diff_id}")
 
 
 def read_new_layer(stream: Readable, visit: Callable[[Entry, Readable | None], None]) -> str:

@@ -24,6 +24,7 @@ ARTIFACTS = {
     "sif": ("application/vnd.sylabs.sif.config.v1+json", "application/vnd.sylabs.sif.layer.v1.sif"),
     "sqsh": ("application/vnd.imgbuild.sqsh.config.v1+json", "application/vnd.imgbuild.sqsh.layer.v1.squashfs"),
 }
+ARTIFACT_KIND = "imgbuild.kind"  # An annotation of the layer, where a registry takes neither of those.
 MAX_INDEX_DEPTH = 4
 
 Fetch = Callable[[str], AbstractContextManager[Readable]]
@@ -73,9 +74,11 @@ def artifact_in(document: Any) -> Artifact | None:
     try:
         [layer] = document["layers"]
         blob = Descriptor(layer["mediaType"], _digest(layer), int(layer["size"]))
-    except (KeyError, TypeError, ValueError, OverflowError):
+        stated = (layer.get("annotations") or {}).get(ARTIFACT_KIND)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         return None
-    return next((Artifact(kind, blob) for kind, types in ARTIFACTS.items() if blob.media_type == types[1]), None)
+    kinds = (kind for kind, types in ARTIFACTS.items() if blob.media_type == types[1] or stated == kind)
+    return next((Artifact(kind, blob) for kind in kinds), None)
 
 
 def load_image(document: Any, platform: Platform, *, manifest: Fetch, blob: Fetch) -> Image:

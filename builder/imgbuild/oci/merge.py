@@ -1,10 +1,11 @@
 """Layers merged into one tree, in memory: whiteouts, hard links and writes through symbolic links."""
 
 import stat
-from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, Protocol, TypeVar
 
 from imgbuild.errors import Error
+from imgbuild.oci.listing import Listing
 from imgbuild.oci.tar import HARD_LINK, Entry
 
 WHITEOUT = b".wh."
@@ -15,17 +16,43 @@ MAX_LINKS = 40
 MAX_IMPLIED = 1_000_000
 
 Content = TypeVar("Content")
+Content_co = TypeVar("Content_co", covariant=True)
 
 
 class Node(Generic[Content]):
     """An inode. Hard links are one node under several names."""
 
-    __slots__ = ("children", "content", "entry")
+    __slots__ = ("children", "content", "entry", "number")
+    number: int  # Set by the squashfs writer.
 
     def __init__(self, entry: Entry, content: Content | None = None) -> None:
         self.entry = entry
         self.content = content
         self.children: dict[bytes, Node[Content]] | None = {} if entry.kind == stat.S_IFDIR else None
+
+
+class ListedLayer(Protocol[Content_co]):
+    @property
+    def listing(self) -> Listing: ...
+
+    def content(self, row: int) -> Content_co | None: ...
+
+
+class _ListedFile(Node[Content]):
+    """A plain file, which is most of a tree. It makes its entry only when asked."""
+
+    __slots__ = ("_layer", "_row")
+
+    def __init__(self, layer: ListedLayer[Content], row: int) -> None:
+        self._layer, self._row, self.children = layer, row, None
+
+    @property
+    def entry(self) -> Entry:  # type: ignore[override]
+        return self._layer.listing.entry(self._row)
+
+    @property
+    def content(self) -> Content | None:  # type: ignore[override]
+        return self._layer.content(self._row)
 
 
 Directory = dict[bytes, Node[Content]]
@@ -39,42 +66,62 @@ class Tree(Generic[Content]):
         self._implied_count = 0
 
     def apply(self, entries: Sequence[Entry], contents: Iterable[Content | None]) -> None:
-        """Put a layer on top. Its whiteouts hide only lower layers' files, so they are applied first."""
-        if whiteouts := [entry for entry in entries if WHITEOUT in entry.path]:
+        """Put a layer on top."""
+        self._apply_whiteouts(entries)
+        self._add_all((entry.path, Node(entry, content)) for entry, content in zip(entries, contents, strict=True))
+
+    def apply_listed(self, layer: ListedLayer[Content]) -> None:
+        listing = layer.listing
+        if WHITEOUT in listing.paths or any(WHITEOUT in entry.path for entry in listing.unusual.values()):
+            self._apply_whiteouts(listing)
+
+        def nodes() -> Iterator[tuple[bytes, Node[Content]]]:
+            for row, path, entry in listing.with_paths():
+                yield path, Node(entry, layer.content(row)) if entry else _ListedFile(layer, row)
+
+        self._add_all(nodes())
+
+    def _apply_whiteouts(self, entries: Sequence[Entry] | Listing) -> None:
+        """They hide only lower layers' files, so they are applied first."""
+        if whiteouts := [entry.path for entry in entries if WHITEOUT in entry.path]:
             directories = {_split(entry.path) for entry in entries if entry.kind == stat.S_IFDIR}
-            for entry in whiteouts:
-                self._hide(_split(entry.path), directories)
+            for path in whiteouts:
+                self._hide(_split(path), directories)
+
+    def _add_all(self, nodes: Iterable[tuple[bytes, Node[Content]]]) -> None:
         last_parent, directory = None, None
-        for entry, content in zip(entries, contents, strict=True):
-            parent, _, name = entry.path.rpartition(b"/")
+        for path, node in nodes:
+            parent, _, name = path.rpartition(b"/")
             if parent != last_parent or directory is None or name in (b"", b".", b".."):
-                parts = _split(entry.path)
+                parts = _split(path)
                 # The root's own entry is skipped: builders leave it unwritable, which stops enroot.
                 if not parts or any(part.startswith(WHITEOUT) for part in parts):
                     continue
                 last_parent = parent if name == parts[-1] else None
-                directory, name = self._walk(parts[:-1], create=entry.path), parts[-1]
+                directory, name = self._walk(parts[:-1], create=path), parts[-1]
                 assert directory is not None
             if not name.startswith(WHITEOUT):
-                self._add(directory, name, entry, content)
+                self._add(directory, name, path, node)
 
     def find(self, path: bytes) -> Node[Content] | None:
         """Return the node at a path, without following a symbolic link at its end."""
         *parents, name = _split(path) or (b"",)
         return (self._walk(parents) or {}).get(name)
 
-    def _add(self, directory: Directory[Content], name: bytes, entry: Entry, content: Content | None) -> None:
-        if len(name) > MAX_NAME or b"\0" in name:
-            raise Error(f"{_shown(entry.path)} has a name with a NUL, or over the limit of {MAX_NAME} bytes")
-        if entry.kind == HARD_LINK:
+    def _add(self, directory: Directory[Content], name: bytes, path: bytes, node: Node[Content]) -> None:
+        if len(name) > MAX_NAME or 0 in name:
+            raise Error(f"{_shown(path)} has a name with a NUL, or over the limit of {MAX_NAME} bytes")
+        if type(node) is _ListedFile:
+            directory[name] = node
+        elif (entry := node.entry).kind == HARD_LINK:
             target = self.find(entry.target)
             if target is None or target.children is not None:
-                raise Error(f"{_shown(entry.path)} is a hard link to {_shown(entry.target)}, which is no file")
+                raise Error(f"{_shown(path)} is a hard link to {_shown(entry.target)}, which is no file")
             directory[name] = target
         elif entry.kind == stat.S_IFDIR and (present := directory.get(name)) and present.children is not None:
             present.entry = entry
         else:
-            directory[name] = Node(entry, content)
+            directory[name] = node
 
     def _hide(self, parts: tuple[bytes, ...], own_directories: set[tuple[bytes, ...]]) -> None:
         if not parts or not parts[-1].startswith(WHITEOUT):
@@ -102,7 +149,7 @@ class Tree(Generic[Content]):
                 del trail[max(len(trail) - 1, 1) :]
             elif part in (b"", b"."):
                 continue
-            elif (node := directory.get(part)) and node.entry.kind == stat.S_IFLNK:
+            elif (node := directory.get(part)) and node.children is None and node.entry.kind == stat.S_IFLNK:
                 if (links := links + 1) > MAX_LINKS:
                     if create is None:
                         return None
@@ -121,7 +168,7 @@ class Tree(Generic[Content]):
                 if self._implied_count > MAX_IMPLIED:
                     limit = f"{MAX_IMPLIED:,} directories that no entry names"
                     raise Error(f"{_shown(create)} is over the limit of {limit}")
-                self._add(directory, part, Entry(create, stat.S_IFDIR), None)
+                self._add(directory, part, create, Node(Entry(b"", stat.S_IFDIR)))
                 trail.append(directory[part])
         return trail[-1].children
 

@@ -8,7 +8,7 @@ A sparse file stores only its extents; their map is in the header (type S), in P
 import struct
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from stat import S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ RECORD = 512
 MAX_ENTRIES = 5_000_000
 MAX_HEADER = 16 << 20
 MAX_HEADERS = 1 << 30  # for all extended headers of a layer, since their content stays in memory
+MAX_CACHED = 20_000
 HARD_LINK = 0  # An entry's kind is this, or one of `stat.S_IF*`.
 KINDS = {b"1": HARD_LINK, b"2": S_IFLNK, b"3": S_IFCHR, b"4": S_IFBLK, b"5": S_IFDIR, b"6": S_IFIFO}
 # name, mode, uid, gid, size, mtime, checksum, type, target, magic, major, minor, prefix of the name
@@ -50,13 +51,17 @@ Records = list[tuple[bytes, bytes]]
 def entries(stream: Readable, max_size: int) -> Iterator[tuple[Entry, Readable | None]]:
     """Yield each entry and its content, which must be read to its end. Damage raises ValueError or EOFError."""
     records: Records = []
-    numbers = _NumberCache()
+    numbers, sums = _Cache(_number), _Cache(_stated_sum)
     count = unpacked = extended = 0
     while (header := stream.read(RECORD)) and header != _END:
-        if len(header) < RECORD or not _is_header(header):
+        if len(header) < RECORD:
             raise ValueError("a tar header is not valid")
-        path, mode, uid, gid, length, mtime, _, flag, target, magic, major, minor, prefix = HEADER.unpack(header)
-        stored = _number(length)
+        path, mode, uid, gid, length, mtime, check, flag, target, magic, major, minor, prefix = HEADER.unpack(header)
+        # The low half of Adler-32 is the sum of the bytes plus one, modulo 65521, and far quicker than sum().
+        is_whole = zlib.adler32(header) & 0xFFFF == (sums[check] + 1) % 65521
+        if not is_whole and sums[check] != sum(struct.unpack("512b", header)):  # Old programs add signed bytes.
+            raise ValueError("a tar header is not valid")
+        stored = numbers[length]
         if flag in b"xXgLK":
             extended += RECORD + stored
             if not 0 <= stored <= MAX_HEADER or extended > MAX_HEADERS:
@@ -68,8 +73,9 @@ def entries(stream: Readable, max_size: int) -> Iterator[tuple[Entry, Readable |
             path = prefix.partition(b"\0")[0] + b"/" + path
         device = (_number(major), _number(minor)) if flag in b"34" else (0, 0)
         target = target.partition(b"\0")[0] if target[0] else b""
-        entry = Entry(path, kind, numbers[mode], numbers[uid], numbers[gid], numbers[mtime], stored, target, device, ())
-        if records or entry.mode > 0o7777 or entry.mode < 0:
+        fields = path, kind, numbers[mode], numbers[uid], numbers[gid], numbers[mtime], stored, target, device, ()
+        entry = tuple.__new__(Entry, fields)  # Three times as quick as calling the class.
+        if records or not 0 <= entry.mode <= 0o7777:
             entry = _with_records(entry, dict(records))
             stored = entry.size
         if flag == b"\0" and entry.path.endswith(b"/"):
@@ -108,16 +114,9 @@ def exactly(stream: Readable, size: int) -> bytes:
     return data
 
 
-def _is_header(header: bytes) -> bool:
-    field = header[148:156]
-    try:
-        stated = _number(field) + sum(field) - 8 * ord(" ")
-    except ValueError:
-        return False
-    # The low half of Adler-32 is the sum of the bytes plus one, modulo 65521, and far quicker than sum().
-    if zlib.adler32(header) & 0xFFFF == (stated + 1) % 65521:
-        return True
-    return stated == sum(struct.unpack("512b", header))  # Old programs add signed bytes.
+def _stated_sum(field: bytes) -> int:
+    """Return what a header's bytes add up to, by its checksum, which counts its own field as spaces."""
+    return _number(field) + sum(field) - 8 * ord(" ")
 
 
 def _number(field: bytes) -> int:
@@ -129,11 +128,17 @@ def _number(field: bytes) -> int:
         raise ValueError("a tar header is not valid") from None
 
 
-class _NumberCache(dict[bytes, int]):
-    """Modes, owners and times repeat, so each is parsed and stored once."""
+class _Cache(dict[bytes, int]):
+    """A header's numbers repeat, so most need not be parsed."""
+
+    def __init__(self, parse: Callable[[bytes], int]) -> None:
+        self._parse = parse
 
     def __missing__(self, field: bytes) -> int:
-        return self.setdefault(field, _number(field))
+        if len(self) > MAX_CACHED:
+            self.clear()
+        self[field] = number = self._parse(field)
+        return number
 
 
 def _records(flag: bytes, data: bytes) -> Records:

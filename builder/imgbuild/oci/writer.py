@@ -13,7 +13,13 @@ from imgbuild.system import atomic
 
 
 def write_archive(
-    image: Image, path: Path, advance: Callable[[int], None], names: Sequence[str] = (), without: Container[str] = ()
+    image: Image,
+    path: Path,
+    advance: Callable[[int], None],
+    names: Sequence[str] = (),
+    without: Container[str] = (),
+    *,
+    durable: bool = False,
 ) -> None:
     """`without` lists the diff IDs of layers that the engine already has. They are written as placeholders."""
     config = config_from_document(json.loads(image.config.data))
@@ -22,7 +28,7 @@ def write_archive(
     config_name = f"{config.digest.removeprefix('sha256:')}.json"
     order = [f"{diff_id.removeprefix('sha256:')}.tar" for diff_id in config.diff_ids]
     manifest = [{"Config": config_name, "RepoTags": list(names), "Layers": order}]
-    with atomic.replace(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
+    with atomic.replace(path, durable=durable) as file, tarfile.open(fileobj=file, mode="w") as archive:
         add_file(archive, "manifest.json", json.dumps(manifest).encode())
         add_file(archive, config_name, config.data)
         for name, layer in dict(zip(order, image.layers, strict=True)).items():

@@ -5,6 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imgbuild.plan import Copy, Env, Plan
+from imgbuild.system import limits, local
+
+STORAGE = {
+    "docker": "the daemon's data-root, which `docker info` names and `docker system prune` empties",
+    "podman": "the graphroot of storage.conf, which `buildah info` or `podman info` names",
+    "apptainer": "APPTAINER_TMPDIR, or else TMPDIR or /tmp",
+}
 
 
 def likely_mistakes(plan: Plan) -> Iterator[str]:
@@ -22,10 +29,16 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
                     yield f"{step.origin.at}: {path.name} has Windows line ends, so its #! line will not work"
 
 
-def advice_for(output: str) -> str:
+def advice_for(output: str, engine: str) -> str:
     """Return advice on a failed step's output, or "" if there is none."""
     if "xec format error" in output:
         return "An image for another processor needs qemu-user-static.\n"
+    if re.search("No space left on device|Disk quota exceeded|enough free space", output, re.IGNORECASE):
+        if engine == "builtin":
+            return f"Steps write to {local.location()}. Set IMGBUILD_SCRATCH to a directory with more room.\n"
+        return f"Steps write to {STORAGE.get(engine, STORAGE['podman'])}.\n"
+    if re.search("(?i)(can.?t|cannot) fork|fork: (retry: )?Resource temporarily", output):
+        return f"{limits.out_of_processes('a process').summary.capitalize()}.\n"
     if not (missing := re.search(r"(?m)([\w.+-]+): (?:command )?not found$", output)):
         return ""
     advice = f"No earlier step has put {missing[1]} on PATH. A variant's own steps come after those under `steps`.\n"

@@ -49,7 +49,7 @@ def engine_for(options: BuildOptions, host: HostSettings) -> Engine:
     needs_store = options.push or "sqsh" in options.formats or options.network not in (None, "host")
     among = WITH_REMOTE_CACHE if options.cache_from or options.cache_to else STORES if needs_store else ENGINES
     network = options.network or ("host" if host.on_loopback else None)
-    return next(working(candidates(options.engine, among), network, options.sandbox))
+    return next(working(candidates(options.engine, among), network, options.sandbox, compression=options.compression))
 
 
 def peek_at_base(name: str, platform: Platform, options: BuildOptions) -> Config:

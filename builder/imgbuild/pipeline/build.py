@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.choose import candidates
 from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error, bad_input, check_choice
@@ -20,7 +21,7 @@ from imgbuild.pipeline.shared import shared_parts
 from imgbuild.plan import Plan
 from imgbuild.progress import SILENT, Progress
 from imgbuild.runtimes.sandbox import SANDBOXES
-from imgbuild.system import atomic, cache, local
+from imgbuild.system import atomic, cache, limits, local, process, threads
 
 
 def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
@@ -68,10 +69,10 @@ def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress)
     check_publishing(plans, options, progress)
     work = {name: functools.partial(builder.build, per_platform) for name, per_platform in variants.items()}
     try:
-        for results in in_parallel(work, options.jobs, progress):
-            yield from results
+        with cache.pruned_afterwards(progress):
+            for results in in_parallel(work, options.jobs, progress):
+                yield from results
     finally:
-        cache.prune(cache.limit())
         local.prune(cache.limit())
 
 
@@ -102,7 +103,9 @@ class _VariantBuilder:
         """Build and publish one variant, given its plan for each platform."""
         started, engine = time.monotonic(), self.images.engine
         try:
-            if isinstance(engine, Store):
+            if isinstance(engine, Builtin) and self._is_quick_rebuild(plans):
+                results = self._rebuild(engine, plans[0], progress)
+            elif isinstance(engine, Store):
                 images = [(plan, engine, self._image(engine, plan, progress)) for plan in plans]
                 with self.publishing:
                     results = publish_variant(images, self.options, progress)
@@ -116,9 +119,24 @@ class _VariantBuilder:
 
     def _image(self, engine: Store, plan: Plan, progress: Progress) -> str:
         image, _ = self.images.build(plan, progress, shared=self.parts.get(plan, ()))
+        self._accept(engine, image, plan, progress)
+        return image
+
+    def _accept(self, engine: Store, image: str, plan: Plan, progress: Progress) -> None:
         run_checks(engine, image, plan, self.options, progress)
         engine.tag(image, self.options.platform_reference(plan))
-        return image
+
+    def _is_quick_rebuild(self, plans: Sequence[Plan]) -> bool:
+        paths, options = self.options.outputs(plans[0]).paths, self.options
+        is_alone = len(plans) == options.jobs == 1 and not options.sbom and limits.workers() > 1
+        return is_alone and bool(paths) and all(path.exists() for path in paths)
+
+    def _rebuild(self, engine: Store, plan: Plan, progress: Progress) -> list[Built]:
+        """Write the files while the checks run, since that is mostly a wait for the disk."""
+        image, _ = self.images.build(plan, progress)
+        with process.stopped_on_error(threads.pool(1)) as pool:
+            checks = pool.submit(self._accept, engine, image, plan, progress)
+            return publish_variant([(plan, engine, image)], self.options, progress, accepted=checks.result)
 
     def _sif(self, plan: Plan, progress: Progress) -> Built:
         built = _planned_sif(plan, self.options)

@@ -12,7 +12,7 @@ from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Check, Plan
 from imgbuild.plan.describe import fingerprint
 from imgbuild.progress import Progress
-from imgbuild.system import cache, process, threads
+from imgbuild.system import cache, limits, process, threads
 from imgbuild.system.process import Result
 
 LIMIT_SECONDS = 600
@@ -57,7 +57,7 @@ def run_checks(engine: Engine, image: str, plan: Plan, options: BuildOptions, pr
 
     # Without overlays, each check that runs at the same time would need a copy of the image.
     shares_files = engine.has_overlay if isinstance(engine, Builtin) else isinstance(engine, Store)
-    together = shares_files and min(len(keys), threads.workers()) > 1
+    together = shares_files and min(len(keys), limits.workers()) > 1
     results = _side_by_side(attempt, list(keys)) if together else {}
     for check, key in keys.items():
         result = results.get(check)
@@ -82,10 +82,5 @@ def _title(check: Check) -> str:
 
 
 def _side_by_side(attempt: Callable[[Check], Result], checks: Sequence[Check]) -> dict[Check, Result]:
-    with threads.pool(MAX_AT_ONCE) as pool:
-        try:
-            return dict(zip(checks, pool.map(attempt, checks), strict=True))
-        except KeyboardInterrupt:
-            with process.stopping():
-                pool.shutdown(cancel_futures=True)
-            raise
+    with process.stopped_on_error(threads.pool(MAX_AT_ONCE), KeyboardInterrupt) as pool:
+        return dict(zip(checks, pool.map(attempt, checks), strict=True))

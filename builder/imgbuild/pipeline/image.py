@@ -17,11 +17,13 @@ from imgbuild.pipeline import labels
 from imgbuild.pipeline.advice import likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases, engine_for
 from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.private import exposures, without_files
 from imgbuild.pipeline.steps import StepRunner
 from imgbuild.plan import Fetch, Labels, Origin, Plan
-from imgbuild.progress import Progress
+from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs
 from imgbuild.shell import join
+from imgbuild.system import limits, threads
 from imgbuild.system.once import Once
 
 
@@ -49,11 +51,16 @@ class ImageBuilder:
 
         `shared` has the parts that other variants need too, which are built first and only once.
         """
-        for mistake in likely_mistakes(plan):
+        recorded, plan = labels.record(plan), without_files(plan, self._options, progress)
+        for mistake in (*likely_mistakes(plan), *exposures(plan)):
             progress.warn(mistake)
-        downloads = {step.sha256: self._download(step, progress) for step in plan.every_step if isinstance(step, Fetch)}
+        fetches = {step.sha256: step for step in plan.every_step if isinstance(step, Fetch)}
+        paths = threads.each(
+            lambda step: self._download(step, progress), fetches.values(), at_once=limits.connections()
+        )
+        downloads = dict(zip(fetches, paths, strict=True))
         bases = self.bases.provide(plan)
-        base, recorded = bases[plan.base], labels.record(plan)
+        base = bases[plan.base]
         with self._adjusting:
             if self._adjustment != (adjustment := self.engine.adjust_to(base.name)):
                 self._adjustment = adjustment
@@ -68,6 +75,7 @@ class ImageBuilder:
             self._steps.run(plan, bases, replace(inputs, record=recorded), progress, sif=sif)
             return str(sif), self._read_report(str(sif), plan, progress)
         for key, part in shared:
+            part = without_files(part, self._options, SILENT)
             self._parts.get(key, self._steps.run, part, bases, inputs, progress, shared=True)
         image = self._steps.run(plan, bases, replace(inputs, record=recorded), progress)
         report, config = self._read_report(image, plan, progress), self.engine.config(image)

@@ -1,16 +1,13 @@
 """What an image records about its build: labels, and the resolved recipe."""
 
 import json
-import re
-import shutil
-from pathlib import Path
 
 from imgbuild.oci.image import digest_of
 from imgbuild.oci.reference import parse_reference
 from imgbuild.plan import Labels, Plan
-from imgbuild.plan.describe import describe, fingerprint, without_credentials
+from imgbuild.plan.describe import describe, fingerprint
 from imgbuild.render.lower import BuildInputs, lower
-from imgbuild.system import process
+from imgbuild.system import git
 
 OCI = "org.opencontainers.image."
 INPUTS = "imgbuild.inputs"
@@ -43,22 +40,11 @@ def standard_labels(plan: Plan, tag: str, recorded: bytes, more: dict[str, str])
         f"{OCI}version": tag,
         f"{OCI}base.name": base.repository + (f":{base.tag or 'latest'}" if base.tag or not base.digest else ""),
         f"{OCI}base.digest": base.digest,
-        f"{OCI}source": _web_address(_git(plan.recipe.parent, "config", "remote.origin.url")),
-        f"{OCI}revision": _git(plan.recipe.parent, "rev-parse", "--verify", "--quiet", "HEAD"),
+        f"{OCI}source": git.web_address(plan.recipe.parent),
+        f"{OCI}revision": git.revision(plan.recipe.parent),
         INPUTS: inputs(plan, recorded),
         BASE_CONTENTS: "",
         **more,
     }
     from_recipe = {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}
     return {name: text for name, text in labels.items() if name not in from_recipe}
-
-
-def _git(directory: Path, *words: str) -> str:
-    found = process.run(["git", "-C", str(directory), *words], timeout=10) if shutil.which("git") else None
-    return found.text if found and not found.status and found.text.isprintable() else ""
-
-
-def _web_address(remote: str) -> str:
-    """Turn a git remote into a web URL without credentials, or "" if it is a local path."""
-    url = re.sub(r"^(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/])", r"https://\1/", remote)
-    return without_credentials(url).removesuffix(".git") if re.match(r"https?://", url) else ""

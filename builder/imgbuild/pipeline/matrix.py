@@ -14,7 +14,7 @@ from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Plan
 from imgbuild.progress import Progress
 from imgbuild.registry.repository import NotFound, Repository
-from imgbuild.system import threads
+from imgbuild.system import limits, threads
 from imgbuild.system.once import Once
 
 REQUESTS_AT_ONCE = 4
@@ -23,8 +23,8 @@ REQUESTS_AT_ONCE = 4
 def changed_plans(plans: Sequence[Plan], options: BuildOptions, progress: Progress) -> list[Plan]:
     """Return every plan of each variant that has changed on any platform. A registry failure raises an Error."""
     options, bases = replace(options, push=True), Once[Config]()
-    with threads.pool(REQUESTS_AT_ONCE) as pool:
-        reasons = list(pool.map(lambda plan: _why_changed(plan, options, bases, progress), plans))
+    at_once = min(REQUESTS_AT_ONCE, limits.connections())
+    reasons = threads.each(lambda plan: _why_changed(plan, options, bases, progress), plans, at_once=at_once)
     for plan, reason in zip(plans, reasons, strict=True):
         progress.note(f"{plan.variant}, {plan.platform}: {reason or 'up to date'}")
     variants = {plan.variant for plan, reason in zip(plans, reasons, strict=True) if reason}

@@ -13,6 +13,7 @@ from imgbuild.oci.reference import TAG, TAG_RULE, Reference, parse_reference
 from imgbuild.plan import Plan
 from imgbuild.registry.credentials import Access
 from imgbuild.render.lower import HOST_SECRET
+from imgbuild.system import places
 
 FORMATS = ("sqsh", "sif")
 SBOMS = {"cyclonedx": "cdx.json", "spdx": "spdx.json"}
@@ -51,6 +52,8 @@ class BuildOptions:
     no_checks: bool = False
     sandbox: str = "auto"
     """Where the built-in engine runs steps."""
+    summary: Path | None = None
+    """The file that the command line appends its table to, which `copy` leaves out."""
 
     def for_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)
@@ -107,6 +110,9 @@ class BuildOptions:
     def read_secrets(self) -> dict[str, bytes]:
         return dict(map(_read_secret, self.secrets))
 
+    def secret_files(self) -> list[Path]:
+        return [places.expanded(source) for text in self.secrets if (source := _secret_source(text))]
+
 
 def _tagged(reference: Reference, suffix: str) -> Reference:
     if not TAG.fullmatch(tag := reference.tag + suffix):
@@ -114,15 +120,24 @@ def _tagged(reference: Reference, suffix: str) -> Reference:
     return replace(reference, tag=tag)
 
 
+def _secret_fields(text: str) -> dict[str, str]:
+    return {key: value for key, _, value in (field.partition("=") for field in text.split(","))}
+
+
+def _secret_source(text: str) -> str | None:
+    fields = _secret_fields(text)
+    return fields.get("src") or fields.get("source")
+
+
 def _read_secret(text: str) -> tuple[str, bytes]:
-    fields = {key: value for key, _, value in (field.partition("=") for field in text.split(","))}
-    name, source = fields.get("id", ""), fields.get("src") or fields.get("source")
+    fields = _secret_fields(text)
+    name, source = fields.get("id", ""), _secret_source(text)
     known = set(fields) <= {"id", "src", "source", "env", "type"}
     if not known or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name == HOST_SECRET:
         raise bad_input("--secret takes id=NAME,src=FILE or id=NAME,env=VARIABLE")
     if source:
         try:
-            return name, Path(source).expanduser().read_bytes()
+            return name, places.expanded(source).read_bytes()
         except OSError as error:
             raise bad_input(f"cannot read the secret {name} from {source}: {error.strerror}") from error
     variable = fields.get("env") or name

@@ -1,14 +1,12 @@
 """Building variants in parallel threads."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from imgbuild.progress import Progress, Task
-from imgbuild.system import process
+from imgbuild.system import process, threads
 
 T = TypeVar("T")
 
@@ -18,25 +16,17 @@ def in_parallel(work: Mapping[str, Callable[[Progress], T]], jobs: int, progress
     if min(jobs, len(work)) <= 1:
         yield from (do(progress) for do in work.values())
         return
-    stopped = threading.Event()
-    with ThreadPoolExecutor(jobs) as pool:
-        try:
-            futures = [pool.submit(do, _Prefixed(name, progress, stopped)) for name, do in work.items()]
-            yield from (future.result() for future in futures)
-        except BaseException:
-            stopped.set()
-            with process.stopping():
-                pool.shutdown(cancel_futures=True)
-            raise
+    with process.stopped_on_error(threads.Pool(jobs)) as pool:
+        futures = [pool.submit(do, _Prefixed(name, progress)) for name, do in work.items()]
+        yield from (future.result() for future in futures)
 
 
 @dataclass(frozen=True)
 class _Prefixed(Progress, Task):
-    """Prefixes messages with a variant's name. Once `stopped` is set, it interrupts long work such as an upload."""
+    """Prefixes messages with a variant's name."""
 
     name: str
     progress: Progress
-    stopped: threading.Event
     current: Task = field(default_factory=Task)
 
     def note(self, text: str) -> None:
@@ -47,7 +37,7 @@ class _Prefixed(Progress, Task):
 
     @contextlib.contextmanager
     def task(self, title: str, total: int | None = None) -> Iterator[Task]:
-        self.advance(0)  # Raises if stopped.
+        threads.checkpoint()
         with self.progress.task(f"[{self.name}] {title}", total) as task:
             yield replace(self, current=task)
 
@@ -58,6 +48,4 @@ class _Prefixed(Progress, Task):
         self.current.output(line)
 
     def advance(self, size: int) -> None:
-        if self.stopped.is_set():
-            raise KeyboardInterrupt
         self.current.advance(size)

@@ -4,7 +4,7 @@ The registry client is imported where it is needed: its HTTP library is slow to 
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -74,29 +74,43 @@ def check_publishing(plans: Sequence[Plan], options: BuildOptions, progress: Pro
         Uploader(target, options.access, progress).check_rights()
 
 
-def publish(image: Image, destination: Destination, progress: Progress) -> Descriptor | None:
-    """Convert an image, push the files, and push the image. Return its manifest if it was pushed.
+@dataclass(frozen=True)
+class Pushed:
+    manifest: Descriptor
+    generic_files: tuple[str, ...]  # The files' tags that have generic media types.
+
+
+def publish(
+    image: Image, destination: Destination, progress: Progress, accepted: Callable[[], object] = tuple
+) -> Pushed | None:
+    """Convert an image, push the files, and push the image. Return None if it is not to be pushed.
 
     The image tag is pushed last, so whoever sees the new tag finds its SIF and .sqsh already there.
+    `accepted` waits for checks that are still running, and raises if one fails.
     """
     if destination.outputs.paths:
-        convert_image(image, destination.outputs, progress)
+        convert_image(image, destination.outputs, progress, before_replacing=accepted)
     else:
         warn_of_unsupported_variables(image.config.runtime, progress)
+    accepted()
     if destination.push_to is None:
         return None
-    from imgbuild.registry.artifact import push_artifact
+    from imgbuild.registry.artifact import File, push_artifacts
     from imgbuild.registry.push import push_image
     from imgbuild.registry.upload import Uploader
 
-    for kind, name in destination.file_tags.items():
-        push_artifact(destination.outputs.kinds[kind], kind, Uploader(name, destination.access, progress), progress)
-    uploader = Uploader(destination.push_to, destination.access, progress)
-    return push_image(image, uploader, progress, relatives=_base(image, destination.access), tagged=destination.tagged)
+    access, paths = destination.access, destination.outputs.kinds
+    files = [File(paths[kind], kind, Uploader(name, access, progress)) for kind, name in destination.file_tags.items()]
+    generic = tuple(str(file.uploader.reference) for file in push_artifacts(files, progress))
+    uploader = Uploader(destination.push_to, access, progress)
+    return Pushed(push_image(image, uploader, progress, _base(image, access), destination.tagged), generic)
 
 
 def publish_variant(
-    images: Sequence[tuple[Plan, Store, str]], options: BuildOptions, progress: Progress
+    images: Sequence[tuple[Plan, Store, str]],
+    options: BuildOptions,
+    progress: Progress,
+    accepted: Callable[[], object] = tuple,
 ) -> list[Built]:
     """Publish one variant. `images` has a plan, an engine and an image ID for each platform."""
     results, manifests, reference = [], [], options.reference(images[0][0])
@@ -108,10 +122,10 @@ def publish_variant(
             if options.push:  # The SIF and .sqsh record the ID that the image will have when it is pulled.
                 image = replace(image, config=parse_config(config.data))
             write_sbom(image, plan, options, progress)
-            if manifest := publish(image, destination, progress):
-                manifests.append((manifest, plan.platform))
+            if pushed := publish(image, destination, progress, accepted):
+                manifests.append((pushed.manifest, plan.platform))
         gpu = bool(destination.outputs.paths) and config.runtime.gpu
-        built = planned(plan, options)
+        built = replace(planned(plan, options), generic_artifacts=pushed.generic_files if pushed else ())
         results.append(replace(built, digest=image_id, engine=engine.name, pushed=options.push, gpu=gpu))
     if not manifests:
         return results
@@ -147,13 +161,10 @@ def _destination(plan: Plan, options: BuildOptions, *, tagged: bool = True) -> D
     return Destination(outputs, options.reference(plan), options.access, file_tags=file_tags, tagged=tagged)
 
 
-def _base(image: Image, access: Access) -> Iterator[Image]:
-    """Yield the image's base if it is in the same registry, where its layers need no upload."""
-    from imgbuild.registry.repository import Repository
-
+def _base(image: Image, access: Access) -> Reference | None:
+    """Return the image's base if it is in the same registry, where its layers need no upload."""
     found = image.config.runtime.labels
     with contextlib.suppress(Error):
-        name = parse_reference(found.get(f"{labels.OCI}base.name", ""))
-        if name.host == access.host:
-            name = replace(name, digest=found.get(f"{labels.OCI}base.digest", ""))
-            yield Repository(name, access).image(image.config.platform)
+        if (name := parse_reference(found.get(f"{labels.OCI}base.name", ""))).host == access.host:
+            return replace(name, digest=found.get(f"{labels.OCI}base.digest", ""))
+    return None

@@ -11,6 +11,7 @@ from imgbuild.pipeline.publish import by_variant, check_publishing, planned, pub
 from imgbuild.pipeline.result import Built
 from imgbuild.plan import Plan
 from imgbuild.progress import SILENT, Progress
+from imgbuild.system import cache
 
 
 def push(plans: Sequence[Plan], options: BuildOptions, progress: Progress = SILENT) -> Iterator[Built]:
@@ -27,6 +28,7 @@ def push(plans: Sequence[Plan], options: BuildOptions, progress: Progress = SILE
     check_publishing(plans, options, progress)
     for plan, found in built.items():
         found.engine.tag(found.config.digest, options.platform_reference(plan))
-    for per_platform in by_variant(plans).values():
-        images = [(plan, built[plan].engine, built[plan].config.digest) for plan in per_platform]
-        yield from publish_variant(images, options, progress)
+    with cache.pruned_afterwards(progress):
+        for per_platform in by_variant(plans).values():
+            images = [(plan, built[plan].engine, built[plan].config.digest) for plan in per_platform]
+            yield from publish_variant(images, options, progress)

@@ -26,3 +26,5 @@ class Built:
     """The names under which the files were published."""
     error: str | None = None
     """Why this variant failed, if it was one of several."""
+    generic_artifacts: tuple[str, ...] = ()
+    """Those of `artifacts` whose registry has refused their own media types."""

@@ -6,24 +6,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.engines.auth import registry_auth
+from imgbuild.engines.buildah import Buildah
 from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.builtin.stages import Job
-from imgbuild.engines.host import HostSettings
+from imgbuild.engines.host import MIN_PASSWORD, HostSettings
 from imgbuild.engines.protocol import BuildRequest, DockerfileEngine, Engine, FileEngine
 from imgbuild.engines.steplog import StepFailed, StepLog
 from imgbuild.engines.trace import Trace
-from imgbuild.errors import Error
+from imgbuild.errors import Error, hide
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline.advice import advice_for
 from imgbuild.pipeline.bases import Base
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.reasons import Reasons
 from imgbuild.plan import Origin, Plan
-from imgbuild.progress import Progress
+from imgbuild.progress import Progress, Task
 from imgbuild.render import context
 from imgbuild.render.dockerfile import render_finish
-from imgbuild.render.lower import HELPERS, HOST_SECRET, BuildInputs, lower
+from imgbuild.render.lower import HOST_SECRET, BuildInputs, lower
 from imgbuild.system import cache, local
+
+STEP_WARNING = "imgbuild: warning: "
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class StepRunner:
         options, secrets = self.options, self.options.read_secrets()
         stages = tuple(replace(stage, base=stage.base and bases[stage.base].name) for stage in plan.stages)
         plan = replace(plan, base=bases[plan.base].name, stages=stages, pins=(), captured=None)
-        inputs = replace(inputs, secrets=tuple(secrets))
+        inputs = replace(inputs, secrets=tuple(secrets), renames_to_ascii_only=isinstance(self.engine, Buildah))
         program = lower(plan, inputs)
         reasons = Reasons(plan, program, {base.name: base.contents for base in bases.values()}, self.engine.name)
 
@@ -57,10 +60,15 @@ class StepRunner:
 
         steps, log = StepLog(program, progress, why), self._new_log(plan)
         title = f"Building what {plan.variant} shares" if shared else f"Building {plan.variant}"
-        with self._secret_files(secrets) as directory, progress.task(title) as task, _reporting(plan, log):
+        with (
+            self._secret_files(secrets) as directory,
+            progress.task(title) as shown,
+            _reporting(plan, log, self.engine),
+        ):
+            task = _Warning(shown, progress)
             if isinstance(self.engine, Builtin):
                 job = Job(plan, program, steps, task, progress, secrets=directory, log=log, no_cache=options.no_cache)
-                image = self.engine.execute(job, options.compression)
+                image = self.engine.execute(job)
             else:
                 rendered = context.render(plan, inputs)
                 image = self._build_files(plan, Trace(rendered, task, steps), secrets=directory, log=log, sif=sif)
@@ -77,7 +85,10 @@ class StepRunner:
 
     @contextlib.contextmanager
     def _secret_files(self, secrets: Mapping[str, bytes]) -> Iterator[Path]:
-        host_script = self.host.script().encode(errors="surrogateescape") + (HELPERS / "step.sh").read_bytes()
+        host_script = self.host.script(has_secrets=bool(secrets))
+        for secret in secrets.values():
+            if len(line := max(secret.decode(errors="replace").split("\n"), key=len).strip()) >= MIN_PASSWORD:
+                hide(line)
         # The scratch directory around them is private. Inside a build, any user's step must be able to read them.
         with local.scratch() if isinstance(self.engine, Builtin) else cache.scratch() as scratch:
             (directory := scratch / "secrets").mkdir()
@@ -107,7 +118,7 @@ class StepRunner:
                 cache_to=cache_to,
                 auth=auth,
             )
-            context.write_files(trace.context.files, request.directory)
+            context.write_files(trace.context.files, request.directory, durable=False)
             if (built := self.engine.build(request, trace)).status:
                 raise StepFailed(trace.failed, trace.tail or built.tail)
             return str(sif) if sif else request.image_id()
@@ -126,8 +137,21 @@ class StepRunner:
             return request.image_id()
 
 
+@dataclass(frozen=True)
+class _Warning(Task):
+    """Passes a build's output on, and shows step.sh's warnings, which would scroll away with it."""
+
+    task: Task
+    progress: Progress
+
+    def output(self, line: str) -> None:
+        if line.startswith(STEP_WARNING):
+            self.progress.warn("".join(filter(str.isprintable, line.removeprefix(STEP_WARNING))))
+        self.task.output(line)
+
+
 @contextlib.contextmanager
-def _reporting(plan: Plan, log: Path) -> Iterator[None]:
+def _reporting(plan: Plan, log: Path, engine: Engine) -> Iterator[None]:
     try:
         yield
     except StepFailed as failure:
@@ -135,5 +159,5 @@ def _reporting(plan: Plan, log: Path) -> Iterator[None]:
             f"this step of {plan.variant} failed" if failure.origin else f"the build of {plan.variant} failed",
             at=failure.origin.at if failure.origin else None,
             details=failure.output,
-            advice=f"{advice_for(failure.output)}The whole log is in {log}",
+            advice=f"{advice_for(failure.output, engine.name)}The whole log is in {log}",
         ) from None

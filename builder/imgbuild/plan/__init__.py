@@ -60,6 +60,7 @@ class Copy(_Written):
     members: tuple[str, ...] | None = None
     mode: int | None = None
     owner: str | None = None
+    gitignore: bool | None = None  # None if the recipe does not say whether it wants what git ignores.
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
 """Which files a `copy` step takes from beside its recipe or block."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.errors import Place, bad_input, shown, suggest
+from imgbuild.errors import Error, Place, bad_input, shown, suggest
 from imgbuild.plan.generated import generated_text, is_shared_context
+from imgbuild.recipe.ignored import GitIgnore, Rule, docker_rules, exclude_rule
 from imgbuild.recipe.values import one_line
+from imgbuild.system import places
+
+OUTPUT_ENDINGS = (".sqsh", ".sif", ".cdx.json", ".spdx.json")
 
 
 @dataclass(frozen=True)
@@ -17,8 +22,11 @@ class SourceDirectory:
     path: Path
     context: Path
     recipe_name: str
+    is_blocks: bool = False
 
-    def select(self, text: str, at: Place) -> tuple[Path, tuple[str, ...] | None]:
+    def select(
+        self, text: str, at: Place, *, exclude: Sequence[str] = (), gitignore: bool = False
+    ) -> tuple[Path, tuple[str, ...] | None]:
         """Return (file, None) or (directory, members). A glob gives its parent, with the matches as members."""
         source, pattern = self.path / text, "*"
         if not source.exists() and any(mark in source.name for mark in "*?["):
@@ -34,37 +42,52 @@ class SourceDirectory:
                 raise bad_input(summary, at, suggest(source.name, nearby, "That directory has"))
             if not source.is_dir():
                 return _readable(source, at), None
-            found = self._walk(sorted(source.glob(pattern)), not_ignored(self.path), at)
+            rules = self._rules(source, at, exclude=exclude, gitignore=gitignore)
+            found = _walk(sorted(source.glob(pattern)), rules, at)
             return source, tuple(one_line(str(path.relative_to(source)), at, "a file name") for path in found)
         except OSError as error:
             raise bad_input(f"cannot read {error.filename}: {error.strerror}", at) from error
 
-    def _walk(self, paths: list[Path], wanted: set[Path] | None, at: Place) -> Iterator[Path]:
-        for path in paths:
-            if self._is_not_source(path):
-                continue
-            if path.is_dir() and not path.is_symlink() and (children := sorted(path.iterdir())):
-                yield from self._walk(children, wanted, at)
-            elif wanted is None or path in wanted or not path.is_relative_to(self.path):
-                yield path if path.is_symlink() or path.is_dir() else _readable(path, at)
+    def _rules(self, source: Path, at: Place, *, exclude: Sequence[str], gitignore: bool) -> list[Rule]:
+        # A block brings its own files, whatever the project's .dockerignore says.
+        own = self.is_blocks and source.is_relative_to(self.path)
+        rules = [self._our_own_files(), *docker_rules(self.path, *([] if own else [self.context]))]
+        rules += [exclude_rule(source, exclude, at)] if exclude else []
+        try:
+            return [*rules, GitIgnore(source, self.context)] if gitignore else rules
+        except Error as error:
+            raise bad_input(f"`gitignore: true` needs git, but {error.summary}", at, "`exclude` does not.") from None
 
-    def _is_not_source(self, path: Path) -> bool:
-        # Otherwise `copy: {from: .}` would put each build's results into the next.
-        output = path.name.startswith(f"{self.recipe_name}-") and path.suffix in (".sqsh", ".sif")
-        generated = path.is_dir() and (is_shared_context(path) or bool(generated_text(path)))
-        return output or generated or path.name in (".git", "imgbuild.lock", "imgbuild.schema.json")
+    def _our_own_files(self) -> Rule:
+        """Without this rule, `copy: {from: .}` would put each build's results into the next."""
+        caches = []
+        with contextlib.suppress(Error):
+            caches.append(places.cache_root().resolve())
+
+        def rule(path: Path, has_children: bool) -> bool:
+            name = path.name
+            if name in (".git", "imgbuild.lock", "imgbuild.schema.json") or path in caches:
+                return True
+            if name.startswith(f"{self.recipe_name}-") and name.endswith(OUTPUT_ENDINGS):
+                return True
+            if name.startswith(".imgbuild-") and name.endswith((".partial", ".download")):
+                return True
+            return has_children and (
+                name.startswith(places.SCRATCH_PREFIX) or is_shared_context(path) or bool(generated_text(path))
+            )
+
+        return rule
 
 
-def not_ignored(directory: Path) -> set[Path] | None:
-    """The paths that .dockerignore lets through, or None if there is no such file."""
-    rules = directory / ".dockerignore"
-    if not rules.is_file():
-        return None
-    from docker.utils.build import PatternMatcher
-
-    lines = (line.strip() for line in rules.read_text("utf-8-sig", "replace").splitlines())
-    matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
-    return {directory / name for name in matcher.walk(str(directory))}
+def _walk(paths: list[Path], rules: Sequence[Rule], at: Place) -> Iterator[Path]:
+    for path in paths:
+        is_directory = path.is_dir() and not path.is_symlink()
+        if any(rule(path, is_directory) for rule in rules):
+            continue
+        if is_directory and (children := sorted(path.iterdir())):
+            yield from _walk(children, rules, at)
+        elif not (is_directory and any(rule(path, False) for rule in rules)):
+            yield path if path.is_symlink() or is_directory else _readable(path, at)
 
 
 def _readable(path: Path, at: Place) -> Path:

@@ -100,6 +100,8 @@ class Copy(Model):
     mode: Scalar | None = None
     owner: Scalar | None = None
     stage: Scalar | None = None
+    exclude: Words | None = None
+    gitignore: Scalar | None = None
 
 
 class File(Model):

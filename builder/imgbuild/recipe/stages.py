@@ -159,7 +159,9 @@ class Resolver:
         beside, context = block.path.parent.resolve(), caller.directory.context
         if not beside.is_relative_to(context):
             context = beside
-        frame = Frame(scope, replace(caller.directory, path=beside, context=context), (*caller.blocks, block))
+        frame = Frame(
+            scope, replace(caller.directory, path=beside, context=context, is_blocks=True), (*caller.blocks, block)
+        )
         position = len(stage.steps)
         self.add_steps(model.steps, stage, frame)
         if model.outputs:

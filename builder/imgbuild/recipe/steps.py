@@ -91,15 +91,23 @@ class StepResolver:
     def _copy(self, model: models.Copy) -> plan.Copy:
         if not (written := self.scope.text(model.source)):
             raise bad_input("this path is empty", model.source.at, 'The whole directory is ".".')
-        source, members = self.directory.select(written, model.source.at)
+        exclude = () if model.exclude is None else values.words(self.scope, model.exclude)
+        gitignore = None if model.gitignore is None else values.flag(self.scope, model.gitignore)
+        source, members = self.directory.select(written, model.source.at, exclude=exclude, gitignore=bool(gitignore))
+        if members is None and exclude:
+            raise bad_input(f'"exclude" is for a directory, and "{written}" is a file', model.source.at)
         to = self._path(model.to, posixpath.basename(written) if members is None else None)
         name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(source, self.directory.path))
         mode, owner = self._mode_and_owner(model)
-        return plan.Copy(self.origin, source=source, name=name, to=to, members=members, mode=mode, owner=owner)
+        return plan.Copy(
+            self.origin, source=source, name=name, to=to, members=members, mode=mode, owner=owner, gitignore=gitignore
+        )
 
     def copy_from_stage(self, model: models.Copy, stage: str) -> plan.CopyFromStage:
         """Resolve a `copy` from the stage whose name in the plan is `stage`."""
         at = model.source.at
+        if model.exclude is not None or model.gitignore is not None:
+            raise bad_input('"exclude" and "gitignore" do not apply to a copy from a stage', model.at)
         source = values.image_path(self.scope.text(model.source), at, "/")
         if not re.fullmatch(r"[\w/.+@,=:*?-]+", source):
             raise bad_input(f'"{source}" cannot be taken from a stage', at, "It may have no spaces or quotes.")

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import json
 import os
 import re
 import tempfile
@@ -20,11 +21,16 @@ from imgbuild.registry.credentials import Access, Credentials, config_home, dock
 from imgbuild.system import web
 from imgbuild.system.hosts import certificate_bundle, is_loopback
 
-MAX_ERROR_BODY = 4096
+MAX_ERROR_BODY = 16384
+MAX_EXPLANATION = 400
 CERTIFICATE_ADVICE = (
     "Name its certificate authority in SSL_CERT_FILE, or put that in ~/.config/containers/certs.d/{host}/ca.crt.\n"
     "--insecure skips the check, and allows plain HTTP."
 )
+
+
+class Unreachable(Error):
+    """The network has failed, and retrying has not helped."""
 
 
 class Connection:
@@ -55,8 +61,8 @@ class Connection:
         return None
 
     def request(self, method: str, target: str, **options: Any) -> requests.Response:
-        """Like `once`, but retry while the registry is busy or drops the connection."""
-        return web.with_retries(lambda: self.send_once(method, target, **options), self.say)
+        """Like `send_once`, but retry while the registry is busy or the connection fails."""
+        return web.Patience(self.say).request(lambda: self.send_once(method, target, **options))
 
     def add_scope(self, scope: str) -> None:
         if scope not in self._scopes:
@@ -68,27 +74,32 @@ class Connection:
 
     def send_once(self, method: str, target: str, **options: Any) -> requests.Response:
         """Request `target`, a path under the repository or a URL, and authenticate if challenged."""
-        response = self._send(method, target, **options)
+        response = self._send(method, target, self._authorization, **options)
         # Only the registry gets credentials, not a host that it redirects to.
         if response.status_code == 401 and self._is_registry(response.url):
             response.close()
-            self._authenticate(response.headers.get("WWW-Authenticate", ""))
-            response = self._send(method, target, **options)
+            authorization = self._authenticate(response.headers.get("WWW-Authenticate", ""))
+            if isinstance(authorization, requests.Response):
+                return authorization
+            try:
+                return self._send(method, target, authorization, **options)
+            finally:
+                self._authorization = authorization
         return response
 
-    def _send(self, method: str, target: str, **options: Any) -> requests.Response:
-        url = urljoin(f"{self._scheme}://{self._host}/v2/{self.reference.path}/", target)
-        if hasattr(body := options.get("data"), "seek"):
-            body.seek(0)  # type: ignore[union-attr]
+    def _send(self, method: str, target: str, authorization: str, **options: Any) -> requests.Response:
+        scheme = self._scheme
+        url = urljoin(f"{scheme}://{self._host}/v2/{self.reference.path}/", target)
         try:
-            return self._http(method, url, self._authorization if self._is_registry(url) else "", **options)
+            return self._http(method, url, authorization if self._is_registry(url) else "", **options)
         except requests.ConnectionError as error:
             speaks_no_tls = re.search("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|UNKNOWN_PROTOCOL", str(error))
-            on_port_80 = self._access.insecure and ":" not in self._host and "refused" in str(error)
-            if self._scheme == "http" or not (speaks_no_tls or on_port_80) or not self._allows_http(self._host):
+            on_port_80 = self._access.insecure and ":" not in self._host and not web.is_transient(error)
+            on_port_80 = on_port_80 and "refused" in str(error)
+            if scheme == "http" or not (speaks_no_tls or on_port_80) or not self._allows_http(self._host):
                 raise
         self._scheme = "http"
-        return self._send(method, target, **options)
+        return self._send(method, target, authorization, **options)
 
     def _http(self, method: str, url: str, authorization: str, **options: Any) -> requests.Response:
         if authorization:
@@ -108,15 +119,15 @@ class Connection:
     def _credentials(self) -> Credentials | None:
         return find_credentials(self.reference, self._access)
 
-    def _authenticate(self, challenge: str) -> None:
+    def _authenticate(self, challenge: str) -> str | requests.Response:
+        """Return an Authorization header, or the token service's answer if it is busy."""
         credentials = self._credentials
         pair = os.fsencode(f"{credentials.username}:{credentials.password}") if credentials else b""
         basic = f"Basic {base64.b64encode(pair).decode()}" if pair else ""
         # A scope holds commas, so the challenge cannot be split at them.
         fields = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
         if not challenge.lower().startswith("bearer") or "realm" not in fields:
-            self._authorization = basic
-            return
+            return basic
         realm, query = fields["realm"], {"service": fields.get("service", ""), "scope": self._scopes}
         if credentials and not realm.startswith("https://") and not self._allows_http(urlsplit(realm).netloc):
             raise Error(f"{self.reference.host} asks for credentials at {realm}, which has no TLS, so none were sent")
@@ -126,7 +137,9 @@ class Connection:
             form |= {"client_id": "imgbuild", "scope": " ".join(self._scopes)}
             # A redirect would take the refresh token along.
             ask = functools.partial(self._http, "POST", realm, "", data=form, allow_redirects=False)
-        with web.with_retries(ask, self.say) as response:
+        if (response := ask()).status_code in web.BUSY:
+            return response
+        with response:
             if response.status_code in (400, 401, 403):
                 raise self._refusal(accepted=False)
             answer = None
@@ -135,7 +148,7 @@ class Connection:
         token = (answer.get("token") or answer.get("access_token")) if isinstance(answer, dict) else None
         if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token):
             raise Error(f"the token service of {self.reference.host} gave no token: {response.status_code}")
-        self._authorization = f"Bearer {token}"
+        return f"Bearer {token}"
 
     def _refusal(self, accepted: bool = True) -> Error:
         """`accepted` is False if the token service itself rejected the credentials."""
@@ -159,11 +172,15 @@ class Connection:
         """Return a successful response, and raise an Error for any other."""
         if response.ok:
             return response
-        with response:
-            if response.status_code in (401, 403) and self._is_registry(response.url):
-                raise self._refusal()
-            message = re.search(r'"message":\s*"([^"]{1,200})"', str(response.raw.read(MAX_ERROR_BODY)))
-        status = f"{response.status_code} {response.reason}" + (f" ({message[1]})" if message else "")
+        text = ""
+        with response, contextlib.suppress(*web.FAILURES):
+            text = _explanation(response.raw.read(MAX_ERROR_BODY))
+        if response.status_code in (401, 403) and self._is_registry(response.url):
+            refusal = self._refusal()
+            # A 403 may be for a full quota or a protected tag, which only the registry's own words tell.
+            refusal.details = f"  It says: {text}" if text and response.status_code == 403 else ""
+            raise refusal
+        status = f"{response.status_code} {response.reason}" + (f" ({text})" if text else "")
         advice = "Its rate limit is used up. Try later; logging in may raise it." if response.status_code == 429 else ""
         raise Error(f"{urlsplit(response.url).netloc} answered {status} for {what}", advice=advice)
 
@@ -173,6 +190,17 @@ class Connection:
         try:
             yield
         except web.FAILURES as error:
-            untrusted = isinstance(error, requests.exceptions.SSLError) and not web.was_dropped(error)
+            untrusted = isinstance(error, requests.exceptions.SSLError) and not web.is_transient(error)
             advice = CERTIFICATE_ADVICE.format(host=self.reference.host) if untrusted else ""
-            raise Error(f"{failure}: {web.reason(error)}", advice=advice) from error
+            raise Unreachable(f"{failure}: {web.reason(error)}", advice=advice) from error
+
+
+def _explanation(body: bytes) -> str:
+    """Return the messages and details of a registry's errors, on one line."""
+    texts = []
+    with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+        document = json.loads(body)
+        for error in document.get("errors") or [document]:
+            parts = filter(None, [error.get("message"), error.get("detail") or error.get("details")])
+            texts.append(": ".join(part if isinstance(part, str) else json.dumps(part) for part in parts))
+    return "".join(c if c.isprintable() else " " for c in "; ".join(dict.fromkeys(texts))[:MAX_EXPLANATION])

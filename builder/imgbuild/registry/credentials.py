@@ -9,6 +9,7 @@ from typing import Self
 
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.reference import DOCKER_HUB, Reference, parse_reference
+from imgbuild.system import places
 
 DOCKER_HUB_KEY = "https://index.docker.io/v1/"
 
@@ -35,11 +36,11 @@ class Credentials:
 
 
 def docker_directory() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    return Path(os.environ.get("DOCKER_CONFIG") or places.home() / ".docker")
 
 
 def config_home() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return Path(os.environ.get("XDG_CONFIG_HOME") or places.home() / ".config")
 
 
 def config_key(host: str) -> str:
@@ -70,7 +71,7 @@ def _auth_files() -> list[Path]:
         docker_directory() / "config.json",
         f"{runtime}/containers/auth.json" if runtime else f"/run/containers/{os.getuid()}/auth.json",
         config_home() / "containers/auth.json",
-        Path.home() / ".apptainer/docker-config.json",
+        places.home() / ".apptainer/docker-config.json",
     ]
     return [Path(path) for path in candidates if path and os.access(path, os.R_OK)]
 

@@ -7,27 +7,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import urljoin
 
-import requests
+from requests import Response
 
 from imgbuild.errors import Error
 from imgbuild.oci.image import digest_of
 from imgbuild.oci.manifest import Descriptor
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import SILENT, Progress
+from imgbuild.registry.chunks import UPLOADS, BlobUpload, cancel, location
 from imgbuild.registry.credentials import Access
 from imgbuild.registry.repository import Repository
 from imgbuild.system import web
 
-UPLOADS = "blobs/uploads/"
-# Seconds for each write, and for the registry to store a large blob before it answers.
-COMMIT_TIMEOUT = (web.TIMEOUT[1], 1800)
+MAX_BLOB = {"ghcr.io": 10 << 30}  # Limits that a registry would report only after the upload.
+
+
+class Refused(Error):
+    """The registry does not take this manifest."""
 
 
 class Uploader:
     def __init__(self, reference: Reference, access: Access, progress: Progress = SILENT) -> None:
-        self.reference = reference
+        self.reference, self.access = reference, access
         self.repository = Repository(reference, access, progress, push=True)
         self._connection = self.repository.connection
 
@@ -43,10 +45,18 @@ class Uploader:
             error.summary = f"cannot push to {self.reference.repository}: {error.summary}"
             raise
 
-    def _cancel(self, upload: requests.Response) -> None:
+    def _cancel(self, upload: Response) -> None:
         upload.close()
-        with contextlib.suppress(*web.FAILURES, Error):
-            self._connection.send_once("DELETE", _location(upload)).close()
+        with contextlib.suppress(web.Interrupted):
+            cancel(self._connection, location(upload))
+
+    def check_size(self, what: str, size: int) -> None:
+        if size > (limit := MAX_BLOB.get(self.reference.host, size)):
+            summary = (
+                f"{self.reference.host} takes at most {limit >> 30} GB in one piece, and {what} has {size / 1e9:.1f} GB"
+            )
+            advice = "Use another registry, or split the layer. A .sqsh or SIF is one piece: push without --format."
+            raise Error(summary, advice=advice)
 
     def has(self, digest: str) -> bool:
         # A redirect to external storage already means that the blob exists.
@@ -65,63 +75,38 @@ class Uploader:
             return answer.status_code == 201
 
     def send_file(self, path: Path, digest: str, advance: Callable[[int], None]) -> None:
-        with _ProgressReader(path, advance) as file:
-            self._send(file, digest)
+        with path.open("rb") as file:
+            self._send(file, digest, advance)
 
     def send_bytes(self, data: bytes, media_type: str) -> Descriptor:
         if not self.has(digest := digest_of(data)):
-            self._send(io.BytesIO(data), digest)
+            self._send(io.BytesIO(data), digest, lambda size: None)
         return Descriptor(media_type, digest, len(data))
 
-    def _send(self, body: BinaryIO, digest: str) -> None:
-        def attempt() -> requests.Response:
-            # A registry may have forgotten an upload that was cut short, so each attempt has a new one.
-            started = self._connection.send_once("POST", UPLOADS)
-            if not started.ok:
-                return started
-            started.close()
-            location = _location(started)
-            url = f"{location}{'&' if '?' in location else '?'}digest={digest}"
-            headers = {"Content-Type": "application/octet-stream"}
-            return self._connection.send_once("PUT", url, data=body, headers=headers, timeout=COMMIT_TIMEOUT)
-
+    def _send(self, body: BinaryIO, digest: str, advance: Callable[[int], None]) -> None:
         with self._reporting():
-            self._connection.expect(web.with_retries(attempt, self._connection.say), f"the blob {digest}").close()
+            answer = BlobUpload(self._connection, body, digest, advance).send()
+            self._connection.expect(answer, f"the blob {digest}").close()
 
     def send_manifest(self, document: dict[str, Any], *, tagged: bool = True) -> Descriptor:
-        """Upload a manifest under the reference's tag, or by digest only. Read it back to verify it."""
+        """Upload a manifest under the reference's tag, or by digest only. Confirm that the registry has it."""
         data, kind = json.dumps(document, separators=(",", ":")).encode(), document["mediaType"]
         sent = digest_of(data)
         name = self.reference if tagged else replace(self.reference, tag="", digest=sent)
         with self._reporting():
             headers = {"Content-Type": kind}
             response = self._connection.request("PUT", f"manifests/{name.version}", data=data, headers=headers)
-            self._connection.expect(response, f"the manifest of {name}").close()
-        if (served := self.repository.digest(name.version)) != sent:
+            try:
+                self._connection.expect(response, f"the manifest of {name}").close()
+            except Error as error:
+                if response.status_code in (400, 415):
+                    raise Refused(error.summary) from None
+                raise
+        stated = self.repository.stated_digest(name.version)
+        if stated != sent and (served := self.repository.served_digest(name.version)) != sent:
             raise Error(
                 f"after the push, the registry serves another image as {name}",
                 details=f"  sent    {sent}\n  served  {served}",
                 advice="Somebody may have pushed the same tag meanwhile, or a proxy may hold an old copy.",
             )
         return Descriptor(kind, sent, len(data))
-
-
-def _location(response: requests.Response) -> str:
-    if not (location := response.headers.get("Location")):
-        raise Error(f"the registry started an upload, and did not say where to: {response.status_code}")
-    return urljoin(response.url, location)
-
-
-class _ProgressReader(io.BufferedReader):
-    """Reports each byte once, even if the upload is retried."""
-
-    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
-        super().__init__(io.FileIO(path))
-        self._advance, self._reported = advance, 0
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        if (position := self.tell()) > self._reported:
-            self._advance(position - self._reported)
-            self._reported = position
-        return data

@@ -1,6 +1,7 @@
 """A build context: both generated files and all that they copy, and how those are written to disk."""
 
 import contextlib
+import io
 import os
 import shutil
 from collections.abc import Mapping
@@ -37,18 +38,20 @@ def render(plan: Plan, inputs: BuildInputs | None = None, layout: Layout | None 
     return Context(dockerfile, definition, sources, files | dict(sorted(copied, key=lambda pair: pair[0])))
 
 
-def write_files(files: Mapping[str, ContextFile], directory: Path) -> None:
+def write_files(files: Mapping[str, ContextFile], directory: Path, *, durable: bool = True) -> None:
+    """Without `durable`, the directory is scratch space, and has none of the files yet."""
     for name, file in files.items():
-        with atomic.staged(directory / name) as partial:
-            if isinstance(file.content, bytes):
-                partial.write_bytes(file.content)
-            else:
-                with contextlib.suppress(OSError):
-                    if name.startswith("downloads/"):  # These are large, and the cache never changes them.
-                        os.link(file.content, partial)
-                if not partial.exists():
-                    shutil.copyfile(file.content, partial)
-            partial.chmod(0o755 if file.executable else 0o644)
+        (path := directory / name).parent.mkdir(parents=True, exist_ok=True)
+        mode = 0o755 if file.executable else 0o644
+        if name.startswith("downloads/") and isinstance(file.content, Path):
+            with contextlib.suppress(OSError):  # These are large, and the cache never changes them.
+                os.link(file.content, path)
+                path.chmod(mode)
+                continue
+        with atomic.replace(path) if durable else path.open("wb") as out:
+            with io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content.open("rb") as source:
+                shutil.copyfileobj(source, out)
+            os.fchmod(out.fileno(), mode)
     # Builders copy the modes of directories into the image, and other users must be able to enter them.
     for parent in {parent for name in files for parent in Path(name).parents[:-1]}:
         (directory / parent).chmod(0o755)

@@ -14,6 +14,7 @@ from typing import assert_never
 from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.image import RuntimeConfig
+from imgbuild.plan.describe import without_credentials
 from imgbuild.render import instructions, plain
 from imgbuild.render.instructions import ROOT, Command, ContextFile, Copy, Exec, Program, Shell, Source, Stage
 
@@ -24,6 +25,8 @@ HOST_SECRET = "imgbuild-host"  # The build secret that holds the host's settings
 STEP = ("/bin/sh", f"/run/secrets/{HOST_SECRET}")
 DEFAULT_COMMAND = ("/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh")
 MAX_INLINE_COMMANDS = 20
+MAX_TAR_NAME = 100
+PATHS_PER_COMMAND = 100
 # The MPI blocks' BASH_ENV. It defines only `module`, which plain commands never call.
 MODULE_FUNCTION = "/etc/profile.d/modules.sh"
 
@@ -37,6 +40,7 @@ class BuildInputs:
     archives: Mapping[str, Path] = field(default_factory=dict)  # Docker archives that hold bases, by name.
     downloads: Mapping[str, Path] = field(default_factory=dict)  # Verified copies of fetched files, by sha256.
     secrets: tuple[str, ...] = ()  # The names of the user's secrets, which `run` steps find in /run/secrets.
+    renames_to_ascii_only: bool = False  # buildah fails to give a copied file a new name that is long or not ASCII.
     record: bytes | None = None  # The resolved recipe, which goes into the image as /.imgbuild/recipe.json.
 
 
@@ -98,7 +102,7 @@ class _Lowering:
     def source(self, name: str, files: Mapping[str, ContextFile]) -> Source:
         """Add files to the context under their own name. If that is taken, `files/x` becomes `files-2/x`."""
         # No builder must take a part of the name for a pattern, a variable or two words.
-        top, *rest = (re.sub(r"[^A-Za-z0-9_.+-]+", "-", part)[-100:] for part in name.split("/"))
+        top, *rest = (re.sub(r"[^\w.+\u0300-\u036f-]+", "-", part)[-100:] for part in name.split("/"))
         source, number = Source("/".join([top, *rest]), frozenset(files.items())), 1
         while any(map(source.conflicts_with, self.sources)):
             number += 1
@@ -153,15 +157,15 @@ class _StageLowering:
             case p.File():
                 name = f"inline/{self._author(origin)}/{posixpath.basename(step.path)}"
                 source = self._lowering.source(name, {"": ContextFile(step.content.encode())})
-                add(Copy(origin, source, step.path, mode=step.mode))
+                self._add_copy(Copy(origin, source, step.path, mode=step.mode))
             case p.Copy():
                 self._copy(step)
             case p.CopyFromStage():
-                add(Copy(origin, step.source, step.to, stage=step.stage, mode=step.mode, owner=step.owner))
+                self._add_copy(Copy(origin, step.source, step.to, stage=step.stage, mode=step.mode, owner=step.owner))
             case p.Outputs():
                 self.instructions += (Copy(origin, path, path, stage=step.stage) for path in step.paths)
             case p.Fetch():
-                add(self._fetch(step))
+                self._add_copy(self._fetch(step))
             case _:
                 assert_never(step)
 
@@ -245,6 +249,21 @@ class _StageLowering:
             self._system(step.origin, (f"mkdir -p {path}",))
         self.instructions.append(step)
 
+    def _add_copy(self, copy: Copy) -> None:
+        name = posixpath.basename(copy.source if isinstance(copy.source, str) else copy.source.name)
+        new_name = posixpath.basename(copy.to)
+        is_simple = new_name == name or (new_name.isascii() and len(new_name) < MAX_TAR_NAME)
+        if is_simple or not self._inputs.renames_to_ascii_only:
+            self.instructions.append(copy)
+            return
+        assert copy.origin
+        temporary = posixpath.join(
+            BUILD_DIRECTORY, "copy", name if re.fullmatch(r"(?a)\w[\w.-]{,90}", name) else "file"
+        )
+        self.instructions.append(replace(copy, to=temporary))
+        place = plain.rows([self._helper(copy.origin, "place.sh"), temporary, copy.to])
+        self._system(copy.origin, place, (f"rm -rf {temporary}",))
+
     def _copy(self, step: p.Copy) -> None:
         origin = step.origin
         name = posixpath.normpath(f"{'blocks' if origin.block else 'files'}/{step.name}")
@@ -252,7 +271,7 @@ class _StageLowering:
             file = _host_file(step.source)
             mode = (0o755 if file.executable else 0o644) if step.mode is None else step.mode
             source = self._lowering.source(name, {"": file})
-            self.instructions.append(Copy(origin, source, step.to, mode=mode, owner=step.owner))
+            self._add_copy(Copy(origin, source, step.to, mode=mode, owner=step.owner))
             return
         # git keeps no empty directory and Apptainer follows links, so the context holds plain files only.
         paths = {member: step.source / member for member in step.members}
@@ -264,7 +283,9 @@ class _StageLowering:
             made = {posixpath.join(step.to, member): path for member, path in special.items()} or {step.to: step.source}
             commands = list(dict.fromkeys(_remake(made)))
             if step.owner:
-                commands += (plain.rows([self._helper(origin, "user.sh"), "chown", step.owner, to]) for to in made)
+                chown, targets = [self._helper(origin, "user.sh"), "chown", step.owner], list(made)
+                for start in range(0, len(targets), PATHS_PER_COMMAND):
+                    commands.append(plain.rows([*chown, *targets[start : start + PATHS_PER_COMMAND]]))
             self._system(origin, *commands)
 
     def _fetch(self, step: p.Fetch) -> Copy:
@@ -278,7 +299,8 @@ class _StageLowering:
         stage._helper(origin, "install-packages.sh")
         if step.strip:
             stage._helper(origin, "place.sh")
-        words = [stage._helper(origin, "fetch.sh"), step.url, step.sha256]
+        url = without_credentials(step.url) if cached else step.url  # Then it only appears in messages.
+        words = [stage._helper(origin, "fetch.sh"), url, step.sha256]
         stage._system(origin, plain.rows([*words, str(step.strip)] if step.unpack else words), installs_packages=True)
         target = re.sub(r"[^a-z0-9]+", "-", posixpath.basename(step.to).lower())[-40:]
         name = stage.finish(f"fetch-{target or 'root'}")

@@ -1,6 +1,7 @@
 """Running a command in an unpacked image, with none of the user's files, variables or processes."""
 
 import contextlib
+import errno
 import itertools
 import marshal
 import os
@@ -14,7 +15,7 @@ from typing import Any
 from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import Unavailable, apptainer
 from imgbuild.runtimes.namespace import Request
-from imgbuild.system import local, process
+from imgbuild.system import limits, local, process
 
 SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that `auto` tries them.
 # The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host.
@@ -112,6 +113,8 @@ def most_capable(name: str) -> Sandbox:
             with local.scratch() as scratch:
                 if not (trial := attempt.run(_trial(attempt, scratch))).status:
                     return attempt
+            if os.strerror(errno.EAGAIN) in trial.output:
+                raise limits.out_of_processes("a sandbox")
         reasons.append(f"{sandbox.name}: {trial.last_line}")
     raise Unavailable(f"no sandbox starts ({'; '.join(reasons)})")
 

@@ -10,8 +10,8 @@ import json
 import os
 import re
 import shutil
-import socket
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,10 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import platformdirs
-
 from imgbuild.errors import Error, bad_input
-from imgbuild.system import atomic
+from imgbuild.progress import Progress
+from imgbuild.system import abandoned, atomic, places
 
 DEFAULT_LIMIT = "20GB"
 # Each subdirectory's file names. Nothing else is ever removed, since IMGBUILD_CACHE may hold other files too.
@@ -31,13 +30,16 @@ PARTS = {
     "downloads": r"[0-9a-f]{64}",
     "bases": r"(debian|ubuntu)-[a-z]+(-slim)?-\w+\.tar",
     "logs": r".+\.build\.log",
+    "partial": rf"\.imgbuild-{abandoned.OWNER}-(?P<digest>[0-9a-f]{{64}})-\w+\.download",
     "outputs": r"[0-9a-f]{64}",
     **dict.fromkeys(("pushed", "checks", "builds"), r"[0-9a-f]{64}"),
     **dict.fromkeys(("blobs", "images", "tags", "steps", "packages"), r"[0-9a-f]{64}"),  # The built-in engine's.
 }
-PARTIAL = re.compile(r"\.imgbuild-[0-9a-f]+\.partial")
-SCRATCH = re.compile(r"imgbuild-(?P<pid>\d{1,9})@(?P<scope>.+)-\w{8}")
-ABANDONED_SECONDS = 48 * 3600
+LARGE_PARTS = ("layers", "downloads", "bases", "blobs")
+SCRATCH = re.compile(rf"imgbuild-{abandoned.OWNER}-\w{{8}}")
+CLOCK_TICK = 0.01  # A file's time can be this far behind the clock.
+
+_blocks: list[float] = []
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Item:
 
 
 def root() -> Path:
-    return Path(os.environ.get("IMGBUILD_CACHE") or platformdirs.user_cache_dir("imgbuild")).expanduser().absolute()
+    return places.cache_root()
 
 
 def directory(name: str) -> Path:
@@ -67,9 +69,13 @@ def directory(name: str) -> Path:
 @contextlib.contextmanager
 def scratch(parent: Path | None = None) -> Iterator[Path]:
     """A short-lived directory. By default it is on the cache's filesystem, so that files can be linked into it."""
-    path = Path(tempfile.mkdtemp(prefix=f"imgbuild-{os.getpid()}@{_pid_scope()}-", dir=parent or directory("tmp")))
+    path = Path(tempfile.mkdtemp(prefix=f"imgbuild-{abandoned.owner()}-", dir=parent or directory("tmp")))
     try:
         yield path
+    except OSError as error:
+        if error.errno in places.DISK_FULL and not isinstance(error.filename, str | bytes):
+            raise places.cannot_write(path, error) from error
+        raise
     finally:
         remove_tree(path)
 
@@ -91,10 +97,10 @@ def remove_abandoned_scratch(parent: Path) -> int:
     in_use = 0
     for path, status in _listing(parent):
         if owner := SCRATCH.fullmatch(path.name):
-            if _is_running(int(owner["pid"])) if owner["scope"] == _pid_scope() else not _is_old(status):
-                in_use += 1
-            else:
+            if abandoned.is_abandoned(owner, status):
                 remove_tree(path)
+            else:
+                in_use += 1
     return in_use
 
 
@@ -109,7 +115,7 @@ def read_record(part: str, key: str) -> Any:
 
 
 def write_record(part: str, key: str, value: object) -> None:
-    with atomic.replace(directory(part) / hashlib.sha256(key.encode()).hexdigest(), 0o600, skip_sync=True) as file:
+    with atomic.replace(directory(part) / hashlib.sha256(key.encode()).hexdigest(), 0o600, durable=False) as file:
         file.write(json.dumps(value).encode())
 
 
@@ -121,6 +127,12 @@ def is_ours(entry: BinaryIO) -> bool:
 def mark_used(path: Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)
+
+
+def mark_fetched(path: Path) -> None:
+    """Note that we have downloaded this file, and so can get it again. Pruning removes no other from downloads/."""
+    with contextlib.suppress(Error, OSError):
+        (directory("fetched") / path.name).touch(0o600)
 
 
 def limit() -> int:
@@ -146,29 +158,48 @@ def items() -> list[Item]:
 
 def prune(keep: int) -> list[Item]:
     """Remove leftovers of killed processes, then the oldest entries until `keep` bytes remain. Return the latter."""
-    _remove_abandoned()
-    present, removed = items(), []
+    remove_abandoned_scratch(root() / "tmp")
+    for part in (*PARTS, "tmp"):
+        atomic.remove_abandoned(root() / part)
+    present, removed = [item for item in items() if _may_go(item)], []
     total = sum(item.size for item in present)
     for item in present:
         if total > keep or not keep:
             with contextlib.suppress(OSError):
                 item.path.unlink(missing_ok=True)
+                if item.part == "downloads":
+                    (root() / "fetched" / item.path.name).unlink(missing_ok=True)
                 total -= item.size
                 removed.append(item)
     return removed
 
 
-def _remove_abandoned() -> None:
-    remove_abandoned_scratch(root() / "tmp")
-    for part in (*PARTS, "tmp"):
-        for path in (root() / part).glob(".*"):
-            with contextlib.suppress(OSError):
-                if PARTIAL.fullmatch(path.name) and _is_old(path.lstat()):
-                    path.unlink()
+def _may_go(item: Item) -> bool:
+    """Spare a download that is running, and a file that the user has put among the downloads."""
+    if item.part == "downloads":
+        return (root() / "fetched" / item.path.name).exists()
+    if item.part == "partial" and (name := re.fullmatch(PARTS["partial"], item.path.name)):
+        with contextlib.suppress(OSError):
+            return abandoned.is_abandoned(name, item.path.lstat())
+    return True
 
 
-def _is_old(status: os.stat_result) -> bool:
-    return time.time() - status.st_mtime > ABANDONED_SECONDS
+@contextlib.contextmanager
+def pruned_afterwards(progress: Progress) -> Iterator[None]:
+    """Prune the cache to its limit once the outermost of these blocks ends, so that no work loses what it needs."""
+    keep, started = limit(), time.time() - CLOCK_TICK
+    _blocks.append(started)
+    try:
+        yield
+    finally:
+        _blocks.remove(started)
+        if not _blocks and not isinstance(sys.exception(), KeyboardInterrupt):
+            lost = sum(item.size for item in prune(keep) if item.used >= started and item.part in LARGE_PARTS)
+            if lost and keep:
+                progress.warn(
+                    f"this command needs {lost / 1e6:,.0f} MB more than the cache's limit of {keep / 1e6:,.0f} MB, "
+                    "so the next one will download or build that again. IMGBUILD_CACHE_LIMIT raises the limit."
+                )
 
 
 def _listing(parent: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -176,18 +207,3 @@ def _listing(parent: Path) -> Iterator[tuple[Path, os.stat_result]]:
         for path in list(parent.iterdir()):
             with contextlib.suppress(OSError):  # Another process may be pruning too.
                 yield path, path.lstat()
-
-
-def _pid_scope() -> str:
-    """Name where our PIDs are valid: this host and, on Linux, this PID namespace."""
-    namespace = Path("/proc/self/ns/pid")
-    host = re.sub(r"[^\w.]", ".", socket.gethostname())
-    return f"{host}.{namespace.stat().st_ino if namespace.exists() else 0}"
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from imgbuild.errors import Error
-from imgbuild.system import cache
+from imgbuild.system import cache, places
 
 NETWORK_FILESYSTEMS = re.compile(r"nfs.*|lustre|gpfs|beegfs|panfs|ceph|wekafs|dvs|cifs|smb.*|afs|9p|virtiofs|fuse.*")
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -34,12 +34,12 @@ def filesystem_of(path: Path) -> str:
 def location() -> Path:
     """Return where the directory is or would be: in IMGBUILD_SCRATCH, or in the first local temporary directory."""
     if named := os.environ.get("IMGBUILD_SCRATCH"):
-        parent = Path(named).expanduser()
+        parent = places.expanded(named)
     else:
         usual = [Path(name) for name in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm") if name]
         usable = [path for path in usual if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & 8]  # noexec
         parent = min(usable or usual, key=lambda path: bool(NETWORK_FILESYSTEMS.fullmatch(filesystem_of(path))))
-    return parent.absolute() / f"imgbuild-scratch-{os.geteuid()}"
+    return parent.absolute() / f"{places.SCRATCH_PREFIX}{os.geteuid()}"
 
 
 def root() -> Path:

@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
-from imgbuild.errors import Error
+from imgbuild.errors import Error, hidden
+from imgbuild.system import limits, places, threads
 
 TAIL_LINES = 25
-GRACE_SECONDS = 10
+GRACE_SECONDS = 1  # Between SIGTERM and SIGKILL. srun needs a moment to cancel its job.
 TIMED_OUT = -1000
 
 Variables = Mapping[str, str | None]  # Changes to our own environment for a child; None removes a variable.
@@ -34,8 +35,7 @@ class Children:
     def stop(self) -> None:
         """Kill them. A thread that starts another gets KeyboardInterrupt."""
         self.stopped = True
-        for child in list(self.running):
-            _terminate(child)
+        _terminate(*list(self.running))
 
 
 _ALL = Children()
@@ -98,21 +98,22 @@ class Running:
     def finish(self, timeout: float | None) -> Result:
         """Wait for the program. Kill it after `timeout` seconds."""
         # Popen.wait polls when it has a timeout, which would blur the times that verify measures.
-        timed_out = threading.Event()
+        ended, timed_out = threading.Event(), threading.Event()
 
-        def expire() -> None:
-            timed_out.set()
-            _signal(self.child, signal.SIGTERM)
-            time.sleep(1)  # srun needs a moment to cancel its job.
-            _signal(self.child, signal.SIGKILL)
+        def watch() -> None:
+            if not ended.wait(timeout):
+                timed_out.set()
+                _terminate(self.child)
 
-        timer = threading.Timer(timeout or 0, expire)
-        if timeout:
-            timer.start()
+        is_watched = not timeout or threads.start(watch)
         try:
-            status = self.child.wait()
+            self.child.wait(None if is_watched else timeout)
+        except subprocess.TimeoutExpired:
+            timed_out.set()
+            _terminate(self.child)
         finally:
-            timer.cancel()
+            ended.set()
+        status = self.child.returncode
         return Result(TIMED_OUT if timed_out.is_set() else status, _contents(self.stdout), _contents(self.stderr))
 
     def wait_for(self, pattern: bytes, timeout: float) -> re.Match[bytes] | None:
@@ -154,9 +155,13 @@ def follow(
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with (log or Path(os.devnull)).open("ab", 0) as sink, _spawn(argv, env, among, cwd=cwd, **streams) as child:
         for line in child.stdout or ():
-            sink.write(line)
-            tail.append(line)
-            on_line(line.decode(errors="replace").rstrip())
+            text = hidden(line.decode(errors="replace"))
+            tail.append(text.encode())
+            try:
+                sink.write(tail[-1])
+            except OSError as error:
+                raise places.cannot_write(Path(sink.name), error) from error
+            on_line(text.rstrip())
     return Result(child.returncode, b"".join(tail))
 
 
@@ -170,6 +175,8 @@ def _spawn(
     try:
         # In its own session, a child cannot block on the terminal, and its whole process group can be killed.
         child = subprocess.Popen(argv, env=variables, start_new_session=True, **options)
+    except BlockingIOError as error:
+        raise limits.out_of_processes(argv[0]) from error
     except OSError as error:
         raise Error(f"cannot run {argv[0]}: {error.strerror}") from error
     with child:
@@ -188,21 +195,40 @@ def _spawn(
 
 
 @contextlib.contextmanager
-def stopping() -> Iterator[None]:
-    """Kill every thread's children and let no more start, since only the main thread gets KeyboardInterrupt."""
+def stopped_on_error(pool: threads.Pool, kind: type[BaseException] = BaseException) -> Iterator[threads.Pool]:
+    """Enter a pool whose threads run programs. After an exception, kill every program, and let no more start."""
     before = _ALL.stopped
     try:
-        _ALL.stop()
-        yield
+        with pool:
+            try:
+                yield pool
+            except kind:
+                _ALL.stop()
+                raise
     finally:
         _ALL.stopped = before
 
 
-def _terminate(child: subprocess.Popen[bytes]) -> None:
+def killer() -> Callable[[], None]:
+    """Return a function that kills those programs that run now, and none that clean up after them."""
+    children = list(_ALL.running)
+
+    def kill() -> None:
+        for child in children:
+            if child.returncode is None:
+                _signal(child, signal.SIGKILL)
+
+    return kill
+
+
+def _terminate(*children: subprocess.Popen[bytes]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
-        _signal(child, number)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(GRACE_SECONDS)
+        deadline = time.monotonic() + GRACE_SECONDS
+        for child in children:
+            _signal(child, number)
+        for child in children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(max(deadline - time.monotonic(), 0))
 
 
 def _signal(child: subprocess.Popen[bytes], number: signal.Signals) -> None:

@@ -1,76 +1,119 @@
-"""How many threads may work at once. Login nodes and batch jobs allow fewer than the machine has cores."""
+"""Thread pools that can be cancelled, and that make do with fewer threads where the machine refuses more."""
 
 import contextlib
-import functools
-import math
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from pathlib import Path
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, wait
 from typing import ParamSpec, TypeVar
 
-from imgbuild.errors import bad_input
+from imgbuild.system import limits
 
-MAX_WORKERS = 16  # A single thread reads each layer, and cannot feed more compression threads than this.
-# Slurm's, PBS's, Grid Engine's and LSF's. A site that does not confine its jobs leaves it to us to keep to them.
-JOB_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS", "LSB_DJOB_NUMPROC")
+POLL_SECONDS = 0.05
+# After Ctrl-C, how long a pool waits for its threads. One that is blocked on the network is then left behind.
+LAST_WAIT_SECONDS = 0.7
 
 T = TypeVar("T")
+R = TypeVar("R")
 P = ParamSpec("P")
 
-
-def workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_WORKERS, *_stated_limits(), *_cgroup_limits())
+_current = threading.local()
 
 
-def pool(wanted: int = MAX_WORKERS) -> Executor:
-    """Return a pool of at most `wanted` threads. Where only one may work, the caller's own thread does it all."""
-    return ThreadPoolExecutor(min(max(wanted, 1), workers())) if workers() > 1 else _Inline()
+class Pool(Executor):
+    """Leaving its `with` block by an exception cancels its work, and that of the pools which its threads have made.
 
+    With no thread, the caller of `submit` does the work.
+    """
 
-def keep_to_allowance() -> None:
-    """Confine this process and its children to the stated number of cores, which `nproc` in a step then reports."""
-    if (limits := list(_stated_limits())) and hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        first = os.getpid() % len(cores)  # So that a login node's users do not all take the same ones.
-        os.sched_setaffinity(0, (cores[first:] + cores[:first])[: min(limits)])
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._idle, self._growing = threading.Semaphore(0), threading.Lock()
+        self._parent: Pool | None = getattr(_current, "pool", None)
+        self._cancelled = False
 
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled or (self._parent is not None and self._parent.cancelled)
 
-def _stated_limits() -> Iterator[int]:
-    if text := os.environ.get("IMGBUILD_THREADS"):
-        if not _is_count(text):
-            raise bad_input(f'IMGBUILD_THREADS is "{text}", not a number of 1 or more')
-        yield int(text)
-    if allowed := next(filter(_is_count, (os.environ.get(name, "") for name in JOB_VARIABLES)), None):
-        yield int(allowed)
-
-
-def _is_count(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0
-
-
-@functools.cache
-def _cgroup_limits() -> list[int]:
-    """Return the CPU quotas of our control group and of its parents, in cores."""
-    limits = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            own = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
-            for directory in (own, *own.parents) if not controllers or "cpu" in controllers.split(",") else ():
-                with contextlib.suppress(OSError, ValueError):
-                    quota, period = map(int, " ".join((directory / name).read_text() for name in names).split())
-                    limits += [math.ceil(quota / period)] if quota > 0 else []
-    return limits
-
-
-class _Inline(Executor):
     def submit(self, function: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> Future[T]:
+        checkpoint()
         future: Future[T] = Future()
-        try:
-            future.set_result(function(*arguments, **options))
-        except Exception as error:
-            future.set_exception(error)
+
+        def job(caught: type[BaseException] = BaseException) -> None:
+            try:
+                if future.set_running_or_notify_cancel():
+                    checkpoint()
+                    future.set_result(function(*arguments, **options))
+            except caught as error:
+                future.set_exception(error)
+
+        with self._growing:
+            if len(self._threads) < self._size and not self._idle.acquire(blocking=False):
+                self._threads += filter(None, [start(self._work)])
+        if self._threads:
+            self._jobs.put(job)
+        else:
+            job(Exception)
         return future
+
+    def _work(self) -> None:
+        _current.pool = self
+        while job := self._jobs.get():
+            job()
+            del job
+            self._idle.release()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._cancelled = kind is not None
+        for _thread in self._threads:
+            self._jobs.put(None)
+        deadline = time.monotonic() + LAST_WAIT_SECONDS
+        try:
+            for thread in self._threads:
+                thread.join(max(deadline - time.monotonic(), 0) if kind is KeyboardInterrupt else None)
+        finally:
+            self._cancelled = True
+
+
+def pool(wanted: int = limits.MAX_WORKERS) -> Pool:
+    """Return a pool of at most `wanted` threads that compute. Where only one may, it has none."""
+    allowed = limits.workers()
+    return Pool(min(wanted, allowed) if allowed > 1 else 0)
+
+
+def each(function: Callable[[T], R], items: Iterable[T], *, at_once: int) -> list[R]:
+    """Like `map`, side by side. The first failure cancels the rest."""
+    if len(items := list(items)) <= 1 or at_once <= 1:
+        return list(map(function, items))
+    with Pool(at_once) as threads:
+        futures = [threads.submit(function, item) for item in items]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        for future in filter(done.__contains__, futures):
+            future.result()
+        return [future.result() for future in futures]
+
+
+def start(function: Callable[[], object]) -> threading.Thread | None:
+    """Start a thread that does not hold up the process's exit. Return None if the machine has no room for one."""
+    with contextlib.suppress(RuntimeError):
+        if limits.within_ulimits() > 1:
+            (thread := threading.Thread(target=function, daemon=True)).start()
+            return thread
+    return None
+
+
+def checkpoint() -> None:
+    """Raise KeyboardInterrupt if this thread's work has been cancelled. Only the main thread gets the real one."""
+    if (own := getattr(_current, "pool", None)) and own.cancelled:
+        raise KeyboardInterrupt
+
+
+def sleep(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        checkpoint()
+        time.sleep(min(left, POLL_SECONDS))

@@ -1,4 +1,4 @@
-"""HTTP sessions and retries, for registries and downloads."""
+"""HTTP sessions, and the one policy for retrying: for registries and for downloads."""
 
 import contextlib
 import re
@@ -13,14 +13,24 @@ import requests
 import urllib3
 from requests import Response
 
+from imgbuild.system import limits, threads
 from imgbuild.system.hosts import certificate_bundle, is_loopback
 
-TIMEOUT = (15, 120)  # Seconds to connect, and between two reads.
 FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError)
 BUSY = (408, 429, 500, 502, 503, 504)
-ATTEMPTS = 5
+CONNECT_SECONDS = 15
+STALL_SECONDS = 30  # A connection on which no byte moves for this long counts as broken.
+# Without progress, a transfer ends after this many attempts, or before it would have waited this long.
+ATTEMPTS = 6
+MAX_WAIT_SECONDS = 140
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60
+
+_reached: set[str] = set()  # The hosts that have answered this process.
+
+
+class Interrupted(requests.ConnectionError):
+    """A transfer has ended early, and is worth another attempt."""
 
 
 class Session(requests.Session):
@@ -32,60 +42,104 @@ class Session(requests.Session):
         self._trust = (certificate_bundle() or True) if trust is None else trust
         if trust is False:
             warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        for scheme in ("http://", "https://"):
+            self.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=2 * limits.MAX_CONNECTIONS))
         # A checksum is of the file as stored, so no server may compress it on the way.
         self.headers.update({"Accept-Encoding": "identity", "User-Agent": "imgbuild"})
 
-    def send_once(self, method: str, url: str, **options: Any) -> Response:
-        """Send a request without retrying."""
-        if is_loopback(urlsplit(url).netloc.rpartition("@")[2]):
+    def send_once(self, method: str, url: str, *, wait: float | None = None, **options: Any) -> Response:
+        """Send a request without retrying. `wait` is how long its answer may take."""
+        if is_loopback(_host(url)):
             options["proxies"] = {"no_proxy": "*", "http": "", "https": "", "all": ""}
-        return self.request(method, url, stream=True, verify=self._trust, **{"timeout": TIMEOUT, **options})
+        # urllib3 applies the first of the two to each write as well.
+        timeout = (STALL_SECONDS if "data" in options else CONNECT_SECONDS, wait or STALL_SECONDS)
+        response = self.request(method, url, stream=True, verify=self._trust, timeout=timeout, **options)
+        _reached.update(map(_host, (url, response.url)))
+        return response
 
-    def fetch(self, method: str, url: str, **options: Any) -> Response:
-        return with_retries(lambda: self.send_once(method, url, **options))
 
+class Patience:
+    """Decides whether one transfer tries again, and waits before it does."""
 
-def with_retries(attempt: Callable[[], Response], say: Callable[[str], None] | None = None) -> Response:
-    """Retry with exponential backoff while the server is busy or drops the connection."""
-    for number in range(ATTEMPTS - 1):
-        pause = FIRST_PAUSE * 2**number
-        try:
-            response = attempt()
-        except FAILURES as error:
-            if not was_dropped(error):
-                raise
-            why = reason(error)
-        else:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self.progressed()
+
+    def progressed(self) -> None:
+        """Start afresh, because the transfer has come further than ever."""
+        self._failures, self._waited, self._timeout = 0, 0.0, float(STALL_SECONDS)
+
+    def longer_timeout(self, more: float) -> float:
+        """Return the time for an answer that the server must work for. It leaves room for one more attempt."""
+        left = MAX_WAIT_SECONDS - self._waited - STALL_SECONDS - 5
+        self._timeout = max(STALL_SECONDS, min(STALL_SECONDS + more, left))
+        return self._timeout
+
+    def request(self, attempt: Callable[[], Response]) -> Response:
+        """Repeat `attempt` while the server is busy or the connection fails."""
+        while True:
+            started = time.monotonic()
+            try:
+                response = attempt()
+            except FAILURES as error:
+                self.recover(error, started)
+                continue
             if response.status_code not in BUSY:
                 return response
-            response.close()
-            why = f"{response.status_code} {response.reason}"
+            asked = 0.0
             with contextlib.suppress(urllib3.exceptions.InvalidHeader, OverflowError):
                 asked = urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
-                pause = min(max(pause, asked), LONGEST_PAUSE)
-        if say:
-            say(f"{why}; trying again in {pause:g} s")
-        time.sleep(pause)
-    return attempt()
+            if (pause := self._next_pause(asked)) is None:
+                return response
+            response.close()
+            self._pause(pause, f"{response.status_code} {response.reason}")
+
+    def recover(self, error: Exception, started: float, *, more: str = "") -> None:
+        """Wait after an attempt that began at `started` and has failed. Raise its error if there will be no other."""
+        self._waited += min(time.monotonic() - started, self._timeout)
+        if not is_transient(error) or (pause := self._next_pause(0)) is None:
+            raise error
+        self._pause(pause, reason(error), more)
+
+    def _next_pause(self, asked: float) -> float | None:
+        pause: float = min(max(FIRST_PAUSE * 2**self._failures, asked), LONGEST_PAUSE)
+        self._failures, self._waited, self._timeout = self._failures + 1, self._waited + pause, STALL_SECONDS
+        return pause if self._failures < ATTEMPTS and self._waited + STALL_SECONDS <= MAX_WAIT_SECONDS else None
+
+    def _pause(self, seconds: float, why: str, more: str = "") -> None:
+        self._say(f"{why}; trying again in {seconds:g} s{more}")
+        threads.sleep(seconds)
 
 
-def was_dropped(error: BaseException) -> bool:
-    """Whether a connection was made and then lost. One that cannot be made would fail again."""
-    never_made = (urllib3.exceptions.ConnectTimeoutError, urllib3.exceptions.ProxyError)
+def is_transient(error: BaseException) -> bool:
+    """Whether a connection was lost, or cannot be made to a host that has answered before.
+
+    A host that has never answered is probably misspelt or out of reach, and waiting would not help.
+    """
     causes = _causes(error)
-    lost = (ConnectionError, TimeoutError, ssl.SSLEOFError, urllib3.exceptions.ProtocolError)
-    return any(isinstance(c, lost) for c in causes) and not any(isinstance(c, never_made) for c in causes)
+    if any(isinstance(c, urllib3.exceptions.ConnectTimeoutError | urllib3.exceptions.ProxyError) for c in causes):
+        return _host(getattr(getattr(error, "request", None), "url", "")) in _reached
+    lost = (Interrupted, ConnectionError, TimeoutError, ssl.SSLEOFError, urllib3.exceptions.ProtocolError)
+    return any(isinstance(cause, lost) for cause in causes)
 
 
 def reason(error: BaseException) -> str:
     """The cause of a failed request in a few words, without the layers that requests wraps it in."""
     error = _causes(error)[-1]
+    if isinstance(error, TimeoutError):
+        return "timed out, with no byte moving"
+    if isinstance(error, urllib3.exceptions.IncompleteRead):
+        return "the connection was cut"
     text = getattr(error, "strerror", None) or re.sub(r"<[^>]*>:? ?", "", str(error)) or type(error).__name__
     return re.sub(r"\?\S+", "", text)  # A signed URL's query is a secret.
 
 
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
 def _causes(error: BaseException) -> list[BaseException]:
     causes = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
+    while cause := causes[-1].__cause__ or (None if causes[-1].__suppress_context__ else causes[-1].__context__):
         causes.append(cause)
     return causes

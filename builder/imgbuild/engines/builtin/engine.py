@@ -23,7 +23,7 @@ from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.progress import SILENT, Task
 from imgbuild.registry.credentials import Access
 from imgbuild.runtimes import Unavailable, sandbox
-from imgbuild.system import local, process
+from imgbuild.system import cache, local, process
 
 NETWORKS = (None, "default", "host", "none")
 
@@ -32,12 +32,20 @@ class Builtin:
     name = "builtin"
     loads_top_layers = False
 
-    def __init__(self, network: str | None = None, sandbox_name: str = "auto", *, building: bool = True) -> None:
+    def __init__(
+        self,
+        network: str | None = None,
+        sandbox_name: str = "auto",
+        *,
+        building: bool = True,
+        compression: str = "gzip",
+    ) -> None:
         if sys.platform != "linux":
             raise Unavailable("it needs Linux")
         if network not in NETWORKS:
             raise Unavailable(f"it has no network {network}, only host and none")
         self._images, self._network = Images(), network != "none"
+        self._codec = CODECS[compression]
         self._built: dict[tuple[str, ...], Snapshot] = {}  # For the checks, which run on the same files.
         self.description = "builtin"
         if building:
@@ -58,12 +66,12 @@ class Builtin:
             "user namespaces, Linux 5.5 or later, and extended attributes in IMGBUILD_SCRATCH."
         )
 
-    def execute(self, job: Job, compression: str) -> str:
+    def execute(self, job: Job) -> str:
         """Build an image on bases that are here already, and return its ID."""
         bases = {name: self._get(name) for name in job.plan.bases}
         if (json.loads(bases[job.plan.base].config.data).get("config") or {}).get("OnBuild"):
             raise Error(f"{job.plan.base} has ONBUILD instructions, which the built-in engine does not carry out")
-        build = Build(job, self._images, self._sandbox, bases, network=self._network, codec=CODECS[compression])
+        build = Build(job, self._images, self._sandbox, bases, network=self._network, codec=self._codec)
         image, snapshot = build.run()
         self._built = {self._get(image).config.diff_ids: snapshot}
         return image
@@ -91,7 +99,7 @@ class Builtin:
 
     def _snapshot(self, image: str) -> Snapshot:
         stored = self._get(image)
-        return self._built.get(stored.config.diff_ids) or Snapshot(stored.layers, self._images, CODECS["gzip"], SILENT)
+        return self._built.get(stored.config.diff_ids) or Snapshot(stored.layers, self._images, self._codec, SILENT)
 
     def _get(self, image: str) -> StoredImage:
         if (stored := self._images.find(image)) is None:
@@ -102,7 +110,6 @@ class Builtin:
         return stored.config if (stored := self._images.find(image)) else None
 
     def image(self, config: Config) -> Image:
-        self._built = {}  # The conversion merges the layers again, and two trees would double the memory.
         return Image(config, tuple(map(self._images.layer, self._get(config.digest).layers)))
 
     def pull(self, reference: Reference, platform: Platform, access: Access, task: Task) -> process.Result:
@@ -110,11 +117,11 @@ class Builtin:
 
         try:
             repository = Repository(reference, access)
-            repository.reference = replace(reference, digest=reference.digest or repository.digest())
-            image = self._images.add_image(repository.image(platform), task.advance)
+            remote = repository.image(platform, keep_in=cache.directory("blobs"))
+            image = self._images.pull(remote, self._codec, task)
         except Error as error:
             return process.Result(1, stderr=" ".join(str(error).splitlines()).encode())
-        self._images.tag(image, reference, pulled_as=repository.reference.digest)
+        self._images.tag(image, reference, pulled_as=repository.digest())
         return process.Result(0)
 
     def pulled_as(self, reference: Reference) -> str:

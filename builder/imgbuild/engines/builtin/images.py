@@ -24,13 +24,13 @@ import zstandard
 
 from imgbuild.convert.codec import CODECS, Codec
 from imgbuild.convert.layers import Packed, open_packed, pack_layers, pack_new_layer
-from imgbuild.errors import Error
+from imgbuild.errors import Error, afresh_if_stale
 from imgbuild.oci.image import Config, Image, Layer, Readable, parse_config
 from imgbuild.oci.layer import CHUNK, DAMAGE, decompressed
 from imgbuild.oci.members import Member, TarStream
 from imgbuild.oci.reference import DIGEST, Reference, parse_reference
-from imgbuild.progress import Progress
-from imgbuild.system import cache
+from imgbuild.progress import Progress, Task, Within
+from imgbuild.system import cache, limits, threads
 
 
 @dataclass(frozen=True)
@@ -132,15 +132,33 @@ class Images:
         packed = pack_new_layer(members, codec)
         self._stack.enter_context(packed.file)
         self._remember(packed)
-        return StoredLayer(packed.diff_id) if packed.entries else None
+        return StoredLayer(packed.diff_id) if packed.listing else None
 
     def add_image(self, image: Image, advance: Callable[[int], None]) -> str:
         """Store an image from elsewhere, and return its ID."""
         return self.save(image.config, [self._add_blob(layer, advance) for layer in image.layers])
 
+    def pull(self, image: Image, codec: Codec, task: Task) -> str:
+        """Like `add_image`, for an image that keeps its own blobs in blobs/. They are compressed as they arrive."""
+
+        def keep(layer: Layer) -> None:
+            with layer.open() as stream:
+                while stream.read(CHUNK):
+                    pass
+
+        def missing() -> list[Layer]:
+            return list({layer.digest: layer for layer in image.layers if not self._open_blob(_stored(layer))}.values())
+
+        for layer in missing():  # It may be there, but cut short or another user's.
+            _blob_path(str(layer.digest)).unlink(missing_ok=True)
+        packs, _ = pack_layers(missing(), codec, Path(tempfile.gettempdir()), self._stack, Within(task))
+        for packed in packs.values():
+            self._remember(packed)
+        threads.each(lambda layer: afresh_if_stale(lambda: keep(layer)), missing(), at_once=limits.connections())
+        return self.add_image(image, task.advance)
+
     def _add_blob(self, layer: Layer, advance: Callable[[int], None]) -> StoredLayer:
-        home = layer.home.repository if layer.home else ""
-        stored = StoredLayer(layer.diff_id, layer.digest or "", layer.size, layer.media_type, home)
+        stored = _stored(layer)
         if layer.digest and self._open_blob(stored):
             return stored
         hashed = hashlib.sha256()
@@ -168,6 +186,11 @@ class Images:
         path = Path(f"/proc/self/fd/{self._blobs[stored.blob].fileno()}")
         digest, home = stored.blob if stored.media_type else None, parse_reference(stored.home) if stored.home else None
         return Layer(stored.diff_id, lambda: path.open("rb"), digest, stored.size, stored.media_type, home)
+
+
+def _stored(layer: Layer) -> StoredLayer:
+    home = layer.home.repository if layer.home else ""
+    return StoredLayer(layer.diff_id, layer.digest or "", layer.size, layer.media_type, home)
 
 
 def _key(reference: Reference) -> str:

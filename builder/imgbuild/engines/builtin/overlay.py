@@ -66,7 +66,7 @@ class Overlay:
         """The upper directory is the new layer already, so it need not be unpacked for the next step."""
         if new_layer:
             count = len(self._snapshot.layers)
-            size = sum(entry.size for entry in self._snapshot.packed(count - 1)[0].entries)
+            size = sum(entry.size for entry in self._snapshot.packed(count - 1)[0].listing)
             local.keep_tree(self.writable.parent, self._path("layer", count), size)
 
 

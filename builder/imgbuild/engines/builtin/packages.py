@@ -24,5 +24,9 @@ def package_mounts(scratch: Path) -> Iterator[list[tuple[str, str, bool]]]:
         elif path.is_file():
             name = file_digest(path).removeprefix("sha256:")
             # A full disk only means that the package is downloaded again.
-            with contextlib.suppress(Error), path.open("rb") as source, atomic.replace(kept / name, 0o600) as file:
+            with (
+                contextlib.suppress(Error),
+                path.open("rb") as source,
+                atomic.replace(kept / name, 0o600, durable=False) as file,
+            ):
                 shutil.copyfileobj(source, file)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from imgbuild.convert.codec import Codec
 from imgbuild.convert.layers import Packed
-from imgbuild.convert.merged import MergedFiles, apply_layer
+from imgbuild.convert.merged import MergedFiles
 from imgbuild.engines.builtin.images import Images, StoredLayer
 from imgbuild.oci.image import digest_of
 from imgbuild.oci.merge import Tree
@@ -36,7 +36,7 @@ class Snapshot:
     def files(self) -> MergedFiles:
         with self._lock:
             for packed in self.packed(self._merged):
-                apply_layer(self._files.tree, packed)
+                self._files.tree.apply_listed(packed)
                 self._merged += 1
         return self._files
 

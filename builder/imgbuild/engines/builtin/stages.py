@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -31,6 +32,7 @@ from imgbuild.system import cache, local, process, threads
 REVISION = 1
 # A build stage's layers are never converted, so they take the quickest compression.
 STAGE_CODEC = CODECS["zstd"]
+NEARLY_FULL = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -214,9 +216,11 @@ class _StageBuild:
                 packages = stack.enter_context(package_mounts(scratch)) if step.installs_packages else []
                 container = Container(sandbox, self.snapshot, command, mounts=secrets + packages, scratch=scratch)
                 result = sandbox.follow(container.request, on_line, self._build.children)
+            # Programs have many ways to say this, and some say nothing.
+            why = "\n  No space left on device" if shutil.disk_usage(scratch).free < NEARLY_FULL else ""
             container.finish(new_layer=not result.status and self._add_layer(container.changes()))
         if result.status:
-            raise StepFailed(step.origin, result.tail or f"  {result.last_line}")
+            raise StepFailed(step.origin, (result.tail or f"  {result.last_line}") + why)
 
     def save(self) -> str:
         """Store the image, with the config that the Dockerfile's closing instructions would give it."""

@@ -11,23 +11,8 @@ umask 022
 _path=${PATH-}
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$_path
 
-edit_apt_sources() {
-    for _file in /etc/apt/sources.list /etc/apt/sources.list.d/*; do
-        if [ -f "$_file" ] && [ -w "$_file" ]; then
-            _text=$(sed -E "$1" "$_file" && echo .)
-            [ "$_text" = "$(cat "$_file" && echo .)" ] || printf %s "${_text%.}" >"$_file"
-        fi
-    done
-}
-
-clean_up() {
-    # Each mirror's line follows its original, which was turned into a comment.
-    [ -z "$_apt_mirrors" ] || edit_apt_sources '/^#imgbuild /{N;s/^#imgbuild //;s/\n.*//;}'
-    rm -rf "$_scratch"
-}
-
 _scratch=$(mktemp -d /tmp/.imgbuild.XXXXXX)
-trap clean_up EXIT
+trap 'rm -rf "$_scratch"' EXIT
 chmod 755 "$_scratch"
 if [ -n "$_certificates" ]; then
     _bundle=$_scratch/certificates.pem
@@ -41,12 +26,68 @@ if [ -n "$_certificates" ]; then
 fi
 # In a sandbox that has one uid, apt cannot become its own user.
 [ -z "${IMGBUILD_ONE_UID-}" ] || _apt_conf="$_apt_conf APT::Sandbox::User \"root\";"
+if [ -n "$_apt_method" ] && [ -d /usr/lib/apt/methods ]; then
+    for _scheme in http https; do
+        printf '#!/bin/sh\n_scheme=%s\n%s\n' "$_scheme" "$_apt_method" >"$_scratch/$_scheme"
+        chmod 755 "$_scratch/$_scheme"
+        _apt_conf="$_apt_conf Dir::Bin::Methods::$_scheme \"$_scratch/$_scheme\";"
+    done
+fi
 printf '%s\n' "$_apt_conf" >"$_scratch/apt.conf"
-export APT_CONFIG="${APT_CONFIG-$_scratch/apt.conf}"
-[ -z "$_apt_mirrors" ] || edit_apt_sources "$_apt_mirrors"
+[ ! -f "${APT_CONFIG-}" ] || cat "$APT_CONFIG" >>"$_scratch/apt.conf"
+export APT_CONFIG="$_scratch/apt.conf"
+
+# holding TEXT: lists the files that the step has written and that hold one of the lines of TEXT.
+holding() {
+    [ -n "$1" ] || return 0
+    printf '%s\n' "$1" >"$_scratch/patterns"
+    if ! command -v find >/dev/null; then
+        for _top in /* /.[!.]*; do
+            case $_top in /dev | /proc | /sys | /run) continue ;; esac
+            [ -L "$_top" ] || LC_ALL=C grep -rlsF -D skip --exclude-dir='.imgbuild.*' -f "$_scratch/patterns" "$_top" || :
+        done
+        return
+    fi
+    # Unlike the modification time, `cp -p` and tar cannot set this one. BusyBox lacks it.
+    _newer=-cnewer
+    find "$_scratch" -cnewer / >/dev/null 2>&1 || _newer=-newer
+    LC_ALL=C find / -xdev \( -path /dev -o -path /proc -o -path /sys -o -path /run/secrets -o -path '/tmp/.imgbuild.*' \) \
+        -prune -o -type f "$_newer" "$_scratch/start" -exec grep -lsF -f "$_scratch/patterns" {} + 2>/dev/null || :
+}
+
+# Prints each secret's longest line, which is the one least likely to be in another file by chance.
+secret_lines() {
+    for _file in /run/secrets/*; do
+        if [ -f "$_file" ] && [ "$_file" != "$0" ]; then
+            _longest=''
+            while read -r _line || [ -n "$_line" ]; do
+                [ "${#_line}" -le "${#_longest}" ] || _longest=$_line
+            done <"$_file"
+            [ "${#_longest}" -lt 8 ] || printf '%s\n' "$_longest"
+        fi
+    done
+}
+
+_secrets=''
+[ "$1" != recipe ] || [ -z "$_has_secrets" ] || _secrets=$(secret_lines)
+# A file's time is coarse, so the step's start is put a second earlier.
+[ -z "$_passwords$_secrets" ] || _start=$(($(date +%s) - 1))
 
 _shell=/bin/sh
 if [ "$1" = recipe ]; then _shell=$(command -v bash || echo /bin/sh); else _path=$PATH; fi
 shift
 _script=$(printf '%s\n' "$@")
 PATH=$_path "$_shell" -e -c "$_script"
+
+[ -n "$_passwords$_secrets" ] || exit 0
+mkdir -p "$_scratch" # The step may have emptied /tmp.
+touch -d "@$_start" "$_scratch/start"
+holding "$_secrets" | while IFS= read -r _file; do
+    printf 'imgbuild: warning: a step has written a --secret into %s, where anyone with the image can read it\n' "$_file"
+done
+_files=$(holding "$_passwords")
+if [ -n "$_files" ]; then
+    printf '%s\n' "$_files" | sed 20q >&2
+    echo "imgbuild: these files would keep a password of the host's proxy or package index in the image" >&2
+    exit 1
+fi

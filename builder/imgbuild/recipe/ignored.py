@@ -1,0 +1,82 @@
+"""The three ways to keep files out of a `copy` step: .dockerignore, git's rules, and `exclude`."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from imgbuild.errors import Error, Place, bad_input
+from imgbuild.system import process
+
+# Says whether a path is left out. For a directory, that is with everything in it.
+Rule = Callable[[Path, bool], bool]
+
+
+class DockerIgnore:
+    def __init__(self, directory: Path) -> None:
+        from docker.utils.build import PatternMatcher
+
+        text = (directory / ".dockerignore").read_text("utf-8-sig", "replace")
+        lines = (line.strip() for line in text.splitlines())
+        self._directory = directory
+        self._matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
+        self._exceptions = [pattern.cleaned_pattern for pattern in self._matcher.patterns if pattern.exclusion]
+
+    def __call__(self, path: Path, has_children: bool) -> bool:
+        if not path.is_relative_to(self._directory):
+            return False
+        name = str(path.relative_to(self._directory))
+        if has_children and any(exception.startswith(name) for exception in self._exceptions):
+            return False
+        return bool(self._matcher.matches(name))  # type: ignore[arg-type]  # Its stubs ask for a path, on which it fails.
+
+
+def docker_rules(*directories: Path) -> list[Rule]:
+    return [DockerIgnore(path) for path in dict.fromkeys(directories) if (path / ".dockerignore").is_file()]
+
+
+def exclude_rule(directory: Path, patterns: Sequence[str], at: Place) -> Rule:
+    """The patterns mean what they would in a .gitignore in `directory`."""
+    from pathspec import GitIgnoreSpec
+
+    try:
+        spec = GitIgnoreSpec.from_lines(
+            pattern.removeprefix(".") if pattern.startswith("./") else pattern for pattern in patterns
+        )
+    except ValueError as error:
+        raise bad_input(f'"exclude" cannot be read: {error}', at) from None
+    return lambda path, _: spec.match_file(f"{path.relative_to(directory)}{'/' if _is_directory(path) else ''}")
+
+
+class GitIgnore:
+    """What git ignores below `directory`. It must be asked about a directory before what that holds."""
+
+    def __init__(self, directory: Path, context: Path) -> None:
+        if not shutil.which("git"):
+            raise Error("git is not installed")
+        self._ignored: set[Path] = set()
+        if any((parent / ".git").exists() for parent in (directory, *directory.parents)):
+            self._ask(directory)
+            return
+        with tempfile.TemporaryDirectory() as empty:  # Such as an unpacked archive, which still has its .gitignore.
+            for name in ("objects", "refs"):
+                Path(empty, name).mkdir()
+            Path(empty, "HEAD").write_text("ref: refs/heads/main\n")
+            self._ask(directory, f"--git-dir={empty}", f"--work-tree={context}")
+
+    def _ask(self, directory: Path, *options: str) -> None:
+        listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+        found = process.run(["git", "-C", str(directory), "-c", "core.fsmonitor=", *options, *listing])
+        if found.status:
+            raise Error(f"git says: {found.output.strip().splitlines()[0] if found.output.strip() else found.status}")
+        self._ignored |= {directory / os.fsdecode(name) for name in found.stdout.split(b"\0") if name}
+
+    def __call__(self, path: Path, has_children: bool) -> bool:
+        if has_children and path not in self._ignored and (path / ".git").exists():
+            self._ask(path)  # A submodule, or a clone of its own.
+        return path in self._ignored
+
+
+def _is_directory(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
