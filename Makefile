@@ -41,6 +41,7 @@ test-heavy:
 bench:
 	@scripts/setup.sh test
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/rebuild.py
+	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/network.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/convert.py $(BENCH)
 
 bench-commands:

@@ -1,6 +1,7 @@
 """Times imgbuild beside `apptainer build` and `enroot import`, and prints the tables of docs/performance.md."""
 
 import argparse
+import functools
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testbed.layouts import entry, layout
-from testbed.machine import ROOT, clean_up, imgbuild, imgbuild_command, new_directory, prepared, run
+from testbed.machine import CHECKOUT, ROOT, clean_up, imgbuild, imgbuild_command, new_directory, prepared, run
 from testbed.runtimes import mounted
 from testbed.services import docker_daemon, docker_registry
 
@@ -21,6 +22,13 @@ IMAGES = ("science", "small-files")
 ZSTD = "-comp zstd -Xcompression-level 3"
 PATIENCE = 3600
 READS = 7
+FIRST_RELEASE = "cf22dd2"
+# imgbuild, if it did not wait for the disk.
+NOT_WAITING = (
+    "import os; from imgbuild.system import atomic; from imgbuild.cli import main\n"
+    "os.fsync = atomic.start_writeback = lambda *_: None; main()"
+)
+MANY_FILES = 1_500_000
 REBUILDS = 3
 
 
@@ -39,7 +47,21 @@ def measure(*argv, env=None):
     return Measured(time.monotonic() - started, int(report.read_text()) * 1024)
 
 
-def ours(source, directory, zstd):
+def installed(source):
+    """Install imgbuild as a user would, with its bytecode."""
+    environment = new_directory("installed")
+    run(sys.executable, "-m", "venv", environment)
+    run(environment / "bin/pip", "install", "--quiet", source, env={"PYTHONPYCACHEPREFIX": None})
+    return ["env", "-u", "PYTHONPYCACHEPREFIX", "-u", "PYTHONPATH", environment / "bin/imgbuild"]
+
+
+def first_release():
+    source = new_directory("released")
+    run("sh", "-c", f'git -c safe.directory="$0" -C "$0" archive {FIRST_RELEASE} | tar -x -C "$1"', CHECKOUT, source)
+    return source
+
+
+def ours(source, directory, zstd, command=None):
     options = [
         "--sqsh",
         directory / "a.sqsh",
@@ -48,7 +70,9 @@ def ours(source, directory, zstd):
         "--compression",
         "zstd" if zstd else "gzip",
     ]
-    return measure(*imgbuild_command(), "convert", source, *options, env={"IMGBUILD_CACHE": directory / "cache"})
+    return measure(
+        *(command or imgbuild_command()), "convert", source, *options, env={"IMGBUILD_CACHE": directory / "cache"}
+    )
 
 
 def apptainer(source, directory, zstd):
@@ -67,9 +91,15 @@ def enroot(source, directory, zstd):
     return measure("sh", "-c", replace, directory / "a.sqsh", source.replace("/bench", "#bench"), env=env)
 
 
-TOOLS = {"imgbuild": ours, "`apptainer build`": apptainer} | (
-    {"`enroot import`": enroot} if shutil.which("enroot") else {}
-)
+PEERS = {"`apptainer build`": apptainer} | ({"`enroot import`": enroot} if shutil.which("enroot") else {})
+
+
+@functools.cache
+def own_tools():
+    now, first = installed(CHECKOUT), installed(first_release())
+    not_waiting = [*now[:-1], now[-1].with_name("python"), "-c", NOT_WAITING]
+    commands = {"imgbuild": now, "imgbuild, not waiting for the disk": not_waiting, "imgbuild's first release": first}
+    return {name: functools.partial(ours, command=command) for name, command in commands.items()}
 
 
 def megabytes(count):
@@ -101,22 +131,23 @@ def compare(variant, registry):
     rows, sifs = [], {}
     for zstd in (False, True):
         setting, times = "zstd 3" if zstd else "defaults", {}
-        pairs, written = {name: [] for name in TOOLS}, {}
+        own = {"imgbuild": own_tools()["imgbuild"]} if zstd else own_tools()
+        tools = own | PEERS
+        pairs, written = {name: [] for name in tools}, {}
         # A machine's speed drifts, so imgbuild runs before, between and after the peers.
-        for name in ["imgbuild", *(name for peer in list(TOOLS)[1:] for name in (peer, "imgbuild"))]:
+        for name in [*own, *(name for peer in PEERS for name in (peer, *own))]:
             print(f"{variant}: {name}, {setting}", file=sys.stderr)
             directory = new_directory("output")
-            pairs[name].append([TOOLS[name](source, directory, zstd) for source in sources])
+            pairs[name].append([tools[name](source, directory, zstd) for source in sources])
             written[name] = max(path.stat().st_size for path in directory.glob("a.*"))
-            if not zstd and (directory / "a.sif").exists():
+            if not zstd and name in ("imgbuild", *PEERS) and (directory / "a.sif").exists():
                 sifs[name] = (directory / "a.sif").rename(new_directory("kept") / "a.sif")
             shutil.rmtree(directory)
         for name, measured in pairs.items():
             times[name] = [statistics.median(pair[n].seconds for pair in measured) for n in (0, 1)]
             sizes = max(result.memory for pair in measured for result in pair), written[name]
             rows.append([name, setting, *(f"{seconds:.1f} s" for seconds in times[name]), *map(megabytes, sizes)])
-        own = times.pop("imgbuild")
-        ratios = [f"**{sum(peer[n] for peer in times.values()) / own[n]:.1f} times**" for n in (0, 1)]
+        ratios = [f"**{sum(times[peer][n] for peer in PEERS) / times['imgbuild'][n]:.1f} times**" for n in (0, 1)]
         rows.append(["the peers together, over imgbuild", setting, *ratios, "", ""])
     table(f"{variant}, {megabytes(size)}", ["", "setting", "cold", "after a 1 MB change", "memory", "file"], *rows)
     return sifs
@@ -170,6 +201,20 @@ def scaling():
     table("One file of text, from an OCI layout", ["size", "cold", "memory"], *rows)
 
 
+def many_files():
+    directory = new_directory("many")
+    name = "opt/project/lib/python3.12/site-packages/package{}/module_{}.py"
+    files = (entry(name.format(n // 50, n), b"# %d\n" % n * 20, mtime=1_700_000_000 + n) for n in range(MANY_FILES))
+    layout(directory / "image", [files], compression="+zstd")
+    rows = []
+    for tool in ("imgbuild", "imgbuild's first release"):
+        result = own_tools()[tool](directory / "image", output := new_directory("output"), zstd=False)
+        rows.append([tool, f"{result.seconds:.1f} s", megabytes(result.memory)])
+        shutil.rmtree(output)
+    shutil.rmtree(directory)
+    table(f"{MANY_FILES:,} files in one layer, from an OCI layout", ["", "cold", "memory"], *rows)
+
+
 def describe_machine():
     processor = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1] or os.uname().machine
     filesystem = run("findmnt", "--noheadings", "--output=FSTYPE", "--target", ROOT).stdout.strip()
@@ -190,6 +235,7 @@ def main():
                 reading(sifs)
                 inside_builds()
         scaling()
+        many_files()
 
 
 if __name__ == "__main__":

@@ -7,33 +7,17 @@ import re
 import shutil
 import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 
-from convert import PATIENCE, describe_machine, megabytes, table
+from convert import PATIENCE, describe_machine, first_release, installed, megabytes, table
 from testbed.bases import DEBIAN, publish
 from testbed.machine import CHECKOUT, clean_up, imgbuild, new_directory, prepared, run, write
 from testbed.services import docker_daemon, docker_registry
 
-FIRST_RELEASE = "cf22dd2"
-ROUNDS = 3
-QUICK_RUNS = 5  # In each round.
+ROUNDS = 2
+QUICK_RUNS = 6  # In each round.
 CHECKS = "gl-selftest | grep llvmpipe && python3 /app/solver.py"
-
-
-def installed(source):
-    """Install imgbuild as a user would, with its bytecode."""
-    environment = new_directory("installed")
-    run(sys.executable, "-m", "venv", environment)
-    run(environment / "bin/pip", "install", "--quiet", source, env={"PYTHONPYCACHEPREFIX": None})
-    return ["env", "-u", "PYTHONPYCACHEPREFIX", environment / "bin/imgbuild"]
-
-
-def first_release():
-    source = new_directory("released")
-    run("sh", "-c", f'git -c safe.directory="$0" -C "$0" archive {FIRST_RELEASE} | tar -x -C "$1"', CHECKOUT, source)
-    return source
 
 
 def remote_base(registry):
