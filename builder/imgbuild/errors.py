@@ -18,7 +18,7 @@ MAX_EXCERPT = 200
 T = TypeVar("T")
 
 # In a URL: the user and password, and the query, which is the secret of a signed URL.
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]+(?=@)|(?<=\?)[\w.%-]+=[^\s'\",}]*")
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s'\"]+(?=@(?!sha256:))|(?<=\?)[\w.%-]+=[^\s'\",}]*")
 _masks: list[tuple[str, str]] = []
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from imgbuild import Overrides, Recipe
 from imgbuild.environment.credentials import holds_credential
+from testbed.bases import derive
 from testbed.layouts import entry, layout, tar
 from testbed.machine import imgbuild, imgbuild_json, run, write
 from testbed.runtimes import mounted
@@ -175,3 +176,10 @@ def test_adapt_makes_no_credential_readable_and_doctor_names_them(busybox_root):
     for name in ("/root/.ssh/id_rsa", "/root/bin/deploy.pem", "/root/.netrc", "/root/.aws/credentials", "API_TOKEN"):
         assert name in finding["message"] and name in said.stdout + said.stderr
     assert not re.search("hush|b3Bl", f"{finding}{said.stdout}{said.stderr}")
+
+
+def test_doctor_finds_a_password_in_the_history(busybox):
+    image = derive("argument", f"FROM {busybox}\nARG INDEX=https://ada:hush@example.org\nRUN true")
+    findings = imgbuild_json("doctor", f"docker-daemon:{image}")["findings"]
+    [finding] = (found for found in findings if found["id"] == "credentials")
+    assert "config.history[" in finding["message"] and "hush" not in str(findings)

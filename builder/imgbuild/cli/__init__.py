@@ -46,9 +46,9 @@ def imgbuild(
 
 def _interrupt(*_: object) -> NoReturn:
     """Start the clean-up, and cut it short if it takes long. The next run removes whatever is left then."""
-    from imgbuild.system import process
-
-    kill = process.killer()
+    # The signal may have come before that module was loaded, or while it was.
+    killer = getattr(sys.modules.get("imgbuild.system.process"), "killer", None)
+    kill = killer() if killer else tuple
 
     def leave(*_: object) -> NoReturn:
         kill()

@@ -39,9 +39,12 @@ def holds_credential(path: str, head: bytes) -> bool:
         return True
     if any(start in head for start in _TOKENS) and _TOKEN.search(head):
         return True
-    if not (_SETTINGS.search(path) or _IN_PRIVATE_DIRECTORY.search(path)):
-        return False
-    in_force = re.sub(rb"(?m)^[ \t]*#.*", b"", head) if b"#" in head else head
+    return bool(_SETTINGS.search(path) or _IN_PRIVATE_DIRECTORY.search(path)) and holds_password(head)
+
+
+def holds_password(text: bytes) -> bool:
+    """Whether settings or a command give a password, outside comments."""
+    in_force = re.sub(rb"(?m)^[ \t]*#.*", b"", text) if b"#" in text else text
     return bool(_URL_PASSWORD.search(in_force) or _ASSIGNMENT.search(in_force.lower()))
 
 
