@@ -26,7 +26,7 @@ from imgbuild.plan.describe import fingerprint
 from imgbuild.progress import Progress, Task
 from imgbuild.render.instructions import Copy, Exec, Instruction, Program, Source, Stage, described
 from imgbuild.runtimes.sandbox import Sandbox
-from imgbuild.system import cache, local, process, threads
+from imgbuild.system import cache, limits, local, process, threads
 
 # Increment this when the same step would make a different layer, so that cached steps run again.
 REVISION = 1
@@ -66,7 +66,9 @@ class Build:
     def run(self) -> tuple[str, Snapshot]:
         """Return the image's ID and files. Stages run side by side, and the first failure stops the others."""
         # A stage copies only from earlier ones, so a full pool cannot hold up what its threads are waiting for.
-        with threads.pool() as pool:
+        # There are more threads than cores, since stages also wait for the network, and the longest comes last.
+        at_once = min(2 * limits.workers(), limits.connections())
+        with threads.Pool(at_once if limits.workers() > 1 else 0) as pool:
             try:
                 for stage in self.job.program.used_stages():
                     self.finished[stage.name] = last = pool.submit(self._stage, stage)
