@@ -103,8 +103,9 @@ ENV BASH_ENV=/etc/profile.d/modules.sh \
 # In user namespaces, as under Apptainer, a rank may not open its sibling's /proc/PID/fd.
 ENV UCX_POSIX_USE_PROC_LINK=n
 # The host's PMIx server keeps its shared memory and its munge socket where a container cannot see them.
-ENV PMIX_MCA_gds=hash \
-    PMIX_MCA_psec=native
+ENV PMIX_MCA_gds=hash
+# Some sites' slurmd offers no authentication at all.
+ENV PMIX_MCA_psec=native,none
 
 # recipes/blocks/hpcx.yaml
 COPY --chmod=644 blocks/mpi/modulefile /opt/mpi/modulefiles/mpi/hpcx

@@ -13,7 +13,8 @@ steps:
       UCX_POSIX_USE_PROC_LINK: n
       # The host's PMIx server keeps its shared memory and its munge socket where a container cannot see them.
       PMIX_MCA_gds: hash
-      PMIX_MCA_psec: native
+      # Some sites' slurmd offers no authentication at all.
+      PMIX_MCA_psec: native,none
 
 checks:
   - command -v ibv_devinfo

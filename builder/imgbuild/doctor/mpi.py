@@ -20,4 +20,6 @@ def mpi_launch(image: ExaminedImage) -> Iterator[Finding]:
             seen.add(mpi)
             message = f"{mpi.name} needs `srun --mpi={mpi.launch}`; with another, each rank may run as 0 of 1."
             fix = f"Pass --mpi={mpi.launch}, or let `imgbuild job` write the script."
+            if mpi.launch == "pmi2":  # enroot's PMI hook gives all tasks of a node one rank.
+                fix += " Under pyxis, your own srun also needs --container-env=PMI_RANK,PMI_FD."
             yield Finding("mpi-launch", "note", f"{message} {TRANSPORTS[mpi.transport]}", fix=fix, evidence=(path,))

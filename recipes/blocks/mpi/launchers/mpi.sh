@@ -28,10 +28,18 @@ has_pmi() { [[ -n ${PMI_FD-}${PMI_PORT-} ]]; }
 has_pmix() { [[ -n ${PMIX_RANK-} ]]; }
 slurm_tasks() { echo "${SLURM_STEP_NUM_TASKS:-1}"; }
 
+# enroot's PMI hook gives one task's rank to all tasks of its node, and asks PMIx for shared memory that is not here.
+undo_pmi_hook() {
+    if [[ -n ${PMI_RANK-} && -n ${SLURM_PROCID-} && -z ${MPI_LOCALRANKID-} ]]; then PMI_RANK=$SLURM_PROCID; fi
+    if [[ ${PMIX_MCA_gds-} == "${PMIX_GDS_MODULE:-unset}" ]]; then PMIX_MCA_gds='hash'; fi
+    if [[ ${PMIX_MCA_psec-} == munge,native* ]]; then PMIX_MCA_psec=native; fi
+}
+
 # start MPI COMMAND...: replaces this process by the command, as one rank of whatever started it.
 start() {
     local adapter=/opt/mpi/$1/bin/pmi-to-pmix flags=--mpi=pmix
     load "$1"
+    undo_pmi_hook
     if [[ -x $adapter ]]; then
         # This MPI speaks PMI alone.
         has_pmi && exec "${@:2}"
@@ -93,6 +101,7 @@ benchmark() {
     ((${#found[@]})) || fail "this image has no $suite benchmark $name. $advice"
     ((${#found[@]} > 1)) || run_benchmark "${found[0]}" "$(program "${found[0]}" "$name")" "$@"
     for mpi in "${found[@]}"; do
+        undo_pmi_hook
         ((${PMIX_RANK:-${PMI_RANK:-0}})) || echo "# $name on $mpi"
         (run_benchmark "$mpi" "$(program "$mpi" "$name")" "$@") || exit
     done
