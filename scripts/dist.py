@@ -1,7 +1,7 @@
 """dist.py DIRECTORY: writes an archive of imgbuild with its own Python, for this processor and glibc 2.28 or later.
 
 imgbuild-VERSION/
-    bin/imgbuild    the launcher
+    bin/            the launcher, and pyxis's importer
     python/         conda-forge's Python, with imgbuild and its libraries in site-packages
     licenses/       those of the conda packages; each library has its own in site-packages
 """
@@ -105,6 +105,7 @@ def main(output: Path, scratch: Path) -> None:
     check_glibc(top)
     (top / "bin").mkdir()
     shutil.copy(CHECKOUT / "scripts/launcher.sh", top / "bin/imgbuild")
+    shutil.copy(CHECKOUT / "scripts/imgbuild-pyxis.sh", top / "bin/imgbuild-pyxis")
     shutil.copy(CHECKOUT / "LICENSE", top)
     with tarfile.open(scratch / "archive", "w:gz", compresslevel=6) as archive:
         archive.add(top, top.name, filter=owned_by_root)

@@ -1,8 +1,12 @@
 """SOURCE: an image in a registry, an engine, a directory or a file, spelled as skopeo or enroot spell it."""
 
+import contextlib
+import functools
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -82,6 +86,71 @@ class Loading:
         from imgbuild.engines.stored import store
 
         return store(self.engine, image, self.name, parent=None, progress=progress)
+
+
+def file_kind(source: str) -> str | None:
+    """Return "sqsh" or "sif" if the source is such a file."""
+    from imgbuild.oci.archive import converted_kind
+
+    return converted_kind(Path(source)) if os.path.isfile(source) else None  # noqa: PTH113  A long name is no error.
+
+
+def source_named(name: str, engine: str = "auto") -> str:
+    """Return the SOURCE of an image that a user names. A name without a registry is first sought in the engines."""
+    from imgbuild.engines.choose import STORES, candidates, stores
+
+    if "://" in name or name.startswith((*ENGINE_PREFIXES, *FILE_PREFIXES)) or os.path.exists(name):  # noqa: PTH110
+        return name
+    if re.search(r"^[./~]|\.(sqsh|sif|squashfs|tar)$|^$", name):
+        raise bad_input(f'there is no file "{name}"')
+    reference = parse_reference(standard_name(name))
+    if reference.local or not name.lower().startswith(reference.host):
+        with contextlib.suppress(Error):
+            configs = [(store.name, store.config(name)) for store in stores(candidates(engine, STORES))]
+            if found := [(config.created, holder) for holder, config in configs if config]:
+                return engine_source(max(found)[1], name)
+    if reference.local:
+        raise Error(f"no engine has the image {name}, and localhost is no registry")
+    if not re.search("[/:@#]", name):  # Likelier a variant or a program than an image on Docker Hub.
+        advice = f"A variant is named with --variant, and a command goes after --. On Docker Hub: docker://{name}"
+        raise bad_input(f'there is no file or image "{name}"', advice=advice)
+    return f"docker://{name}"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a SOURCE becomes a file in the cache."""
+
+    compression: str = "gzip"
+    platform: str | None = None
+    access: Access = field(default_factory=Access)
+
+    def file(self, source: str, kind: str, progress: Progress) -> Path:
+        """Return a "sqsh" or a "sif" of what the source is now. A source that is one of them is returned as it is."""
+        from imgbuild.convert.kept import kept_file
+        from imgbuild.convert.outputs import Outputs, convert_image
+
+        if file_kind(source):
+            return Path(source).absolute()
+        keep = functools.partial(kept_file, source, kind=kind, compression=self.compression)
+        if not (name := registry_name(source)):
+            with open_source(source, self.platform, progress, self.access) as image:
+                return keep(image.config.digest, write=lambda outputs: convert_image(image, outputs, progress))
+
+        from imgbuild.convert.published import fetch_published
+        from imgbuild.registry.repository import Repository
+
+        access, platform = self.access.with_default_host(name), parse_platform(self.platform)
+        repository = Repository(name, access, progress)
+        # Asked also for a name with a digest: the registry must still let this user have it.
+        digest = repository.stated_digest(name.version) or repository.digest()
+        repository.reference = replace(name, digest=digest)
+
+        def write(outputs: Outputs) -> None:
+            if not fetch_published(repository, outputs, progress):
+                convert_image(repository.image(platform), outputs, progress)
+
+        return keep(f"{digest} {platform}", write=write)
 
 
 def refuse_overwriting(source: str, outputs: Sequence[Path]) -> None:

@@ -17,7 +17,10 @@ from imgbuild.errors import Error
 from imgbuild.system import limits
 
 # In the order of `--help`. Each is a function in the module of the same name; `list` is spelled `list_`.
-COMMANDS = "init list show generate build push convert doctor adapt verify job attach matrix lock cache schema"
+COMMANDS = (
+    "init list show generate build run submit push convert doctor adapt verify job attach matrix lock cache schema "
+    "pyxis"
+)
 INTERRUPTED = 130
 CLEAN_UP_SECONDS = 1.6
 

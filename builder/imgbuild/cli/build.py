@@ -1,29 +1,11 @@
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from imgbuild.cli import options
+from imgbuild.cli.building import Building
 from imgbuild.cli.options import option
 from imgbuild.cli.variants import Variants, platforms, with_lock
 from imgbuild.errors import bad_input
-
-
-@dataclass(frozen=True)
-class Building:
-    """The options that go into BuildOptions as they are."""
-
-    push: Annotated[bool, option("push", "Push the image, and confirm its digest.")] = False
-    engine: options.Engine = "auto"
-    jobs: Annotated[int, option("jobs", "How many variants to build in parallel.", "N")] = 1
-    bootstrap: Annotated[bool, option("bootstrap", "Make the base with mmdebstrap; no registry is used.")] = False
-    pull: Annotated[bool, option("pull", "Pull or bootstrap the base again.")] = False
-    locked: options.Locked = False
-    network: options.Network = None
-    secrets: options.Secrets = None
-    no_cache: Annotated[bool, option("no-cache", "Run every step and check again.")] = False
-    no_checks: Annotated[bool, option("no-checks", "Skip the recipe's checks.")] = False
-    sandbox: options.Sandbox = "auto"
-    insecure: options.Insecure = False
 
 
 def build(
@@ -32,6 +14,8 @@ def build(
     publishing: options.Publishing,
     caching: options.Caching,
     building: Building,
+    push: Annotated[bool, option("push", "Push the image, and confirm its digest.")] = False,
+    jobs: Annotated[int, option("jobs", "How many variants to build in parallel.", "N")] = 1,
     file: Annotated[Path | None, option("file", "Build a Dockerfile or a definition file as it is.", "FILE")] = None,
     build_args: Annotated[list[str] | None, option("build-arg", "An argument of --file.", "NAME=VALUE")] = None,
     platform: options.Platforms = None,
@@ -46,7 +30,8 @@ def build(
     from imgbuild.cli.summary import report, summarised
     from imgbuild.pipeline.build import build_each, preview
 
-    asked = options.build_options(naming, caching, building, **publishing.values(), named_base=chosen.base)
+    more = {**publishing.values(), "push": push, "jobs": jobs, "named_base": chosen.base}
+    asked = options.build_options(naming, caching, building, **more)
     progress = display()
     variants = list(chosen.variant or ())
     with summarised(None if dry_run else publishing.summary, variants) as done:

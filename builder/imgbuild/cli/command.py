@@ -15,8 +15,23 @@ class Command(TyperCommand):
         extra = super().parse_args(ctx, args)
         if extra and not ctx.resilient_parsing:
             hint = f" A variant is named with --variant {extra[0]}" if "variant" in ctx.params else ""
+            hint = " The command goes after --" if "command" in ctx.meta else hint
             ctx.fail(f'unexpected argument "{extra[0]}".{hint}')
         return extra
+
+
+class WithCommand(Command):
+    """Sets aside what follows `--`, as `meta["command"]`, which the parser would mix with the other arguments."""
+
+    usage = ""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [self.usage]
 
 
 def with_groups(function: Callable[..., None]) -> Callable[..., None]:

@@ -1,12 +1,12 @@
 import os
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from imgbuild.cli import options
-from imgbuild.cli.command import Command
+from imgbuild.cli.command import WithCommand
+from imgbuild.cli.jobs import JobOptions
 from imgbuild.cli.options import option
 from imgbuild.errors import bad_input
 
@@ -14,37 +14,15 @@ from imgbuild.errors import bad_input
 BUILD_OPTIONS = ("--variant", "--all", "--recipe", "--image", "--tag-suffix", "--sqsh", "--sif")
 
 
-class Parser(Command):
-    """Sets aside what follows `--`, which the parser would mix with the scheduler's options."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta["command"], ctx.ignore_unknown_options = args[end + 1 :], True
-        return super().parse_args(ctx, args[:end])
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["IMAGE [OPTIONS] -- COMMAND..."]
+class Parser(WithCommand):
+    usage = "IMAGE [OPTIONS] -- COMMAND..."
+    ignore_unknown_options = True
 
 
 def job(
     context: typer.Context,
     words: Annotated[list[str], typer.Argument(help="A .sqsh, a SIF or a registry's image.", metavar="IMAGE")],
-    scheduler: Annotated[str, option("scheduler", "Which scheduler.", "slurm|htcondor")] = "slurm",
-    runtime: Annotated[str | None, option("runtime", "Default: chosen by the image.", "pyxis|apptainer")] = None,
-    nodes: Annotated[str | None, option("nodes", "How many nodes.", "N")] = None,
-    ntasks: Annotated[str | None, option("ntasks", "How many tasks, or MPI ranks.", "N")] = None,
-    cpus_per_task: Annotated[str | None, option("cpus-per-task", "Cores for each task.", "N")] = None,
-    mem: Annotated[str | None, option("mem", "Memory for each node, such as 16G.", "SIZE")] = None,
-    gpus: Annotated[str | None, option("gpus", "GPUs for the whole job.", "[TYPE:]N")] = None,
-    time: Annotated[str | None, option("time", "The time limit: minutes, H:MM:SS or DAYS-H.", "TIME")] = None,
-    partition: Annotated[str | None, option("partition", "Slurm's partition.", "NAME")] = None,
-    mpi: Annotated[str | None, option("mpi", "For srun. Default: what the image needs.", "pmix|pmi2|none")] = None,
-    home: Annotated[Path | None, option("home", "The job's HOME. Default: an empty one on the node.", "DIR")] = None,
-    stage: Annotated[Path | None, option("stage", "Copied to every node, as /dataset.", "DIR")] = None,
-    results: Annotated[Path | None, option("results", "Mounted as /final_log; /tmp_log is copied here.", "DIR")] = None,
-    # IMGBUILD_ENV is the marker inside every image, so these two are not read from the environment.
-    bind: Annotated[list[str] | None, typer.Option(help="Mount this too.", metavar="SOURCE[:TARGET][:ro]")] = None,
-    env: Annotated[list[str] | None, typer.Option(help="Set a variable, or pass it on.", metavar="NAME[=TEXT]")] = None,
+    asked: JobOptions,
     interactive: Annotated[bool, option("interactive", "Print a command for an interactive session.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -55,38 +33,30 @@ def job(
     from imgbuild.cli.display import Lines
     from imgbuild.cluster import job
     from imgbuild.cluster.image import locate
-    from imgbuild.cluster.request import Request, Resources, absolute, parse_bind, parse_options, parse_variable
+    from imgbuild.cluster.request import absolute, parse_options
 
     for flag in (word.partition("=")[0] for word in words):
         if flag in BUILD_OPTIONS:
             advice = "Such as out/<name>-<variant>.sqsh, which `imgbuild build --format sqsh` writes."
+            advice += " `imgbuild submit` takes a variant."
             raise bad_input(f"job takes no {flag}: name the image's file, or its registry", advice=advice)
     name, others = (words[-1], words[:-1]) if words[0].startswith(("-", "+")) else (words[0], words[1:])
     if name.startswith(("-", "+")):
         raise bad_input("name the image first, before any option for the scheduler")
-    scheduler_options = parse_options(others)
+    parse_options(others)  # A command without its -- is the likelier mistake.
     command = context.meta["command"]
     if not command and not interactive:
         raise bad_input("say what to run, after --", advice=f"For example: imgbuild job {name} -- mpi-selftest")
-    image = locate(name)
-    request = Request(
-        image=image,
-        runtime=job.runtime_for(image, scheduler, runtime),
-        command=tuple(command or ["bash"]),
-        resources=Resources(
-            nodes=nodes, ntasks=ntasks, cpus_per_task=cpus_per_task, mem=mem, gpus=gpus, time=time, partition=partition
-        ),
-        options=scheduler_options,
-        home=home and absolute(home),
-        stage=stage and absolute(stage),
-        results=results and absolute(results),
-        binds=tuple(map(parse_bind, bind or ())),
-        env=tuple(map(parse_variable, env or ())),
-    )
-    request = job.with_image_needs(request, scheduler, mpi, Lines())
-    script = job.render(request, scheduler, interactive=interactive)
+    image, progress = locate(name), Lines()
+    runtime = job.runtime_for(image, asked.scheduler, asked.runtime)
+    request = asked.request(image, command or ["bash"], runtime=runtime, others=others, resolve=absolute)
+    for path in [*filter(None, [request.stage]), *(bind.source for bind in request.binds)]:
+        if not path.exists():
+            progress.warn(f"there is no {path} on this machine")
+    request = job.with_image_needs(request, asked.scheduler, asked.mpi, progress)
+    script = job.render(request, asked.scheduler, interactive=interactive)
     if as_json:
-        choices = {"scheduler": scheduler, "runtime": request.runtime, "mpi": request.image.mpi}
+        choices = {"scheduler": asked.scheduler, "runtime": request.runtime, "mpi": request.image.mpi}
         options.print_json({**choices, "script": script})
     else:
         sys.stdout.buffer.write(os.fsencode(f"{script}\n"))

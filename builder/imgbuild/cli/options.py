@@ -38,6 +38,9 @@ Insecure = Annotated[bool, option("insecure", "Skip TLS verification of registri
 Formats = Annotated[list[str] | None, option("format", "Also write these; a push publishes them.", "sqsh,sif")]
 Tag = Annotated[str | None, option("tag", "Put the image into an engine under this name.", "REF")]
 Sandbox = Annotated[str, option("sandbox", "auto, namespace, enroot, buildah or apptainer.", "NAME")]
+# IMGBUILD_ENV is the marker inside every image, so these two are not read from the environment.
+Binds = Annotated[list[str] | None, typer.Option(help="Mount this too.", metavar="SOURCE[:TARGET][:ro]")]
+Env = Annotated[list[str] | None, typer.Option(help="Set a variable, or pass it on.", metavar="NAME[=TEXT]")]
 Json = Annotated[bool, option("json", "Print the result as JSON.")]
 
 

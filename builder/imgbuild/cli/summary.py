@@ -13,6 +13,7 @@ from imgbuild.errors import Error
 from imgbuild.pipeline.result import Built
 from imgbuild.runtimes import enroot
 from imgbuild.shell import quote
+from imgbuild.sources import engine_source
 
 
 @contextlib.contextmanager
@@ -102,12 +103,11 @@ def run_lines(
     sqsh: Path | None, sif: Path | None, *, gpu: bool, engine: str | None = None, image: str | None = None
 ) -> Iterator[str]:
     """Yield the commands that run the image and its files."""
+    if name := engine_source(engine, image) if engine and image else sif or sqsh:
+        yield f"  imgbuild run {quote(str(name))}"
     if engine == "buildah":
         yield f"  buildah run --tty $(buildah from {image}) bash"
-    elif engine == "builtin":
-        if not (sqsh or sif):
-            yield f"  imgbuild convert builtin:{image} --sif image.sif && apptainer shell image.sif"
-    elif engine and image:
+    elif engine and image and engine != "builtin":
         yield f"  {engine} run --rm -it {image}"
     if sqsh:
         # pyxis takes a name without a leading "./" for an image in a registry.

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from imgbuild.cli.display import printable, table
 from imgbuild.shell import quote
+from imgbuild.verify import world
 from imgbuild.verify.verify import Outcome, Verdict
 
 COLUMNS = ("environment", "commands", "processes", "checks")
@@ -38,6 +39,8 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
 def _row(outcome: Outcome, verdict: Verdict) -> list[str]:
     if outcome.status == "not run":
         return [outcome.route, f"not run: {outcome.reason}"]
+    if outcome.route in world.RUNTIMES:
+        return [outcome.route, "FAILED to form one world" if outcome.findings else "ok: ranks 0 and 1 of 2"]
     if any(finding.kind == "start" for finding in outcome.findings):
         return [outcome.route, "FAILED to run a command"]
     cells = []

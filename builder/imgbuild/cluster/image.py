@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgbuild.convert.metadata import APPTAINER_ENV
+from imgbuild.convert.metadata import APPTAINER_ENV, SOURCE_LABEL
 from imgbuild.convert.readback import Unreadable, open_converted
-from imgbuild.convert.recorded import labels_of
+from imgbuild.convert.recorded import labels_of, platform_of
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.files import Files
-from imgbuild.oci.platform import native
+from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import Reference, parse_reference, standard_name
 from imgbuild.progress import Progress
 from imgbuild.runtimes.mpi import MPI_LABEL, mpi_of
@@ -19,6 +19,10 @@ from imgbuild.sources import ENGINE_PREFIXES
 from imgbuild.system.hosts import is_loopback
 
 WRITABLE_LABEL = "imgbuild.writable"
+WRITABLE_PATH = re.compile(r"(/(?!\.\.(/|$))[\w.-]+)+/?")
+MPI_WORD = re.compile(
+    r"(?i)(?<![a-z])(open|o|lib|intel)?mpi(ch|exec|run|4py|cc)?(?![a-z])|mvapich|hpc-?x|\bosu_|\bIMB-"
+)
 LIBRARY_DIRECTORIES = (
     *("opt/hpcx/ompi/lib", "opt/mpi/mpich/lib", "usr/local/lib", "opt/conda/lib"),
     *("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64/openmpi/lib", "usr/lib64/mpich/lib"),
@@ -32,6 +36,18 @@ class JobImage:
     mpi: str | None = None  # The value for srun's --mpi.
     gpu: bool = False  # Whether it sets NVIDIA_DRIVER_CAPABILITIES.
     writable: tuple[str, ...] = ()  # Directories inside it that its programs write to.
+    hints_at_mpi: bool = False  # Whether it may have an MPI that we have not identified.
+    mpi_library: str = ""
+    id: str = ""  # As its labels record it.
+    by_digest: Reference | None = None  # What a reference names now.
+    platform: Platform | None = None
+    immutable: bool = False  # Its name is made from its digest.
+
+    @property
+    def name(self) -> str:
+        """A name for files, which stays the same from one build to the next."""
+        stem = self.location.stem if isinstance(self.location, Path) else self.location.path
+        return file_name(re.sub(r"-[0-9a-f]{64}$", "", stem))
 
     @property
     def apptainer_arguments(self) -> list[str]:
@@ -40,6 +56,11 @@ class JobImage:
             return [str(self.location)]
         url = apptainer_url(self.location)
         return ["--no-https", url] if is_loopback(self.location.host) else [url]
+
+
+def file_name(text: str) -> str:
+    """Return a name that needs no quoting anywhere."""
+    return re.sub(r"(?a)^\W|[^\w.-]", "_", text[:100]) or "_"
 
 
 def apptainer_url(reference: Reference) -> str:
@@ -62,16 +83,23 @@ def locate(text: str) -> JobImage:
     return JobImage("reference", parse_reference(standard_name(text.removeprefix("docker://"))))
 
 
-def inspect(image: JobImage, progress: Progress, *, required: bool) -> JobImage:
+def inspect(image: JobImage, progress: Progress, *, required: bool, platform: Platform) -> JobImage:
     """Read the image's needs. If `required`, an unreadable image is an error: a wrong --mpi would fail silently."""
     try:
         if isinstance(image.location, Path):
             with open_converted(image.location) as files:
-                return _from_files(image, files)
+                return replace(_from_files(image, files), platform=platform_of(files))
         from imgbuild.registry.repository import Repository
 
-        runtime = Repository(image.location).image(native()).config.runtime
-        return _from_labels(replace(image, gpu="NVIDIA_DRIVER_CAPABILITIES" in runtime.env), runtime.labels)
+        repository = Repository(image.location)
+        runtime = repository.image(platform).config.runtime
+        image = replace(
+            image,
+            gpu="NVIDIA_DRIVER_CAPABILITIES" in runtime.env,
+            hints_at_mpi=any(MPI_WORD.search(f"{name}={value}") for name, value in runtime.env.items()),
+            by_digest=replace(image.location, tag="", digest=repository.digest()),
+        )
+        return _from_labels(image, runtime.labels)
     except Error as error:
         if isinstance(image.location, Path) and not isinstance(error, Unreadable):
             raise
@@ -83,13 +111,21 @@ def inspect(image: JobImage, progress: Progress, *, required: bool) -> JobImage:
 
 
 def _from_files(image: JobImage, files: Files) -> JobImage:
-    gpu = any(b"NVIDIA_DRIVER_CAPABILITIES=" in files.read(path) for path in ("/etc/environment", APPTAINER_ENV))
-    libraries = (path for directory in LIBRARY_DIRECTORIES for path in files.glob(f"/{directory}/libmpi*"))
-    mpi = next((found.launch for path in libraries if (found := mpi_of(files, path))), None)
-    return _from_labels(replace(image, gpu=gpu, mpi=mpi), labels_of(files))
+    variables = files.text("/etc/environment") + files.text(APPTAINER_ENV)
+    image = replace(image, gpu="NVIDIA_DRIVER_CAPABILITIES=" in variables)
+    libraries = [path for directory in LIBRARY_DIRECTORIES for path in files.glob(f"/{directory}/libmpi*")]
+    for path in libraries:
+        if found := mpi_of(files, path):
+            return _from_labels(replace(image, mpi=found.launch, mpi_library=path), labels_of(files))
+    hints = [variables, files.text("/etc/ld.so.cache"), *libraries, *files.names("/opt"), *files.glob("/usr/bin/mpi*")]
+    return _from_labels(replace(image, hints_at_mpi=any(map(MPI_WORD.search, hints))), labels_of(files))
 
 
 def _from_labels(image: JobImage, labels: Mapping[str, object]) -> JobImage:
     mpi = str(labels.get(MPI_LABEL, ""))
-    writable = [word for word in str(labels.get(WRITABLE_LABEL, "")).split() if re.fullmatch(r"/[\w./-]+", word)]
-    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi, writable=tuple(writable))
+    image = replace(image, id=str(labels.get(SOURCE_LABEL, "")), writable=writable_in(labels))
+    return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi)
+
+
+def writable_in(labels: Mapping[str, object]) -> tuple[str, ...]:
+    return tuple(word for word in str(labels.get(WRITABLE_LABEL, "")).split() if WRITABLE_PATH.fullmatch(word))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class Resources:
     gpus: str | None = None
     time: str | None = None
     partition: str | None = None
+    array: str | None = None
 
     def __post_init__(self) -> None:
         forms = {
@@ -47,6 +48,10 @@ class Resources:
             "gpus": (r"([\w.-]+:)?\d+", "a number, or TYPE:NUMBER"),
             "time": (r"(\d+-)?\d+(:\d+){0,2}|(?i:unlimited|infinite)", "minutes, H:MM:SS or DAYS-H"),
             "partition": (r"[^\s\"'\\#]+", "a name"),
+            "array": (
+                r"\d+(-\d+(:[1-9]\d*)?)?(,\d+(-\d+(:[1-9]\d*)?)?)*(%\d+)?",
+                "numbers such as 0-9, 1,4,7 or 0-99%4",
+            ),
         }
         for name, value in self.given().items():
             if not re.fullmatch(forms[name][0], value, re.ASCII):
@@ -82,6 +87,19 @@ class Request:
     results: Path | None = None
     binds: tuple[Bind, ...] = ()
     env: tuple[tuple[str, str | None], ...] = ()  # A variable without a value is inherited from the job's environment.
+    setup: tuple[str, ...] = ()  # Shell commands for the host.
+    keep_caches: bool = False
+    results_parent: Path | None = None  # Where the job makes its directory if there is no `results`.
+
+    def __post_init__(self) -> None:
+        for bind in self.binds:
+            if bind.target.rstrip("/") in JOB_DIRECTORIES[1:]:
+                advice = "--results says where that goes."
+                raise bad_input(f"--bind {bind.source}: the job itself mounts {bind.target}", advice=advice)
+
+    @property
+    def is_array(self) -> bool:
+        return self.resources.array is not None or any(name == "-a" for name, _ in self.options)
 
     def command_with_env(self, *defaults: str) -> list[str]:
         """Prefix the command with `env`, because the runtimes' own options would split or expand the values."""
@@ -95,17 +113,20 @@ class Request:
         return [name for name, value in self.env if value is None]
 
 
-def parse_bind(text: str) -> Bind:
+def absolute(path: str | Path) -> Path:
+    """Make a path absolute without resolving symlinks, whose targets may differ from node to node."""
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def parse_bind(text: str, resolve: Callable[[str], Path] = absolute) -> Bind:
     match = re.fullmatch(r"(?s)(.+?)(?::(/[^:]*))?(?::(ro|rw))?", text)
     if not match:
         raise bad_input("--bind takes SOURCE[:TARGET][:ro]")
-    source = absolute(match[1])
+    source = resolve(match[1])
     target = match[2] or str(source)
     if UNMOUNTABLE.search(target):
         advice = "Write SOURCE:TARGET, with an absolute TARGET that has none; give --bind once for each directory."
         raise bad_input(f"--bind {text}: no runtime can mount on a path with , : $ \\ or a quote", advice=advice)
-    if target.rstrip("/") in JOB_DIRECTORIES[1:]:
-        raise bad_input(f"--bind {text}: the job itself mounts {target}", advice="--results says where that goes.")
     return Bind(source, target, match[3] == "ro")
 
 
@@ -129,8 +150,3 @@ def parse_options(words: Sequence[str]) -> tuple[tuple[str, str | None], ...]:
         else:
             raise bad_input(f'"{word}" is no option', advice="The command goes after --.")
     return tuple(options)
-
-
-def absolute(path: str | Path) -> Path:
-    """Make a path absolute without resolving symlinks, whose targets may differ from node to node."""
-    return Path(os.path.normpath(Path(path).absolute()))

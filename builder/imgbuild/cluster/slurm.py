@@ -14,6 +14,9 @@ SCRIPTS = Path(__file__).with_name("scripts")
 WARNING_SECONDS = 120
 # Variables that point to the host's software, which both runtimes would pass into the container.
 HOST_ONLY = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX LD_PRELOAD OPAL_PREFIX BASH_ENV LOADEDMODULES _LMFILES_"
+# For one srun line. Only the node knows which program and which make of GPU it has.
+START_APPTAINER = 'exec "$(command -v apptainer || echo singularity)" exec "$@"'
+GPU_OPTION = 'if [ -e /dev/kfd ] && [ ! -e /dev/nvidiactl ]; then set -- --rocm "$@"; else set -- --nv "$@"; fi'
 
 
 def batch_script(request: Request) -> str:
@@ -22,33 +25,57 @@ def batch_script(request: Request) -> str:
     if not any(name == "--signal" for name, _ in request.options):
         ahead = min(WARNING_SECONDS, (request.resources.seconds or 86400) // 2)
         lines.append(f"#SBATCH --signal=B:USR1@{max(ahead, 1)}")
+    if request.setup:  # These come first, so that they cannot change the variables below.
+        failure = '{ echo "job: --setup failed: $line" >&2 && exit 1; }'
+        lines += [
+            "",
+            f"for line in {shell.join(request.setup)}; do",
+            f'    eval "$line" || {failure}',
+            "done",
+            "set +eu",
+        ]
     binds = [(str(bind.source), bind.target, "ro" if bind.read_only else "rw") for bind in request.binds]
     settings = {
-        "image": _image_name(request),
+        "image": _image_name(image.location, request.runtime),
         "kind": image.kind,
+        "immutable": "yes" if image.immutable else "",
+        "by_digest": _image_name(image.by_digest, request.runtime) if image.by_digest else "",
         "mpi": image.mpi or "",
-        "gpu": "yes" if _wants_gpu(request) else "",
+        "sets_capabilities": "yes" if image.gpu else "",
         "home": str(request.home or ""),
         "stage": str(request.stage or ""),
-        "results": str(request.results or ""),
+        "results": results_pattern(request.results) if request.results else "",
+        "results_parent": str(request.results_parent or ""),
+        "caches": image.name if request.keep_caches else "",
     }
     lists = {
         "binds": [word for bind in binds for word in bind],
         "writable": image.writable,
         "inherited": request.inherited,
-        "host_only": [name for name in HOST_ONLY.split() if name not in request.inherited],
+        "host_only": HOST_ONLY.split(),
         "command": request.command_with_env("TMPDIR=/tmp"),
     }
     lines += ["", *(f"{name}={shell.quote(value)}" for name, value in settings.items())]
     lines += (f"{name}=({shell.join(words)})" for name, words in lists.items())
-    if request.runtime == "pyxis":
-        lines += (f"export {word}" for word in _gpu_variables(request))
-    parts = [(SCRIPTS / f"{name}.sh").read_text() for name in (request.runtime, "slurm")]
-    return "\n".join([*lines, *(re.sub(r"(?m)^ *# shellcheck.*\n", "", f"\n{part}").rstrip() for part in parts)])
+    lines += ["", "IFS= read -r -d '' task <<'END'", shipped("task"), "END"]
+    return "\n".join([*lines, *(f"\n{shipped(name)}" for name in (request.runtime, "node", "array", "slurm"))])
+
+
+def shipped(name: str) -> str:
+    """Return one of the scripts, without its directions for shellcheck."""
+    return re.sub(r"(?m)^ *# shellcheck.*\n", "", (SCRIPTS / f"{name}.sh").read_text()).rstrip()
+
+
+def results_pattern(results: Path) -> str:
+    """Escape each % in the part of the path that the current directory has given."""
+    given = next(parent for parent in (Path.cwd(), *Path.cwd().parents) if results.is_relative_to(parent))
+    return str(Path(str(given).replace("%", "%%"), results.relative_to(given)))
 
 
 def interactive_line(request: Request) -> str:
     """Return an srun command. Nothing is copied to the node: directories are mounted from where they are."""
+    if request.is_array or request.keep_caches:
+        raise bad_input("an interactive job takes neither --array nor --keep-caches")
     image, home = request.image, request.home
     job_mounts = zip((request.stage, request.results, request.results), JOB_DIRECTORIES, strict=True)
     binds = [*(Bind(source, target) for source, target in job_mounts if source), *request.binds]
@@ -60,16 +87,18 @@ def interactive_line(request: Request) -> str:
     mounts = [bind.option(bind.source) for bind in binds]
     variables = _gpu_variables(request) if request.runtime == "pyxis" else []
     if request.runtime == "pyxis":
-        words.append(f"--container-image={_image_name(request)}")
+        words.append(f"--container-image={_image_name(image.location, request.runtime)}")
         if image.mpi == "pmix":
             words.append("--no-container-remap-root")
         if home:
             mounts.append(f"{home}:{home}")
-        lists = {"--container-mounts": mounts, "--container-env": request.inherited}
+        # enroot's PMI hook would give one task's rank to all tasks of its node.
+        per_task = ["PMI_RANK", "PMI_FD"] if image.mpi == "pmi2" else []
+        lists = {"--container-mounts": mounts, "--container-env": [*request.inherited, *per_task]}
         words += (f"{option}={','.join(values)}" for option, values in lists.items() if values)
         words += request.command_with_env(f"HOME={home}") if home else request.command_with_env()
     else:
-        words += ["apptainer", "exec", "--nv"] if _wants_gpu(request) else ["apptainer", "exec"]
+        words += ["sh", "-c", f"{GPU_OPTION}; {START_APPTAINER}" if _wants_gpu(request) else START_APPTAINER, "sh"]
         words += (f"--bind={mount}" for mount in mounts)
         if home:
             words.append(f"--home={home}")
@@ -78,7 +107,8 @@ def interactive_line(request: Request) -> str:
         variables.append("SLURM_PMIX_TMPDIR=/tmp")
     line = shell.join(["env", *variables, *words] if variables else words)
     directories = [str(path) for path in (request.results, home) if path]
-    return f"mkdir -p {shell.join(directories)} && {line}" if directories else line
+    before = [f"eval {shell.quote(command)}" for command in request.setup]
+    return " && ".join([*before, *([f"mkdir -p {shell.join(directories)}"] if directories else []), line])
 
 
 def _options(request: Request) -> Iterator[tuple[str, str | None]]:
@@ -116,11 +146,10 @@ def _gpu_variables(request: Request) -> list[str]:
     return ["NVIDIA_VISIBLE_DEVICES=all", *capabilities]
 
 
-def _image_name(request: Request) -> str:
-    location = request.image.location
+def _image_name(location: Path | Reference, runtime: str) -> str:
     if not isinstance(location, Reference):
         return str(location)
-    if request.runtime == "apptainer":
+    if runtime == "apptainer":
         return apptainer_url(location)
     name = f"{location.path}:{location.version}"
     return name if location.host == DOCKER_HUB else f"{location.host}#{name}"

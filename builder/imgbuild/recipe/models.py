@@ -190,8 +190,34 @@ class Variant(Section):
     extends: Scalar | None = None
 
 
+class Site(Model):
+    """Defaults for the options of `submit`. `options` has those that go to the scheduler."""
+
+    host: Scalar | None = None
+    remote_dir: Scalar | None = Field(None, alias="remote-dir")
+    runtime: Scalar | None = None
+    nodes: Scalar | None = None
+    ntasks: Scalar | None = None
+    cpus_per_task: Scalar | None = Field(None, alias="cpus-per-task")
+    mem: Scalar | None = None
+    gpus: Scalar | None = None
+    time: Scalar | None = None
+    partition: Scalar | None = None
+    array: Scalar | None = None
+    mpi: Scalar | None = None
+    home: Scalar | None = None
+    stage: Scalar | None = None
+    results: Scalar | None = None
+    keep_caches: Scalar | None = Field(None, alias="keep-caches")
+    bind: Words | None = None
+    env: Words | None = None
+    setup: Words | None = None
+    options: Words | None = None
+
+
 class Recipe(Section):
     name: Scalar
+    sites: Named[Site] = {}
 
 
 class Parameter(Model):

@@ -56,6 +56,7 @@ class Recipe:
             advice = 'It names the image: use lower-case letters and digits, with ".", "_" or "-" between.'
             problems.add(bad_input(f'"{model.name}" cannot be the name of a recipe', model.name.at, advice))
         self.name = str(model.name)
+        self._sites = model.sites
         self._variants = expand(model)
 
     def _find_more_errors(self, document: Node, problems: Problems) -> None:
@@ -73,6 +74,11 @@ class Recipe:
     @property
     def variants(self) -> list[str]:
         return list(self._variants)
+
+    @property
+    def sites(self) -> dict[str, models.Site]:
+        """The settings of clusters, by name."""
+        return {str(name): site for name, site in self._sites.items()}
 
     def vars(self, variant: str) -> list[str]:
         """The names that can be overridden in a variant."""

@@ -22,6 +22,7 @@ DESCRIPTIONS = {
     "cmd": "The default command",
     "bake": "false, or which start-up files to read and what to leave out",
     "checks": "Commands that must succeed before the image is tagged",
+    "sites": "Clusters by name, with defaults for the options of `imgbuild submit --site NAME`",
     "packages": "Install with the base's package manager",
     "fetch": "Download a file, and verify its sha256",
     "workdir": "Make a directory, and enter it",

@@ -21,6 +21,7 @@ class Access:
     # The registry that the command names. IMGBUILD_PASSWORD is sent to no other, such as a base image's.
     host: str = ""
     insecure: bool = False  # Skip certificate checks, and allow plain HTTP.
+    given: "Credentials | None" = None  # For `host`, from a file that only this command reads.
 
     def with_default_host(self, reference: Reference) -> Self:
         """Default `host` to the reference's registry."""
@@ -50,7 +51,8 @@ def config_key(host: str) -> str:
 
 def find_credentials(reference: Reference, access: Access) -> Credentials | None:
     found = (_from_file(path, reference) for path in _auth_files())
-    return _from_environment(reference.host, access) or next(filter(None, found), None)
+    given = access.given if reference.host == access.host else None
+    return _from_environment(reference.host, access) or given or next(filter(None, found), None)
 
 
 def _from_environment(host: str, access: Access) -> Credentials | None:

@@ -1,10 +1,9 @@
 """Apptainer, or SingularityCE, which takes the same command line."""
 
+import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-from imgbuild.errors import Error
 from imgbuild.progress import SILENT, Progress
 from imgbuild.runtimes import Unavailable
 from imgbuild.system import process
@@ -21,25 +20,34 @@ def command(action: str, *arguments: str) -> list[str]:
     return [program(), "--silent", "--nocolor", action, "--cleanenv", *arguments]
 
 
+def may_mount() -> bool:
+    """Whether it is worth trying to mount a SIF. Where that fails, Apptainer may unpack it for every command."""
+    return os.access("/dev/fuse", os.W_OK) or "SUID_INSTALL=1" in process.run([program(), "buildcfg"]).text
+
+
+def mounted_arguments(sif: Path) -> list[str] | None:
+    """Return the options and the image with which this SIF starts without being unpacked, if it can."""
+    for arguments in ([str(sif)], ["--userns", str(sif)]):
+        # A message is the only sign that it unpacked the image instead of mounting it.
+        if not (trial := _trial(arguments)).status and "temporary sandbox" not in trial.output:
+            return arguments
+    return None
+
+
 def image_arguments(sif: Path, unpack_to: Path | None = None, progress: Progress = SILENT) -> list[str]:
     """Return the options and the image with which this SIF starts on this machine.
 
     A user who may not mount it gets it unpacked: once into `unpack_to`, or else again for every command.
     """
-
-    def attempts() -> Iterator[list[str]]:
-        yield [str(sif)]
-        yield ["--userns", str(sif)]
-        if unpack_to is None:
-            yield ["--unsquash", str(sif)]
-            return
+    if may_mount() and (arguments := mounted_arguments(sif)):
+        return arguments
+    arguments = ["--unsquash", str(sif)] if unpack_to is None else ["--userns", str(unpack_to)]
+    if unpack_to:
         with progress.task("Unpacking the image for Apptainer"):
             process.run([program(), "build", "--fix-perms", "--sandbox", str(unpack_to), str(sif)])
-        yield ["--userns", str(unpack_to)]
+    _trial(arguments).checked("Apptainer cannot run the image")
+    return arguments
 
-    for arguments in attempts():
-        # No --silent: a message is the only sign that it unpacked the image instead of mounting it.
-        trial = process.run([program(), "exec", "--cleanenv", *arguments, "/bin/sh", "-c", ":"])
-        if trial.status == 0 and not (unpack_to and "temporary sandbox" in trial.output):
-            return arguments
-    raise Error("Apptainer cannot run the image", details=trial.tail)
+
+def _trial(arguments: list[str]) -> process.Result:
+    return process.run([program(), "exec", "--cleanenv", *arguments, "/bin/sh", "-c", ":"])

@@ -19,8 +19,8 @@ from imgbuild.runtimes.seccomp import libc
 from imgbuild.runtimes.tracee import Identity
 from imgbuild.system import owners
 
-NEW_USER, NEW_NETWORK = 0x10000000, 0x40000000
-NEW_OTHERS = 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000  # mount, UTS, IPC, PID
+NEW_USER, NEW_NETWORK, NEW_MOUNTS = 0x10000000, 0x40000000, 0x00020000
+NEW_OTHERS = NEW_MOUNTS | 0x04000000 | 0x08000000 | 0x20000000  # UTS, IPC, PID
 READ_ONLY, REMOUNT, BIND, RECURSIVE, PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
 NO_SUID_DEVICES_OR_PROGRAMS = 0x2 | 0x4 | 0x8
 DETACH = 2
@@ -46,6 +46,8 @@ class Request(NamedTuple):
     # If given, `root` becomes an overlay: of an upper directory, a work directory, and lower ones from the top down.
     overlay: Sequence[str] = ()
     keeps_owners: bool = False
+    # If not, the command is an ordinary process of `user`, with a read-only root. Missing mount points are made.
+    isolated: bool = True
 
 
 def main() -> NoReturn:
@@ -56,6 +58,8 @@ def main() -> NoReturn:
     try:
         if "--user" in sys.argv:
             _become_root()
+        if not request.isolated:
+            _only_change_root(request)
         libc("prctl", SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         libc("unshare", NEW_OTHERS | (0 if request.network else NEW_NETWORK))
         os._exit(_supervise(request))
@@ -109,13 +113,33 @@ def _supervise(request: Request) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _confine(request: Request) -> None:
+def _only_change_root(request: Request) -> NoReturn:
+    libc("unshare", NEW_MOUNTS)
+    _enter_root(request)
+    for source, target, writable in request.mounts:
+        if not os.path.exists(point := f".{target}"):
+            os.makedirs(point if os.path.isdir(source) else os.path.dirname(point), exist_ok=True)
+            if not os.path.isdir(source):
+                os.close(os.open(point, os.O_CREAT, 0o644))
+        _bind(source, point, writable=writable)
+    _make_read_only(".")
+    _leave_host(request)
+    if request.user[:2] != (0, 0):
+        _map_ids(*request.user[:2])
+    _exec(request)
+
+
+def _enter_root(request: Request) -> None:
     libc("mount", None, "/", None, RECURSIVE | PRIVATE, None)
     if request.overlay:
         _mount_overlay(request.root, request.overlay)
     else:
         libc("mount", request.root, request.root, None, BIND, None)
     os.chdir(request.root)
+
+
+def _confine(request: Request) -> None:
+    _enter_root(request)
     _mount_devices()
     _mount_proc()
     with open("/proc/self/mounts", errors="surrogateescape") as table:
@@ -129,6 +153,10 @@ def _confine(request: Request) -> None:
     if not request.network:
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP_LOOPBACK_RUNNING))
+    _leave_host(request)
+
+
+def _leave_host(request: Request) -> None:
     # Unlike chroot, this leaves no way back to the host's files.
     libc("pivot_root", ".", ".")
     libc("umount2", ".", DETACH)
@@ -192,6 +220,10 @@ def _start(request: Request) -> NoReturn:
             libc("prctl", DROP_CAPABILITY, capability)
     if not request.argv:
         os._exit(0 if _works(request) else 1)
+    _exec(request)
+
+
+def _exec(request: Request) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -47,14 +47,15 @@ class Sandbox:
         return ["/dev", "/proc", "/sys", *(["/.singularity.d/libs"] if self.name == "apptainer" else [])]
 
     def run(self, request: Request, timeout: float | None = None) -> process.Result:
-        return process.run(self._command(request), env=_hidden_variables(), timeout=timeout)
+        return process.run(self.command(request), env=_hidden_variables(), timeout=timeout)
 
     def follow(self, request: Request, on_line: Callable[[str], None], among: process.Children) -> process.Result:
-        return process.follow(self._command(request), on_line, env=_hidden_variables(), among=among)
+        return process.follow(self.command(request), on_line, env=_hidden_variables(), among=among)
 
-    def _command(self, request: Request) -> list[str]:
+    def command(self, request: Request, scratch: Path | None = None) -> list[str]:
+        """Return the command line. The request is written into `scratch`, or else beside its root."""
         if self.name != "apptainer":
-            file = Path(request.root).with_name("request")
+            file = (scratch or Path(request.root).parent) / "request"
             fields: tuple[Any, ...] = tuple(request._replace(keeps_owners=self.keeps_owners))
             file.write_bytes(marshal.dumps(fields))
             return [*self.argv, str(file)]

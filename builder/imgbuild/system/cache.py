@@ -31,11 +31,12 @@ PARTS = {
     "bases": r"(debian|ubuntu)-[a-z]+(-slim)?-\w+\.tar",
     "logs": r".+\.build\.log",
     "partial": rf"\.imgbuild-{abandoned.OWNER}-(?P<digest>[0-9a-f]{{64}})-\w+\.download",
+    "converted": r"[0-9a-f]{16}-[0-9a-f]{64}\.(sqsh|sif)",
     "outputs": r"[0-9a-f]{64}",
     **dict.fromkeys(("pushed", "checks", "builds"), r"[0-9a-f]{64}"),
     **dict.fromkeys(("blobs", "images", "tags", "steps", "packages"), r"[0-9a-f]{64}"),  # The built-in engine's.
 }
-LARGE_PARTS = ("layers", "downloads", "bases", "blobs")
+LARGE_PARTS = ("layers", "downloads", "bases", "blobs", "converted")
 SCRATCH = re.compile(rf"imgbuild-{abandoned.OWNER}-\w{{8}}")
 CLOCK_TICK = 0.01  # A file's time can be this far behind the clock.
 
@@ -119,6 +120,11 @@ def write_record(part: str, key: str, value: object) -> None:
         file.write(json.dumps(value).encode())
 
 
+def holds(path: Path) -> bool:
+    """Whether this is one of the converted files."""
+    return path.parent == root() / "converted"
+
+
 def is_ours(entry: BinaryIO) -> bool:
     """Whether we or root own an entry. Another user's entry must not become the content of our image."""
     return os.fstat(entry.fileno()).st_uid in (os.geteuid(), 0)
@@ -164,7 +170,7 @@ def prune(keep: int) -> list[Item]:
     present, removed = [item for item in items() if _may_go(item)], []
     total = sum(item.size for item in present)
     for item in present:
-        if total > keep or not keep:
+        if (total > keep or not keep) and not _is_in_use(item):
             with contextlib.suppress(OSError):
                 item.path.unlink(missing_ok=True)
                 if item.part == "downloads":
@@ -172,6 +178,13 @@ def prune(keep: int) -> list[Item]:
                 total -= item.size
                 removed.append(item)
     return removed
+
+
+def _is_in_use(item: Item) -> bool:
+    """Whoever uses a converted file holds a hard link to it, so removing it would free nothing."""
+    with contextlib.suppress(OSError):
+        return item.part == "converted" and item.path.stat().st_nlink > 1
+    return False
 
 
 def _may_go(item: Item) -> bool:

@@ -18,6 +18,8 @@ JOB_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS",
 # heap of 72 MB together. The processes that we start count against `ulimit -u` too.
 SHARES = {resource.RLIMIT_NPROC: 16, resource.RLIMIT_AS: 600 << 20, resource.RLIMIT_DATA: 200 << 20}
 
+_cores_given: list[int] = []
+
 
 def workers() -> int:
     """How many threads may compute."""
@@ -38,8 +40,15 @@ def keep_to_allowance() -> None:
     """Confine this process and its children to the stated number of cores, which `nproc` in a step then reports."""
     if (limits := [*_users_limit(), *_jobs_limit()]) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
+        _cores_given[:] = cores
         first = os.getpid() % len(cores)  # So that a login node's users do not all take the same ones.
         os.sched_setaffinity(0, (cores[first:] + cores[:first])[: min(limits)])
+
+
+def give_back_cores() -> None:
+    """Undo `keep_to_allowance`, for a command of the user's."""
+    if _cores_given:
+        os.sched_setaffinity(0, _cores_given)
 
 
 def out_of_memory() -> Error:

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -13,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NoReturn, Self
 
 from imgbuild.errors import Error, hidden
 from imgbuild.system import limits, places, threads
@@ -165,16 +166,39 @@ def follow(
     return Result(child.returncode, b"".join(tail))
 
 
+def on_terminal(argv: Sequence[str], **streams: IO[bytes] | None) -> int:
+    """Run a program that shares our terminal and, by default, our input and output. Return its exit status."""
+    with _spawn(argv, None, _ALL, start_new_session=False, **streams) as child:
+        status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+def become(argv: Sequence[str], env: Variables | None = None) -> NoReturn:
+    """Replace this process by a program, which then gets the terminal and the signals, and gives the exit status."""
+    sys.stdout.flush()
+    limits.give_back_cores()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], list(argv), _environment(env))
+    except OSError as error:
+        raise Error(f"cannot run {argv[0]}: {error.strerror}") from error
+
+
+def _environment(changes: Variables | None) -> dict[str, str]:
+    # Engines get credentials in a file. In the environment, a definition file's steps would see them.
+    changed = {**os.environ, "IMGBUILD_PASSWORD": None, **(changes or {})}
+    return {name: value for name, value in changed.items() if value is not None}
+
+
 @contextlib.contextmanager
 def _spawn(
     argv: Sequence[str], env: Variables | None, among: Children = _ALL, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    # Engines get credentials in a file. In the environment, a definition file's steps would see them.
-    changed = {**os.environ, "IMGBUILD_PASSWORD": None, **(env or {})}
-    variables = {name: value for name, value in changed.items() if value is not None}
+    # In its own session, a child cannot block on the terminal, and its whole process group can be killed.
+    options.setdefault("start_new_session", True)
     try:
-        # In its own session, a child cannot block on the terminal, and its whole process group can be killed.
-        child = subprocess.Popen(argv, env=variables, start_new_session=True, **options)
+        child = subprocess.Popen(argv, env=_environment(env), **options)
     except BlockingIOError as error:
         raise limits.out_of_processes(argv[0]) from error
     except OSError as error:
@@ -232,5 +256,8 @@ def _terminate(*children: subprocess.Popen[bytes]) -> None:
 
 
 def _signal(child: subprocess.Popen[bytes], number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    try:
         os.killpg(child.pid, number)
+    except (ProcessLookupError, PermissionError):
+        with contextlib.suppress(PermissionError):
+            child.send_signal(number)  # One that shares our terminal leads no group.

@@ -52,7 +52,7 @@ def expectation(routes: Routes, runtime: RuntimeConfig | None) -> Expected:
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # start, environment, commands, processes or checks
+    kind: str  # start, environment, commands, processes, checks or mpi
     name: str
     message: str
 

@@ -21,7 +21,7 @@ class TestedImage:
     def __init__(self, source: Image | Path, stack: contextlib.ExitStack, progress: Progress) -> None:
         """A `source` that is a path is a .sqsh or SIF. Closing `stack` removes all that was made."""
         self._image = source if isinstance(source, Image) else None
-        self._files = {converted_kind(source): source} if isinstance(source, Path) else {}
+        self.files = {str(converted_kind(source)): source} if isinstance(source, Path) else {}
         self._stack = stack
         self._progress = progress
         self._scratch = stack.enter_context(cache.scratch())
@@ -29,14 +29,14 @@ class TestedImage:
 
     def file(self, kind: str) -> Path:
         """Return the image as a "sqsh" or a "sif"."""
-        if kind not in self._files:
+        if kind not in self.files:
             if self._image is None:
                 raise Unavailable(f"the source is not a .{kind}")
             path = self._scratch / f"image.{kind}"
             with self._progress.task(f"Converting the image to a .{kind}"):
                 convert_image(self._image, Outputs(sif=path) if kind == "sif" else Outputs(sqsh=path))
-            self._files[kind] = path
-        return self._files[kind].absolute()
+            self.files[kind] = path
+        return self.files[kind].absolute()
 
     def plain_rc(self) -> Path:
         """Write a replacement for /etc/rc that makes enroot skip the entrypoint."""
@@ -69,11 +69,14 @@ class TestedImage:
         with self._progress.task("Unpacking the image for enroot"):
             return self._stack.enter_context(enroot.container(sqsh))
 
-    @functools.cached_property
-    def apptainer(self) -> list[str]:
-        """The options and the image with which Apptainer runs it."""
+    def require_apptainer(self) -> None:
         try:
             apptainer.program()
         except Unavailable:
             raise Unavailable("Apptainer is not installed") from None
+
+    @functools.cached_property
+    def apptainer(self) -> list[str]:
+        """The options and the image with which Apptainer runs it."""
+        self.require_apptainer()
         return apptainer.image_arguments(self.file("sif"), self._scratch / "sandbox", self._progress)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from imgbuild.errors import Error
-from imgbuild.runtimes import Unavailable, apptainer, enroot
+from imgbuild.runtimes import Unavailable, apptainer, enroot, slurm
 from imgbuild.runtimes.container import contained_process, foreign_namespaces
 from imgbuild.system import process
 from imgbuild.verify.image import TestedImage
@@ -62,7 +62,7 @@ class Routes:
             Route("docker exec", self._docker_exec, scripts=False),
             Route("docker, login shell", lambda: self._docker_run([], LOGIN), entrypoint=True),
             Route("enroot start", self._enroot, entrypoint=True),
-            Route("srun with pyxis", self._pyxis, extra_seconds=enroot.QUEUE_SECONDS + 240),
+            Route("srun with pyxis", self._pyxis, extra_seconds=slurm.QUEUE_SECONDS + 240),
             Route("apptainer exec", lambda: self._apptainer("exec")),
             Route("apptainer run", lambda: self._apptainer("run"), entrypoint=True),
             Route("apptainer shell", lambda: self._apptainer("shell")),
@@ -122,7 +122,8 @@ class Routes:
 
     @contextmanager
     def _pyxis(self) -> Iterator[Launcher]:
-        srun = enroot.srun_command(self._srun_options, self._timeout)
+        slurm.require_pyxis(self._timeout)
+        srun = slurm.srun_command(self._srun_options, tasks=1)
         argv = ["env", MARKER, *srun, f"--container-image={self._image.file('sqsh')}"]
         yield Launcher(argv, enroot.gpu_hook_variables())
 

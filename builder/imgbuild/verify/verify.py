@@ -14,6 +14,7 @@ from imgbuild.registry.credentials import Access
 from imgbuild.runtimes import Unavailable
 from imgbuild.sources import open_source
 from imgbuild.system.process import Result
+from imgbuild.verify import world
 from imgbuild.verify.bench import Timing, bench
 from imgbuild.verify.compare import Expected, Finding, compare, expectation
 from imgbuild.verify.image import TestedImage
@@ -53,7 +54,8 @@ def verify(source: str, checks: Sequence[Check], settings: Settings, progress: P
         image = None
         if not (Path(source).is_file() and converted_kind(Path(source))):
             image = stack.enter_context(open_source(source, None, progress, Access(insecure=settings.insecure)))
-        routes = Routes(TestedImage(image or Path(source), stack, progress), settings.timeout, settings.srun_options)
+        tested = TestedImage(image or Path(source), stack, progress)
+        routes = Routes(tested, settings.timeout, settings.srun_options)
         with progress.task("Reading the image's start-up files"):
             expected = expectation(routes, image.config.runtime if image else None)
         with progress.task("Running every route") as task:
@@ -61,6 +63,10 @@ def verify(source: str, checks: Sequence[Check], settings: Settings, progress: P
             for route in routes.all():
                 task.detail(route.name)
                 outcomes.append(_try_route(route, expected, checks=checks, settings=settings))
+            # The routes have made the files that this machine can run.
+            for name in world.RUNTIMES if world.has_mpi(tested) else ():
+                task.detail(name)
+                outcomes.append(_try_world(name, tested, settings))
     variables = len(expected.variables) + len(expected.under_home) + len(expected.directories)
     compared = {"environment": variables, "commands": len(expected.commands), "checks": len(checks)}
     statuses = {outcome.status for outcome in outcomes}
@@ -85,6 +91,16 @@ def _try_route(route: Route, expected: Expected, *, checks: Sequence[Check], set
     except (RouteFailed, Unavailable) as failure:
         findings.append(Finding("checks", "could not finish", str(failure)))
     return Outcome(route.name, "failed" if findings else "passed", findings, timing=timing)
+
+
+def _try_world(route: str, image: TestedImage, settings: Settings) -> Outcome:
+    try:
+        world.check_world(route, image, settings.srun_options, settings.timeout)
+    except Unavailable as absent:
+        return Outcome(route, "not run", reason=str(absent))
+    except (RouteFailed, Error) as failure:
+        return Outcome(route, "failed", [Finding("mpi", "", str(failure))])
+    return Outcome(route, "passed")
 
 
 def _run_checks(route: Route, checks: Sequence[Check], *, workdir: str, timeout: float) -> Iterator[Finding]:

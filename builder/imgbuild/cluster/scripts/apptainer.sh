@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154,SC2034
-# The runtime: Apptainer.
+# The runtime: Apptainer, or SingularityCE.
 
 find_apptainer() { apptainer=$(command -v apptainer || command -v singularity); }
 find_apptainer || { module load apptainer || module load singularity; } 2>/dev/null
@@ -11,16 +11,18 @@ export apptainer
 fetch_image() {
     local options=()
     case $image in docker://127.* | docker://localhost:*) options=(--no-https) ;; esac
-    APPTAINER_CACHEDIR=$work/cache "$apptainer" --quiet pull "${options[@]}" "$work/image" "$image"
+    APPTAINER_CACHEDIR=$work/cache SINGULARITY_CACHEDIR=$work/cache \
+        "$apptainer" --quiet pull "${options[@]}" "$work/image" "$image"
 }
 
 # Sets `launch`, the words between srun and the command.
 prepare_launch() {
-    local name mount
-    launch=("$apptainer" exec ${gpu:+--nv} --home "$work/links/home:$home_inside" --pwd "$directory_inside")
+    local mount
+    launch=("$apptainer" exec --home "$work/links/home:$home_inside" --pwd "$directory_inside")
+    case $gpu in
+        nvidia) launch+=(--nv) ;;
+        amd) launch+=(--rocm) ;;
+    esac
     for mount in "${mounts[@]}"; do launch+=(--bind "$mount"); done
     launch+=("$work/image")
-    for name in "${inherited[@]}"; do
-        [[ -z ${!name+set} ]] || command=(env "$name=${!name}" "${command[@]}")
-    done
 }

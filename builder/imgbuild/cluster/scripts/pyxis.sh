@@ -7,6 +7,13 @@ fetch_image() { :; }
 # Sets `launch`, the words between srun and the command.
 prepare_launch() {
     local IFS=,
+    # enroot's NVIDIA hook fails on a node without NVIDIA's tools, unless it is told that there is no GPU.
+    if [[ $gpu == nvidia ]]; then
+        export NVIDIA_VISIBLE_DEVICES=all
+        [[ -n $sets_capabilities ]] || export NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    else
+        export NVIDIA_VISIBLE_DEVICES=void
+    fi
     mounts+=("$work/links/home:$home_inside")
     # The real home's .profile would run in the container, and PMIx refuses a user who is remapped to root.
     launch=(--no-container-mount-home --no-container-remap-root)
@@ -14,6 +21,6 @@ prepare_launch() {
     [[ $kind == reference ]] || image=$work/image
     launch+=("--container-image=$image")
     ((${#inherited[@]} == 0)) || launch+=("--container-env=${inherited[*]}")
-    [[ ,${inherited[*]}, == *,LD_LIBRARY_PATH,* ]] || host_only+=(LD_LIBRARY_PATH)
+    host_only+=(LD_LIBRARY_PATH)
     command=(env "HOME=$home_inside" "${command[@]}")
 }

@@ -2,10 +2,43 @@
 # The job: copy to every node, run, and copy /tmp_log back.
 
 : "${SLURM_JOB_ID:?submit this script with sbatch}"
-results=${results:-${SCRATCH:-$SLURM_SUBMIT_DIR}/job-$SLURM_JOB_ID}
+
+# Prints a path with %j, %A and %a replaced, as sbatch does in the name of a log.
+with_numbers() {
+    local rest=$1 number
+    while [[ $rest =~ %(%|([0-9]?)([jAa])) ]]; do
+        printf %s "${rest%%"${BASH_REMATCH[0]}"*}"
+        rest=${rest#*"${BASH_REMATCH[0]}"}
+        case ${BASH_REMATCH[3]} in
+            j) number=$SLURM_JOB_ID ;;
+            A) number=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID} ;;
+            a) number=${SLURM_ARRAY_TASK_ID:-0} ;;
+            *) printf %% && continue ;;
+        esac
+        printf "%0${BASH_REMATCH[2]}d" "$number"
+    done
+    printf %s "$rest"
+}
+
+own_directory=job-${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}
+if [[ -z $results ]]; then
+    results=${results_parent:-${SCRATCH:-$SLURM_SUBMIT_DIR}}/$own_directory
+elif [[ -n ${SLURM_ARRAY_JOB_ID-} && ! ${results//%%/} =~ %[0-9]?[ja] ]]; then
+    results=$(with_numbers "$results")/$own_directory
+else
+    results=$(with_numbers "$results")
+fi
+caches=${caches:+${SCRATCH:-${XDG_CACHE_HOME:-$HOME/.cache}}/imgbuild-caches/$caches.tar}
 work=${SLURM_TMPDIR:-${TMPDIR:-/tmp}}
 [[ -d $work && $work != *[,:\"\'\`\$\\]* ]] || work=/tmp
 work=$(mktemp -u "$work/job-$SLURM_JOB_ID.XXXXXXXX")
+
+# The allocation decides, since sbatch's command line can override this script's requests.
+gpu=
+if [[ -n ${SLURM_JOB_GPUS-} || ${SLURM_GPUS_ON_NODE:-0} != 0 ]]; then
+    gpu=nvidia
+    [[ -e /dev/nvidiactl ]] || [[ ! -e /dev/kfd && -z ${ROCR_VISIBLE_DEVICES-} ]] || gpu=amd
+fi
 
 # Runtimes cannot mount every path. So they get links with plain names, and an awkward directory gets another place.
 place_for() { if [[ $1 == / || $1 == *[,:\"\'\`\$\\$'\n']* ]]; then echo "$2"; else echo "$1"; fi; }
@@ -14,42 +47,28 @@ home_inside=$(place_for "$home" /home/job)
 directory_inside=$(place_for "$PWD" /workdir)
 binds=("$results" /final_log rw "${binds[@]}")
 [[ $directory_inside == "$home_inside" ]] || binds=("$PWD" "$directory_inside" rw "${binds[@]}")
-mounts=("$work/tmp_log:/tmp_log")
+mounts=("$work/tmp_log:/tmp_log" ${caches:+"$work/caches:/job_caches"})
 [[ " ${binds[*]} " == *" /dataset r"[ow]" "* ]] || mounts+=("$work/dataset:/dataset")
-for i in "${!writable[@]}"; do mounts+=("$work/writable$i:${writable[i]}"); done
+for i in "${writable[@]}"; do mounts+=("$work/writable$i:$i"); done
 for ((i = 0; i < ${#binds[@]}; i += 3)); do mounts+=("$work/links/$i:${binds[i + 1]}:${binds[i + 2]}"); done
 
-prepare_node() {
-    # Where TMPDIR is shared, the first node does it for all.
-    mkdir -m 700 "$work" 2>/dev/null || { [[ -O $work && ! -L $work ]] && return; } || mkdir "$work" || return
-    mkdir -p "$work"/{dataset,tmp_log,links} "$home" "$results" && ln -s "$home" "$work/links/home" || return
-    for i in "${!writable[@]}"; do mkdir "$work/writable$i" || return; done
-    for ((i = 0; i < ${#binds[@]}; i += 3)); do
-        ls -d "${binds[i]}" >/dev/null && ln -s "${binds[i]}" "$work/links/$i" || return
+# Prints a name or an address under which the other nodes reach the first one.
+first_node() {
+    local name
+    name=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+    getent hosts "$name" >/dev/null || name=$(sinfo --noheader --nodes="$name" --format=%o | head -n 1)
+    echo "$name"
+}
+
+# Sets the variables that `task` reads.
+prepare_tasks() {
+    local name
+    export IMGBUILD_JOB_IMAGE=$image IMGBUILD_JOB_CACHES=$caches IMGBUILD_JOB_INHERITED='' IMGBUILD_JOB_FIRST_NODE=''
+    [[ $kind == reference ]] || IMGBUILD_JOB_IMAGE="unknown; the file is $(stat -L -c '%s bytes, from %y' "$image")"
+    ((${SLURM_NTASKS:-2} == 1)) || IMGBUILD_JOB_FIRST_NODE=$(first_node)
+    for name in "${inherited[@]}"; do
+        [[ -z ${!name+set} ]] || export "IMGBUILD_VALUE_$name=${!name}" IMGBUILD_JOB_INHERITED+=" $name"
     done
-    if [[ $kind == reference ]]; then fetch_image; else cp "$image" "$work/image"; fi || return
-    if [[ -d $stage ]]; then stage+=/.; fi
-    [[ -z $stage ]] || cp -RH --preserve=timestamps "$stage" "$work/dataset/"
-}
-
-# Ranks on other nodes may have used the same names, so each of those nodes gets a directory.
-collect_node() {
-    local to=$results
-    ((${SLURM_NODEID:-0} == 0)) || to+=/$SLURMD_NODENAME
-    [[ -n $(ls -A "$work/tmp_log" 2>/dev/null) ]] || return 0
-    mkdir -p "$to" && find "$work/tmp_log" -mindepth 1 -maxdepth 1 -exec cp -Rfu --preserve=timestamps -t "$to" {} +
-}
-
-clean_node() {
-    chmod -R u+rwX "$work" 2>/dev/null
-    rm -rf "$work"
-}
-
-on_every_node() {
-    local script
-    script=$(declare -p image kind home stage results work binds writable)
-    srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --overlap --mpi=none \
-        --export=ALL --quiet bash -c "$script; $(declare -f "$1" fetch_image); $1"
 }
 
 # Once a job is cancelled or out of time, Slurm starts no more steps, and only this node can be served.
@@ -57,21 +76,25 @@ finish() {
     local status=$?
     trap '' USR1 TERM
     if { [[ -z ${ending-} ]] && on_every_node collect_node; } || collect_node; then
+        save_caches
         { [[ -z ${ending-} ]] && on_every_node clean_node; } || clean_node
         echo "job: the results are in $results" >&2
     else
         echo "job: cannot copy the results to $results; they are in $work/tmp_log on $SLURMD_NODENAME" >&2
         ((status)) || status=1
     fi
+    unpin_image
     exit "$status"
 }
 
+pin_image || { echo "job: cannot give all tasks of the array one image" >&2 && exit 1; }
 trap finish EXIT
 trap 'ending=yes; wait; exit 143' TERM
 # The time limit is near. The command goes on, and what it writes from now on is copied at the end.
 trap 'on_every_node collect_node; interrupted=yes' USR1
 
 on_every_node prepare_node || { echo "job: cannot copy the image and the data to $work" >&2 && exit 1; }
+prepare_tasks
 prepare_launch
 (
     srun=$(command -v srun)
@@ -80,7 +103,7 @@ prepare_launch
     export SLURM_PMIX_TMPDIR=/tmp
     unset -f module ml _module_raw
     exec "$srun" --export=ALL ${mpi:+"--mpi=$mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-        "${launch[@]}" "${command[@]}"
+        "${launch[@]}" /bin/sh -c "$task" job "${command[@]}"
 ) &
 step=$!
 while interrupted=''; wait "$step"; status=$?; [[ -n $interrupted ]]; do :; done

@@ -14,9 +14,11 @@ from imgbuild import environment
 from imgbuild.convert.codec import CODECS
 from imgbuild.engines.builtin.container import Command, Container
 from imgbuild.engines.builtin.images import Images, StoredImage
+from imgbuild.engines.builtin.overlay import Overlay
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.engines.builtin.stages import Build, Job
 from imgbuild.errors import Error
+from imgbuild.oci.files import Files
 from imgbuild.oci.image import Config, Image, config_from_document
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference, parse_reference
@@ -93,6 +95,11 @@ class Builtin:
             result = self._sandbox.run(container.request)
             container.finish()
         return result
+
+    def overlay(self, image: str, scratch: Path, *, with_owners: bool) -> tuple[Files, Overlay]:
+        """Return an image's files, and the directories that make them up."""
+        snapshot = self._snapshot(image)
+        return snapshot.files(), Overlay(snapshot, scratch, with_owners=with_owners)
 
     def read(self, image: str, path: str) -> bytes:
         return self._snapshot(image).files().read(path, sys.maxsize)

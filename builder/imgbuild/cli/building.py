@@ -1,0 +1,78 @@
+"""The options of commands that build, and the IMAGE of those that build only if they must."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from imgbuild.cli import options
+from imgbuild.cli.options import option
+from imgbuild.cli.variants import Variant, with_lock
+from imgbuild.errors import bad_input
+
+if TYPE_CHECKING:
+    from imgbuild.plan import Plan
+    from imgbuild.progress import Progress
+    from imgbuild.sources import Conversion
+
+
+@dataclass(frozen=True)
+class Building:
+    """The options that go into BuildOptions as they are."""
+
+    engine: options.Engine = "auto"
+    bootstrap: Annotated[bool, option("bootstrap", "Make the base with mmdebstrap; no registry is used.")] = False
+    pull: Annotated[bool, option("pull", "Pull or bootstrap the base again.")] = False
+    locked: options.Locked = False
+    network: options.Network = None
+    secrets: options.Secrets = None
+    no_cache: Annotated[bool, option("no-cache", "Run every step and check again.")] = False
+    no_checks: Annotated[bool, option("no-checks", "Skip the recipe's checks.")] = False
+    sandbox: options.Sandbox = "auto"
+    insecure: options.Insecure = False
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An image by name, or else a variant."""
+
+    name: str | None
+    chosen: Variant
+    naming: options.Naming
+    caching: options.Caching
+    building: Building
+    compression: str
+
+    def plan(self, platform: str | None) -> "Plan":
+        plans = self.chosen.plans(platform)
+        if len(plans) > 1:
+            raise bad_input(f"choose one variant and platform, not {len(plans)}: {', '.join(p.variant for p in plans)}")
+        return (plans if self.building.bootstrap else with_lock(plans, self.building.locked))[0]
+
+    def source(self, platform: str | None, progress: "Progress") -> str:
+        """Return a SOURCE. A variant is built if it is out of date."""
+        from imgbuild.sources import source_named
+
+        if self.name is not None:
+            return source_named(self.name, self.building.engine)
+
+        from imgbuild.pipeline.current import current_source
+
+        groups = self.naming, self.caching, self.building
+        asked = options.build_options(*groups, compression=self.compression, named_base=self.chosen.base)
+        return current_source(self.plan(platform), asked, progress)
+
+    def conversion(self, platform: str | None) -> "Conversion":
+        from imgbuild.registry.credentials import Access
+        from imgbuild.sources import Conversion
+
+        return Conversion(self.compression, platform, Access(insecure=self.building.insecure))
+
+
+def refuse_both(context: typer.Context, name: str | None) -> None:
+    """Options for a variant mean nothing beside an IMAGE. Those from the environment are simply not used."""
+    for parameter, flag in (("variant", "--variant"), ("settings", "--set"), ("base", "--base")):
+        origin = context.get_parameter_source(parameter)
+        if name is not None and origin and origin.name == "COMMANDLINE":
+            advice = "The command goes after --."
+            raise bad_input(f'"{name}" is taken for an image, which does not go with {flag}', advice=advice)

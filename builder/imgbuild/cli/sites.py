@@ -1,0 +1,67 @@
+"""`--site`: a recipe's defaults for the options of `submit`."""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from imgbuild.cli.jobs import JobOptions
+from imgbuild.cli.options import option
+from imgbuild.errors import Error, bad_input, suggest
+
+
+@dataclass(frozen=True)
+class Destination:
+    site: Annotated[str | None, option("site", "Take defaults from this entry of the recipe's `sites`.", "NAME")] = None
+    host: Annotated[str | None, option("host", "The login node. Default: this machine.", "[USER@]HOST")] = None
+    remote_dir: Annotated[str | None, option("remote-dir", "Default: imgbuild in $SCRATCH or $HOME.", "DIR")] = None
+
+
+def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[Destination, JobOptions, list[str]]:
+    """Fill in what the command line has left open, and return the site's words for the scheduler too."""
+    from imgbuild.cluster.request import parse_options
+    from imgbuild.recipe.choose import find_recipes
+    from imgbuild.recipe.words import BOOLEANS
+
+    if to.site is None:
+        return to, asked, []
+    sites = {name: (found, site) for found in find_recipes(recipe) for name, site in found.sites.items()}
+    if to.site not in sites:
+        advice = suggest(to.site, sites, "Sites") or 'Add it to the recipe, under "sites".'
+        raise bad_input(f'unknown site "{to.site}"', advice=advice)
+    found, site = sites[to.site]
+    others: list[str] = []
+    for name, given in vars(site).items():
+        if name == "at" or given is None:
+            continue
+        texts = list(map(str, given)) if isinstance(given, list) else [str(given)]
+        try:
+            if name == "options":
+                others = texts if isinstance(given, list) else shlex.split(given)
+                parse_options(others)
+            elif hasattr(to, name):
+                to = replace(to, **{name: getattr(to, name) or texts[0]})
+            elif name == "keep_caches":
+                if texts[0].lower() not in BOOLEANS:
+                    raise bad_input('"keep-caches" takes true or false')
+                asked = replace(asked, keep_caches=asked.keep_caches or BOOLEANS[texts[0].lower()])
+            else:
+                asked = replace(asked, **{name: _merged(name, texts, getattr(asked, name), found.path.parent)})
+        except (Error, ValueError) as error:
+            raise bad_input(getattr(error, "summary", str(error)), given.at, getattr(error, "advice", "")) from error
+    return to, asked, others
+
+
+def _merged(name: str, texts: list[str], typed: Any, beside: Path) -> Any:
+    """Check one of a site's job options. The command line's value replaces it, or is added to a list."""
+    from imgbuild.cluster.request import parse_bind, parse_variable
+    from imgbuild.system import places
+
+    if name in ("bind", "env", "setup"):
+        for text in texts if name != "setup" else ():
+            parse_bind(text) if name == "bind" else parse_variable(text)
+        return [*texts, *(typed or ())]
+    paths = {"stage": beside / places.expanded(texts[0]), "home": Path(texts[0]), "results": Path(texts[0])}
+    value: Any = paths.get(name, texts[0])
+    JobOptions(**{name: value}).resources()
+    return value if typed is None else typed

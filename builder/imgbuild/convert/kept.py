@@ -1,0 +1,31 @@
+"""Converted files that live in the cache, for commands whose user names no output."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from imgbuild.convert.outputs import REVISION, Outputs
+from imgbuild.system import cache
+
+
+def kept_file(name: str, version: str, *, kind: str, compression: str, write: Callable[[Outputs], object]) -> Path:
+    """Return the .sqsh or SIF of one version of an image, calling `write` if the cache does not have it.
+
+    Each name keeps only its last version, so that edits do not fill the cache.
+    """
+    prefix, digest = (_digest(text) for text in (name, f"{REVISION} {compression} {version}"))
+    path = cache.directory("converted") / f"{prefix[:16]}-{digest}.{kind}"
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if cache.is_ours(file):
+            cache.mark_used(path)
+            return path
+    write(Outputs(compression=compression, sqsh=path) if kind == "sqsh" else Outputs(compression=compression, sif=path))
+    for old in path.parent.glob(f"{prefix[:16]}-*.{kind}"):
+        if old != path:
+            old.unlink(missing_ok=True)
+    return path
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()

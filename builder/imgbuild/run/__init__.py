@@ -1,0 +1,1 @@
+"""`imgbuild run`: a command in an image, under whichever runtime works for this user."""

@@ -1,0 +1,82 @@
+"""The image to run, in the form that each runtime needs. Each form is made when first asked for, and kept."""
+
+import contextlib
+import hashlib
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from imgbuild.convert.readback import Squashfs, open_converted
+from imgbuild.engines.choose import stores
+from imgbuild.engines.protocol import Store
+from imgbuild.engines.stored import store
+from imgbuild.errors import Error
+from imgbuild.oci.image import Config
+from imgbuild.oci.members import Member, members_of
+from imgbuild.oci.reference import Reference
+from imgbuild.progress import Progress, Task
+from imgbuild.runtimes import Unavailable
+from imgbuild.runtimes.unpack import unpack
+from imgbuild.sources import Conversion, engine_name, file_kind, open_source
+from imgbuild.system import cache, local
+
+
+class RunImage:
+    def __init__(self, source: str, conversion: Conversion, progress: Progress) -> None:
+        self.source, self._conversion, self._progress = source, conversion, progress
+        self.engines: Sequence[str] = stored[0] if (stored := engine_name(source)) else ()
+        self._files: dict[str, Path] = {}
+
+    def file(self, kind: str) -> Path:
+        """Return a "sqsh" or a "sif". A source that is one of them serves as both."""
+        if kind not in self._files:
+            self._files[kind] = self._conversion.file(self.source, kind, self._progress)
+        return self._files[kind]
+
+    @contextlib.contextmanager
+    def opened(self, kind: str) -> Iterator[Squashfs]:
+        with open_converted(self.file(kind)) as files:
+            yield files
+
+    def in_engine(self, name: str) -> tuple[Store, Config]:
+        """Return an engine and the image's config in it. The image is loaded if it is from elsewhere."""
+        if file_kind(self.source):
+            raise Unavailable("it cannot run a .sqsh or a SIF")
+        try:
+            engine = next(stores([name]))
+        except Error as error:
+            raise Unavailable(error.summary.removeprefix(f"cannot use {name}: ")) from error
+        if name in self.engines and (config := engine.config(self.source.partition(":")[2].removeprefix("//"))):
+            return engine, config
+        conversion = self._conversion
+        with open_source(self.source, conversion.platform, self._progress, conversion.access) as image:
+            # One name for each source, so that the engine's own pruning finds the older versions.
+            tag = Reference("localhost", "imgbuild-run", hashlib.sha256(ascii(self.source).encode()).hexdigest()[:16])
+            config = engine.config(image.config.digest)
+            config = config or engine.config(store(engine, image, tag, parent=None, progress=self._progress))
+        assert config is not None
+        return engine, config
+
+    def _tree(self, kind: str) -> Path:
+        status = (file := self.file(kind)).stat()
+        version = file.name if cache.holds(file) else (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        return local.root() / local.tree_name(f"run-{hashlib.sha256(ascii(version).encode()).hexdigest()}")
+
+    def is_unpacked(self, kind: str) -> bool:
+        return local.is_whole(self._tree(kind))
+
+    def unpacked(self, kind: str) -> Path:
+        """Return a directory with the image's files, on this machine's own disk."""
+        if not self.is_unpacked(kind):
+            with self._progress.task("Unpacking the image") as task, self.opened(kind) as files, local.scratch() as new:
+                size = unpack(_members(files, task), local.start_tree(new / "tree"), with_owners=False)
+                local.keep_tree(new / "tree", self._tree(kind), size)
+        cache.mark_used(self._tree(kind))
+        return self._tree(kind) / "root"
+
+
+def _members(files: Squashfs, task: Task) -> Iterator[Member]:
+    for entry, content in members_of(files.walk(), files.chunks):
+        task.advance(entry.size)
+        # The runtimes make their mount points in these directories.
+        yield entry._replace(mode=entry.mode & 0o1777 | (0o700 if entry.kind == stat.S_IFDIR else 0o400)), content
