@@ -73,21 +73,32 @@ bootstrapper() {
     need /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
 }
 
-# A daemon that has the containerd image store. Its programs are pointed at their own release's libraries.
-newer_docker() {
+# A Docker daemon that has the containerd image store, and HTCondor, whose daemons conda-forge does not have.
+# Their programs are pointed at their own release's libraries.
+from_trixie() {
     local root=$testbed/trixie program libraries
-    echo "Unpacking Debian trixie's Docker daemon into $root, as root"
-    as_root rm -rf "$root"
-    as_root mmdebstrap --quiet --variant=extract --include=docker.io,containerd,runc trixie "$root"
+    echo "Unpacking Debian trixie's Docker daemon and HTCondor into $root, as root"
+    as_root rm -rf "$root" "$testbed/htcondor"
+    as_root mmdebstrap --quiet --variant=extract --include=docker.io,containerd,runc,condor trixie "$root"
     libraries=$root/usr/lib/$(uname -m)-linux-gnu
     as_root mkdir "$root/programs"
-    for program in sbin/dockerd sbin/runc bin/containerd bin/containerd-shim-runc-v2; do
-        as_root mv "$root/usr/$program" "$root/programs/"
-        program=$root/programs/${program#*/}
+    as_root mv "$root"/usr/{sbin/dockerd,sbin/runc,bin/containerd,bin/containerd-shim-runc-v2} "$root/programs/"
+    for program in "$root"/programs/* "$root"/usr/{bin,sbin,libexec/condor}/condor_*; do
+        patchelf --print-interpreter "$program" &>/dev/null || continue
         as_root patchelf --set-interpreter "$(echo "$libraries"/ld-linux-*)" "$program"
-        as_root patchelf --force-rpath --set-rpath "$libraries" "$program"
+        as_root patchelf --force-rpath --set-rpath "$libraries:$root/usr/lib" "$program"
     done
-    as_root touch "$root/installed"
+    as_root ln -s trixie/usr "$testbed/htcondor"
+}
+
+# unpack_server PACKAGE: installing it would start a server that listens on every address.
+unpack_server() {
+    local directory
+    echo "Unpacking Debian's $1 into $testbed/$1, as root"
+    directory=$(mktemp -d)
+    apt_update
+    (cd "$directory" && apt-get download -qq "$1" 2>/dev/null && as_root dpkg-deb -x ./*.deb "$testbed/$1")
+    rm -rf "$directory"
 }
 
 testbed() {
@@ -117,6 +128,9 @@ testbed() {
     need /usr/share/doc/libpmix-dev libpmix-dev
     need /usr/bin/time time
     need patchelf patchelf
+    need rsync rsync
+    need ssh openssh-client
+    need /usr/share/doc/libwrap0 libwrap0
     need /usr/share/doc/busybox-static busybox-static
     install_missing
 
@@ -126,25 +140,19 @@ testbed() {
         as_root "$testbed/bin/python" -m pip install -qq --root-user-action ignore .
         as_root touch "$testbed/installed"
     fi
-    if [[ ! -x $testbed/htcondor/bin/condor_submit ]]; then
-        echo "Installing HTCondor's client into $testbed/htcondor, as root"
-        as_root .venv/bin/python scripts/conda_install.py "$testbed/htcondor" htcondor-utils
-    fi
     if [[ ! -x $testbed/ci/bin/syft ]]; then
         echo "Installing syft into $testbed/ci, as root"
         as_root .venv/bin/python scripts/conda_install.py "$testbed/ci" syft
     fi
-    if [[ ! -x $testbed/bin/docker-registry ]]; then
-        # Installing the package would start a registry that listens on every address.
-        echo "Unpacking Debian's docker-registry into $testbed, as root"
-        local directory
-        directory=$(mktemp -d)
-        apt_update
-        (cd "$directory" && apt-get download -qq docker-registry 2>/dev/null && dpkg-deb -x ./*.deb .)
-        as_root install "$directory/usr/bin/docker-registry" "$testbed/bin/"
-        rm -rf "$directory"
+    if [[ ! -x $testbed/singularity/bin/singularity ]]; then
+        echo "Installing SingularityCE into $testbed/singularity, as root"
+        as_root .venv/bin/python scripts/conda_install.py "$testbed/singularity" singularityce
     fi
-    [[ -e $testbed/trixie/installed ]] || newer_docker
+    [[ -x $testbed/docker-registry/usr/bin/docker-registry ]] || unpack_server docker-registry
+    as_root ln -sf ../docker-registry/usr/bin/docker-registry "$testbed/bin/"
+    [[ -x $testbed/openssh-server/usr/sbin/sshd ]] || unpack_server openssh-server
+    id sshd >/dev/null 2>&1 || as_root useradd --system --no-create-home --shell /usr/sbin/nologin sshd
+    [[ -x $testbed/htcondor/sbin/condor_master ]] || from_trixie
     if ! id "$test_user" >/dev/null 2>&1; then
         echo "Adding the user $test_user, whom the tests act as when they must not be root"
         as_root useradd --create-home --shell /bin/sh "$test_user"

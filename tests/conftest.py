@@ -3,14 +3,25 @@ from hypothesis import settings
 
 pytest_plugins = [
     f"testbed.{name}"
-    for name in ("machine", "services", "registries", "login_node", "bases", "slurm", "traps", "vendors", "catalog")
+    for name in (
+        "machine",
+        "services",
+        "registries",
+        "login_node",
+        "bases",
+        "slurm",
+        "htcondor",
+        "traps",
+        "vendors",
+        "catalog",
+    )
 ]
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
 
 # Files that need the same slow images, which each worker would have to build.
-SHARE_A_WORKER = {"test_launchers": "test_job"}
+SHARE_A_WORKER = dict.fromkeys(("test_launchers", "test_mpi_sites"), "test_job")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist and -m read the marks.

@@ -43,12 +43,14 @@ def test_the_reference_lists_exactly_the_commands_and_their_options():
     for command, _, cell in (row for row in rows if len(row) == 3 and row[0].startswith("`")):
         cell += " ".join(text for group, text in groups.items() if f"{group}," in cell)
         listed[command.strip("`").split()[0]] = {*re.findall(r"--[\w-]+", cell)}
-    assert listed == {name: options_of(name) - ({"--json"} if name != "attach" else set()) for name in COMMANDS}
+    assert listed == {
+        name: options_of(name) - ({"--json"} if name not in ("run", "attach", "pyxis") else set()) for name in COMMANDS
+    }
 
 
 def test_every_example_uses_options_that_exist_and_every_command_has_one():
     texts = [*PAGES.values(), *(command.help for command in COMMANDS.values())]
-    lines = [line for text in texts for line in re.findall(r"(?m)^(?:\s*Example: |\$ )?imgbuild ([a-z]+ --.*)", text)]
+    lines = [line for text in texts for line in re.findall(r"(?m)^(?:\s*Example: |\$ )?imgbuild ([a-z]+ --\w.*)", text)]
     for name, *words in (shlex.split(line.partition(" -- ")[0], comments=True) for line in lines):
         assert name == "job" or {word for word in words if word.startswith("--")} <= {*options_of(name), "--help"}
     assert len(lines) > 20 and all(f"Example: imgbuild {name}" in found.help for name, found in COMMANDS.items())

@@ -40,6 +40,7 @@ def test_an_installed_imgbuild_lists_and_builds_the_bundled_variants(way, work, 
     assert "rank 1 of 2" in docker_run(built["image"], "mpiexec", "-n", "2", "mpi-selftest").stdout
     run(installed, "adapt", f"docker-daemon:{debian}", "--sqsh", "adapted.sqsh")
     run(installed, "init", "--github")
+    assert "get takes a URI" in run(work / "fresh/bin/imgbuild-pyxis", "get", status=2).stderr
 
 
 @pytest.fixture(scope="module")

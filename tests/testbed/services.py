@@ -68,13 +68,16 @@ def docker_daemon(home=ROOT, config="{}", programs=None):
 
 
 @contextlib.contextmanager
-def docker_registry(extra="", http=""):
+def docker_registry(extra="", http="", inside=()):
+    """`inside` are the words that enter another network namespace."""
     directory, port = new_directory("registry"), free_port()
     config = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {directory}}}}}\n"
     config += f"http: {{addr: '127.0.0.1:{port}', {http}}}\n"
-    with daemon(
-        "docker-registry", "serve", write(directory / "config.yml", config + extra), ready=lambda: listens(port)
-    ):
+
+    def ready():
+        return f":{port} " in run(*inside, "ss", "-ltn").stdout if inside else listens(port)
+
+    with daemon(*inside, "docker-registry", "serve", write(directory / "config.yml", config + extra), ready=ready):
         yield f"127.0.0.1:{port}"
 
 

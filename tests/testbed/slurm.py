@@ -6,12 +6,13 @@ import os
 import re
 import secrets
 import socket
+import stat
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from testbed.machine import USER, new_directory, run, user_variables, write
+from testbed.machine import CHECKOUT, ROOT, TOOLS, USER, new_directory, run, user_variables, write
 from testbed.services import daemon, wait_until
 
 PLUGINS = [
@@ -29,17 +30,19 @@ SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthInfo=socket={directory}/munge/socket
 StateSaveLocation={directory}/state
-SlurmdSpoolDir={directory}/spool-%n
+SlurmdSpoolDir={directory}/node/spool
 SlurmctldPidFile={directory}/controller.pid
 SlurmdPidFile={directory}/%n.pid
-TmpFS={directory}/tmp-%n
+TmpFS={directory}/node/tmp
 SchedulerParameters=batch_sched_delay=0
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
-NodeName=one NodeAddr=127.0.0.1 Port=7001 CPUs=2
-NodeName=two NodeAddr=127.0.0.1 Port=7002 CPUs=2
+NodeName=one NodeAddr=127.0.0.1 Port=7001 CPUs=2 {gres}
+NodeName=two NodeAddr=127.0.0.1 Port=7002 CPUs=2 {gres}
 PartitionName=p Nodes=ALL Default=YES
 """
+WITH_GPUS = "SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\nGresTypes=gpu\n"
+PMI_HOOK = Path("/usr/local/share/enroot/hooks.d/50-slurm-pmi.sh")
 
 
 @pytest.fixture(scope="session")
@@ -49,9 +52,36 @@ def cluster(machine):
         yield inside
 
 
+@pytest.fixture(scope="session")
+def centre(machine):
+    """Like `cluster`, set up as a GPU centre's. Each node has a stand-in GPU, which is a device that reads as empty."""
+    with slurm(gpus=True, importer=importer(), slurmd_env={"PMIX_MCA_psec": "none"}) as inside:
+        yield inside
+
+
+def importer():
+    """The shipped imgbuild-pyxis, beside an imgbuild that every user can run."""
+    directory = new_directory("importer")
+    start = f'#!/bin/sh\nPYTHONPATH={ROOT}/copy/builder exec {TOOLS}/bin/python -m imgbuild "$@"\n'
+    write(directory / "imgbuild", start, 0o755)
+    return write(directory / "imgbuild-pyxis", (CHECKOUT / "scripts/imgbuild-pyxis.sh").read_bytes(), 0o755)
+
+
+def with_pmi_hook():
+    """The variable that turns enroot's PMI hook on for one job, as MPI sites do for all."""
+    hook = next(path for path in (PMI_HOOK, Path("/usr", *PMI_HOOK.parts[3:])) if path.exists())
+    directory = new_directory("enroot")
+    write(directory / "hooks.d" / hook.name, hook.read_bytes(), 0o755)
+    return f"ENROOT_CONFIG_PATH={directory}"
+
+
 def srun(cluster, sif, *command, mpi="pmix", options=("--ntasks=2",), **more):
     words = ["srun", f"--mpi={mpi}", *options, "apptainer", "--silent", "exec", "--userns", sif, *command]
     return run(*cluster(), *words, **{"timeout": 120, **more})
+
+
+def wait_for_queue(cluster):
+    wait_until(lambda: not run(*cluster(), "squeue", "--noheader").stdout, "the jobs", 200)
 
 
 def submit(cluster, script, *options, user=False, env=(), wait=True):
@@ -71,26 +101,35 @@ def submit(cluster, script, *options, user=False, env=(), wait=True):
 
 
 @contextlib.contextmanager
-def slurm():
+def own_network():
+    """Gives the words that enter a new network namespace, which has only loopback."""
+    up = new_directory("network") / "up"
+    script = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && touch $0 && exec sleep infinity"
+    with daemon("unshare", "--net", "sh", "-c", script, up, ready=up.exists) as holder:
+        yield ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+
+
+@contextlib.contextmanager
+def slurm(*, gpus=False, importer=None, slurmd_env=None):
     directory = new_directory("slurm")
     directory.chmod(0o755)
     # A killed job leaves a container behind, which would fail another cluster's job of the same number.
     first_job = secrets.randbelow(60_000) * 1000 + 1
-    config = write(
-        directory / "slurm.conf",
-        CONFIG.format(host=socket.gethostname().split(".")[0], directory=directory, first_job=first_job),
-    )
-    write(directory / "plugstack.conf", f"required {PLUGIN} runtime_path={directory}/pyxis\n" if PLUGIN else "")
+    host, gres = socket.gethostname().split(".")[0], "Gres=gpu:1" if gpus else ""
+    text = CONFIG.format(host=host, directory=directory, first_job=first_job, gres=gres)
+    config = write(directory / "slurm.conf", text + (WITH_GPUS if gpus else ""))
+    if gpus:
+        os.mknod(directory / "gpu0", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)  # noqa: PTH116
+        write(directory / "gres.conf", f"Name=gpu File={directory}/gpu0 Flags=nvidia_gpu_env\n")
+    options = f"runtime_path={directory}/pyxis" + (f" importer={importer}" if importer else "")
+    write(directory / "plugstack.conf", f"required {PLUGIN} {options}\n" if PLUGIN else "")
     key = write(directory / "munge/key", os.urandom(128), 0o600)
     munged = [f"--{name}={directory}/munge/{name}" for name in ("socket", "pid-file", "seed-file", "log-file")]
     with contextlib.ExitStack() as stack:
-        network = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && touch $0 && exec sleep infinity"
-        holder = stack.enter_context(
-            daemon("unshare", "--net", "sh", "-c", network, directory / "up", ready=(directory / "up").exists)
-        )
+        network = stack.enter_context(own_network())
 
         def inside(user=False):
-            words = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+            words = list(network)
             if user:
                 words += ["setpriv", "--reuid", USER, "--regid", USER, "--clear-groups"]
             own = ["-i", *(f"{name}={value}" for name, value in user_variables().items())] if user else []
@@ -98,19 +137,21 @@ def slurm():
 
         ready = (directory / "munge/socket").exists
         stack.enter_context(daemon("munged", "--foreground", "--force", f"--key-file={key}", *munged, ready=ready))
-        # Each node has a host name, by which PMIx tells them apart, and a /tmp of its own.
+        # Each node has a host name, by which PMIx tells them apart, and a /tmp and a spool directory of its own.
         hosts = write(directory / "hosts", f"127.0.0.1 localhost {' '.join(NODES)} {socket.gethostname()}\n")
-        start = 'mount --bind "$0" /etc/hosts && mount -t tmpfs tmpfs /tmp && hostname "$1" && exec slurmd -N "$@"'
+        start = 'mount --bind "$0" /etc/hosts && mount -t tmpfs tmpfs /tmp && mount --bind "$1" node && hostname "$1"'
+        start += ' && exec slurmd -N "$@"'
         node = ["unshare", "--uts", "--mount", "sh", "-c", start, hosts]
+        (directory / "node").mkdir()
         for name in NODES:
             # As on many clusters, TmpFS is a directory that containers do not have.
-            (directory / f"tmp-{name}").mkdir()
-            (directory / f"tmp-{name}").chmod(0o1777)
+            (directory / name / "tmp").mkdir(parents=True)
+            (directory / name / "tmp").chmod(0o1777)
         for program in (["slurmctld"], *([*node, name] for name in NODES)):
             # Like a service, with none of the tests' own variables.
-            bare = {"PATH": user_variables()["PATH"]}
+            bare = {"PATH": user_variables()["PATH"], **(slurmd_env or {})}
             stack.enter_context(
-                daemon(*inside(), *program, "-D", ready=lambda: True, env=bare, stdin=subprocess.DEVNULL)
+                daemon(*inside(), *program, "-D", ready=lambda: True, env=bare, cwd=directory, stdin=subprocess.DEVNULL)
             )
         wait_until(lambda: "2 idle\n" in run(*inside(), "sinfo", "--format=%D %t", status=None).stdout, "the nodes")
         yield inside

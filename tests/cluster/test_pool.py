@@ -1,0 +1,70 @@
+"""Jobs in a real HTCondor pool."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+from testbed.machine import USER, imgbuild, run, write
+from testbed.services import wait_until
+
+pytestmark = pytest.mark.usefixtures("work")
+# /dev/fuse may be root's alone.
+UNSQUASH = "--setup=export APPTAINER_UNSQUASH=1 PATH=$PATH:/opt/imgbuild-testbed/bin"
+
+
+@pytest.fixture
+def sif(busybox, work):
+    """Gives `sif(word)`: an image whose start-up file sets WORD."""
+
+    def build(word="baked"):
+        steps = f"[file: {{path: /root/.profile, content: export WORD={word}}}, env: {{PATH: {{prepend: /opt/app}}}}]"
+        write("imgbuild.yaml", f"name: pool\nbase: {busybox}\nsteps: {steps}")
+        imgbuild("build", "--engine=docker", "--format=sif")
+        return work / "out/pool-latest.sif"
+
+    return build
+
+
+def queue(pool, *argv):
+    text = imgbuild("job", "--scheduler=htcondor", UNSQUASH, *argv).stdout
+    return run(*pool, "condor_submit", "-terse", write("job.sub", text.encode())).stdout.partition(".")[0]
+
+
+def finish(pool, number):
+    run(*pool, "condor_wait", "-wait", "90", f"job-{number}.log")
+
+
+def test_a_job_runs_with_its_data_and_sends_its_results_back(pool, sif):
+    write("my data/f", "staged")
+    script = 'echo "$WORD $(cat /dataset/f) $1" >/tmp_log/result; echo out; exit 3'
+    number = queue(pool, sif(), "--stage=my data", "--time=5", "--", "sh", "-c", script, "sh", "it's $(x)")
+    finish(pool, number)
+    assert Path(f"job-{number}.0/result").read_text() == "baked staged it's $(x)\n"
+    assert (
+        Path(f"job-{number}.0.out").read_text() == "out\n" and "return value 3" in Path(f"job-{number}.log").read_text()
+    )
+
+
+def test_a_sweep_has_results_for_each_task_and_refuses_a_rebuilt_image(pool, sif):
+    argv = [sif("first"), "--array=3,7", "--results=seed-%a", "--", "sh", "-c", 'echo "$ARRAY_TASK_ID" >/tmp_log/f']
+    finish(pool, queue(pool, *argv))
+    assert [Path(f"seed-{task}/f").read_text() for task in (3, 7)] == ["3\n", "7\n"]
+    number = queue(pool, "--hold=true", *argv)
+    sif("second")
+    run(*pool, "condor_release", number)
+    finish(pool, number)
+    assert "has been rebuilt" in Path(f"job-{number}.7.err").read_text()
+
+
+def test_condor_ssh_to_job_gets_the_images_environment_back(pool, sif):
+    number = queue(pool, sif(), "--env=OWN=job", "--", "sh", "-c", "echo up >/tmp_log/up; sleep 97")
+    try:
+        wait_until(
+            lambda: not run(*pool, "condor_ssh_to_job", number, "cat job-*/up", status=None).returncode, "the job"
+        )
+        show = shlex.quote('echo "$WORD $OWN ${PATH%%:*} $(id -un) $(readlink /bin/sh)"')
+        shown = run(*pool, "condor_ssh_to_job", number, f"./enter sh -c {show}").stdout
+        assert shown == f"baked job /opt/app {USER} /bin/busybox\n"
+    finally:
+        run(*pool, "condor_rm", number)

@@ -1,0 +1,160 @@
+"""`imgbuild run`, under every runtime."""
+
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from testbed.bases import derive
+from testbed.machine import (
+    LOGIN_USER,
+    ROOT,
+    imgbuild,
+    imgbuild_command,
+    imgbuild_json,
+    new_directory,
+    run,
+    spawn,
+    write,
+)
+from testbed.runtimes import needs_enroot
+
+pytestmark = pytest.mark.usefixtures("work")
+AWKWARD = """a b, it's "q" $(id) `id` ${HOME}\ntwo\\"""
+# Each runtime, and whether an ordinary user starts it.
+WAYS = [("docker", False), ("podman", False), ("apptainer", False), ("apptainer", True), ("namespace", True)]
+WAYS += [pytest.param("enroot", user, marks=needs_enroot) for user in (False, True)]
+
+
+@pytest.fixture(scope="module")
+def archive(busybox):
+    dockerfile = f"""
+        FROM {busybox}
+        RUN mkdir -p /kit/cache
+        ENV A=image B=image
+        LABEL imgbuild.writable=/kit/cache
+        ENTRYPOINT ["sleep", "99"]
+    """
+    run("docker", "save", "--output", path := new_directory("run") / "image.tar", derive("to-run", dockerfile))
+    path.chmod(0o644)
+    return path
+
+
+@pytest.mark.parametrize(("runtime", "user"), WAYS)
+def test_a_command_gets_its_directory_mounts_variables_input_and_status(archive, runtime, user, monkeypatch, work):
+    write("""it's "odd", a:b/f""", "bound")
+    (here := work / "my project").mkdir()
+    here.chmod(0o777)
+    monkeypatch.chdir(here)
+    options = ["--bind", """../it's "odd", a:b:/extra:ro""", "--env", f"C={AWKWARD}", "--env", "B"]
+    script = 'printf "[%s]" "$PWD" "$1" "$A" "$B" "$C" "$LEAK" "$(cat /extra/f -)"; '
+    script += "touch made ~/f /kit/cache/f && ! touch /extra/g && exit 5"
+    argv = ["run", archive, "--runtime", runtime, *options, "--", "sh", "-c", script, "sh", AWKWARD]
+    done = imgbuild(*argv, user=user, env={"A": "host", "B": "host", "LEAK": "host"}, typed=" typed", status=5)
+    assert done.stdout == "".join(f"[{word}]" for word in (here, AWKWARD, "image", "host", AWKWARD, "", "bound typed"))
+    assert Path("made").owner() == ("imgbuild-test" if user else "root")
+
+
+@pytest.mark.parametrize(("runtime", "user"), WAYS)
+def test_a_signal_ends_the_command(archive, runtime, user):
+    argv = [*imgbuild_command(user), "run", archive, "--runtime", runtime, "--", "sh", "-c", "echo up; exec sleep 98"]
+    with spawn(*argv, user=user, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL) as process:
+        assert process.stdout.readline() == b"up\n"
+        process.terminate()
+        assert process.wait(30) in (-signal.SIGTERM, 128 + signal.SIGTERM) and not process.stdout.read()
+
+
+def test_our_own_limit_of_threads_does_not_confine_the_command(archive):
+    cores = imgbuild("run", archive, "--", "nproc", env={"IMGBUILD_THREADS": 1}).stdout
+    assert int(cores) == len(os.sched_getaffinity(0)) > 1
+
+
+def test_without_a_command_it_opens_a_shell(archive):
+    ours, theirs = pty.openpty()
+    with spawn(*imgbuild_command(), "run", archive, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.write(ours, b"test -t 0 && exit $((${#A} + 1))\n")
+        assert process.wait(60) == 6
+
+
+@pytest.mark.parametrize("engine", ["builtin", "docker", "buildah"])
+def test_a_variant_is_built_only_when_it_is_out_of_date(remote_busybox, engine, work):
+    user = LOGIN_USER if engine == "builtin" else False
+    steps = "[copy: {from: text, to: /}, env: {WORD: '${{ vars.word }}'}]"
+    write("imgbuild.yaml", f"name: loop-{engine}\nbase: {remote_busybox}\nvars: {{word: a}}\nsteps: {steps}")
+
+    def outcome(*options):
+        argv = ["run", *options, "--", "sh", "-c", "cat /text; echo $WORD"]
+        done = imgbuild(*argv, user=user, env={"IMGBUILD_ENGINE": engine})
+        return done.stdout, "Building" in done.stderr
+
+    write("text", "one ")
+    assert [outcome(), outcome()] == [("one a\n", True), ("one a\n", False)]
+    write("text", "two ")
+    assert [outcome(), outcome("--set=word=b")] == [("two a\n", True), ("two b\n", True)]
+    assert not Path("out").exists()
+
+
+def test_a_rebuilt_base_makes_a_variant_out_of_date(busybox):
+    write("imgbuild.yaml", "name: on-moving-base\nbase: localhost/stand-in/moving:1")
+    for text in ("one", "two"):
+        derive("moving", f"FROM {busybox}\nRUN echo {text} >/text")
+        assert imgbuild("run", "--engine=docker", "--", "cat", "/text").stdout == f"{text}\n"
+
+
+def test_the_summarys_line_runs_and_the_users_home_stays_outside(remote_busybox):
+    write("imgbuild.yaml", f"name: summarised\nbase: {remote_busybox}")
+    summary = imgbuild("build", "--engine=builtin", user=True).stdout
+    argv = next(line for line in summary.splitlines() if "imgbuild run" in line).split()[1:]
+    for runtime in ("namespace", "apptainer"):
+        script = f'test ! -e {ROOT}/home/run -o -d /var/tmp/{ROOT.name} && echo "$HOME"'
+        assert imgbuild(*argv, f"--runtime={runtime}", "--", "sh", "-c", script, user=True).stdout == "/home/imgbuild\n"
+
+
+def test_files_and_references_run_and_only_the_last_version_is_kept(archive, registry, busybox):
+    cache = {"IMGBUILD_CACHE": new_directory("cache")}
+    imgbuild_json("convert", archive, "--sqsh", "a.sqsh", "--sif", "a.sif")
+    for name in ("a.sqsh", "a.sif"):
+        assert imgbuild("run", name, "--", "sh", "-c", "echo $A", user=True).stdout == "image\n"
+    for text in ("one", "two"):
+        source = f"docker-daemon:{derive('pushed', f'FROM {busybox}{os.linesep}ENV A={text}')}"
+        run(
+            "skopeo",
+            "copy",
+            "--dest-tls-verify=false",
+            "--src-daemon-host",
+            os.environ["DOCKER_HOST"],
+            source,
+            f"docker://{registry}/run:1",
+        )
+        assert imgbuild("run", f"{registry}/run:1", "--", "sh", "-c", "echo $A", env=cache).stdout == f"{text}\n"
+    assert len(list(cache["IMGBUILD_CACHE"].glob("converted/*"))) == 1
+
+
+def test_a_gpu_is_asked_for_if_the_machine_has_one(archive):
+    """The device and Apptainer are stand-ins."""
+    write("bin/apptainer", '#!/bin/sh\necho "$* "', 0o755)
+    for device, flag in (("nvidiactl", " --nv "), ("kfd", " --rocm ")):
+        with_device = (
+            f'mount -t tmpfs tmpfs /dev && mknod /dev/null c 1 3 && touch /dev/{device} /dev/fuse && exec "$@"'
+        )
+        argv = ["unshare", "--mount", "sh", "-c", with_device, "sh", *imgbuild_command(), "run", archive, "--", "true"]
+        assert flag in run(*argv, env={"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}).stdout
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        (["absent.sif"], 'no file "absent.sif"'),
+        (["a.sif", "python"], "The command goes after --"),
+        (["--variant=latest", "python"], "The command goes after --"),
+        (["python", "--engine=builtin"], "a command goes after --"),
+        (["--runtime=aptainer"], 'Did you mean "apptainer"'),
+        (["--bind=absent:/data"], "there is no"),
+    ],
+)
+def test_bad_usage_is_named(argv, words):
+    write("imgbuild.yaml", "name: app\nbase: localhost/none")
+    assert words in imgbuild("run", *argv, status=2).stderr
