@@ -42,6 +42,7 @@ bench:
 	@scripts/setup.sh test
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/rebuild.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/network.py
+	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/pyxis.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/convert.py $(BENCH)
 
 bench-commands:

@@ -47,10 +47,10 @@ def measure(*argv, env=None):
     return Measured(time.monotonic() - started, int(report.read_text()) * 1024)
 
 
-def installed(source):
+def installed(source, python=sys.executable):
     """Install imgbuild as a user would, with its bytecode."""
     environment = new_directory("installed")
-    run(sys.executable, "-m", "venv", environment)
+    run(python, "-m", "venv", environment)
     run(environment / "bin/pip", "install", "--quiet", source, env={"PYTHONPYCACHEPREFIX": None})
     return ["env", "-u", "PYTHONPYCACHEPREFIX", "-u", "PYTHONPATH", environment / "bin/imgbuild"]
 
