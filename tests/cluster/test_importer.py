@@ -1,6 +1,7 @@
 """imgbuild-pyxis, called as pyxis calls it, and by pyxis itself."""
 
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,9 @@ def test_another_user_cannot_plant_an_image(call, registry):
     call("release")
     assert not file.exists()
     call.parent.chmod(0o777)
-    assert "other users can replace" in call("get", uri, status=1)
+    file = call("get", uri)
+    assert text_in(file) == b"real" and file.is_relative_to(f"/var/tmp/{own.name}")
+    shutil.rmtree(file.parents[1])
 
 
 def test_failures_are_named(call, registry):

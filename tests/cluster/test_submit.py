@@ -60,7 +60,8 @@ def test_an_edit_runs_on_the_cluster_and_sends_under_two_percent(login, project)
     assert f"under {'pyxis' if PLUGIN else 'apptainer'}" in shown and login.logins == 2
     log, results = (Path(line.partition(f"{HOST}:")[2]) for line in shown.splitlines() if f"{HOST}:" in line)
     assert "version two" in log.read_text() and (results / "result").read_text() == "kept\n"
-    assert "Building" not in submit(login, *argv, status=3).stderr
+    said = submit(login, *argv, "train.sh", status=3).stderr
+    assert "Building" not in said and "which has no train.sh" in said
 
 
 def test_a_queued_job_runs_what_was_submitted_and_only_unneeded_versions_are_pruned(login, cluster, busybox_root):

@@ -47,7 +47,7 @@ class Subject:
         plans = self.chosen.plans(platform)
         if len(plans) > 1:
             raise bad_input(f"choose one variant and platform, not {len(plans)}: {', '.join(p.variant for p in plans)}")
-        return (plans if self.building.bootstrap else with_lock(plans, self.building.locked))[0]
+        return plans[0]
 
     def source(self, platform: str | None, progress: "Progress") -> str:
         """Return a SOURCE. A variant is built if it is out of date."""
@@ -60,7 +60,9 @@ class Subject:
 
         groups = self.naming, self.caching, self.building
         asked = options.build_options(*groups, compression=self.compression, named_base=self.chosen.base)
-        return current_source(self.plan(platform), asked, progress)
+        plans = [self.plan(platform)]
+        [plan] = plans if self.building.bootstrap else with_lock(plans, self.building.locked)
+        return current_source(plan, asked, progress)
 
     def conversion(self, platform: str | None) -> "Conversion":
         from imgbuild.registry.credentials import Access

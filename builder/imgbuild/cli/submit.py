@@ -42,7 +42,7 @@ def submit(
 ) -> None:
     """Build if needed, send what has changed to a cluster, and submit a job. Other options go to sbatch.
 
-    Example: imgbuild submit --host login.example.org --gpus 1 --time 30 --follow -- python train.py
+    Example: imgbuild submit --host login.example.org --gpus 1 --follow -- python /app/train.py
     """
     from imgbuild.cli.display import display
     from imgbuild.cluster import job, remote
@@ -65,9 +65,10 @@ def submit(
 
     with remote.connected(to.host) as login_node:
         site = survey(login_node, to.remote_dir)
-        runtime = site.runtime(asked.runtime, source and file_kind(source))
+        site.runtime(asked.runtime, None)  # Fail before the build.
         platform = platform or str(site.platform)
         source = source or subject.source(platform, progress)
+        runtime = site.runtime(asked.runtime, file_kind(source))
         image, label = _image(source, subject, runtime=runtime, platform=platform, progress=progress)
         job.runtime_for(image, "slurm", runtime)
         request = asked.request(image, command, runtime=runtime, others=others, resolve=site.path)

@@ -70,7 +70,9 @@ def _enter_own_cache() -> Path:
     advice = "Set IMGBUILD_CACHE in enroot.conf to a directory of root's with mode 1777, on the node's own disk."
     try:
         parent.mkdir(0o700, parents=True, exist_ok=True)
-        if unsafe := next(filter(_others_may_rename_in, (parent, *parent.parents)), None):
+        if _unsafe_part(parent):  # Such as a group's directory, which the user has chosen for other commands.
+            parent = Path(DEFAULT_PARENT).resolve()
+        if unsafe := _unsafe_part(parent):
             raise Error(f"cannot keep images in {parent}: other users can replace what is in {unsafe}", advice=advice)
         usual = parent / f"imgbuild-pyxis-{uid}"
         with contextlib.suppress(FileExistsError):
@@ -88,6 +90,10 @@ def _enter_own_cache() -> Path:
 def _is_private(path: Path) -> bool:
     status = path.lstat()
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _unsafe_part(path: Path) -> Path | None:
+    return next(filter(_others_may_rename_in, (path, *path.parents)), None)
 
 
 def _others_may_rename_in(directory: Path) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def submit(request: Request, site: Site, progress: Progress, *, name: str) -> Su
         image = replace(image, location=image.by_digest or image.location, immutable=True)
     else:
         progress.warn(f"the job runs whatever {image.location} is when it starts")
+    _warn_of_local_files(request.command, site, progress)
     if stage := request.stage:
         parcels.append(transfer.data_parcel(stage))
         request = replace(request, stage=site.directory / parcels[-1].path)
@@ -95,6 +97,17 @@ def submit(request: Request, site: Site, progress: Progress, *, name: str) -> Su
     log, results = _log(request, site), _results(request, site)
     paths = {"log": _with_numbers(log, job, request), "results": _with_numbers(results, job, request)}
     return Submitted(job, remote.host, cluster, request.runtime, image=str(image.location), sent=sent, **paths)
+
+
+def _warn_of_local_files(command: Sequence[str], site: Site, progress: Progress) -> None:
+    """`run` has the current directory, so a command that works there may name a file that the job will not have."""
+    relative = (word for word in command if site.remote.host and re.fullmatch(r"[^/]+[./].*", word))
+    word = next(filter(os.path.isfile, relative), None)
+    if word and not site.remote.call("has", str(site.workdir), word, doing="look"):
+        progress.warn(
+            f"the job starts in {site.remote.place(site.workdir)}, which has no {word}. "
+            "Name its path in the image, or send it with --stage."
+        )
 
 
 def _log(request: Request, site: Site) -> str:

@@ -101,7 +101,7 @@ def _explain_failure(result: process.Result, parcel: Parcel, remote: Remote, dir
     """Raise the error, unless another submission has delivered the same parcel meanwhile."""
     advice = "Submit again, and the transfer goes on from where it stopped."
     with contextlib.suppress(Error):
-        if remote.call("arrived", str(directory), parcel.path, doing="look"):
+        if remote.call("has", str(directory), parcel.path, doing="look"):
             return
     if NO_ROOM.search(result.output):
         advice = f"Make room in {remote.place(directory)}, or choose another directory with --remote-dir."

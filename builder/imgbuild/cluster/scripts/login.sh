@@ -59,8 +59,8 @@ receive() {
     say "$target/new" "$target/old"
 }
 
-# arrived DIRECTORY PATH
-arrived() { [[ ! -e $1/$2 ]] || say yes; }
+# has DIRECTORY PATH
+has() { [[ ! -e $1/$2 ]] || say yes; }
 
 # accept DIRECTORY INCOMING PATH: gives what has arrived its final name, once it is on the disk.
 accept() {

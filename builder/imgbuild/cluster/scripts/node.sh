@@ -9,7 +9,8 @@ copy_image() (
     exec <"$image" || return
     [[ -n ${SLURM_TMPDIR-} ]] || mkdir -m 700 "$store" 2>/dev/null
     [[ -z ${SLURM_TMPDIR-} && -d $store && -O $store && ! -L $store ]] || exec cat >"$work/image"
-    version=$(stat -L -c %d /dev/stdin)-$(version_of /dev/stdin) || return
+    # Nothing here waits for the disk, so no copy is trusted after a restart.
+    version=$(stat -L -c %d /dev/stdin)-$(version_of /dev/stdin)-$(</proc/sys/kernel/random/boot_id) || return
     # Jobs that start together wait for the first one's copy. Without locks, each makes its own.
     exec 9>"$store/.lock" && flock -w 1800 9 2>/dev/null
     if ! ln "$store/$version" "$work/image" 2>/dev/null; then
@@ -19,7 +20,6 @@ copy_image() (
         # If there is no room, the remaining copies that no job uses go too.
         cat >"$work/image" 2>/dev/null ||
             { find "$store" -name '[0-9]*' -links 1 -delete && cat /dev/stdin >"$work/image"; } || return
-        sync "$work/image" 2>/dev/null
         ln "$work/image" "$store/$version" 2>/dev/null
     fi
     touch "$work/image"
