@@ -8,6 +8,7 @@ import importlib
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
 import typer
@@ -24,10 +25,21 @@ COMMANDS = (
 INTERRUPTED = 130
 CLEAN_UP_SECONDS = 1.6
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name in COMMANDS.split():
-    module = vars(importlib.import_module(f"{__name__}.{name}"))
-    app.command(name, cls=module.get("Parser", Command))(with_groups(module.get(name) or module[f"{name}_"]))
+
+def application(names: Sequence[str] = ()) -> typer.Typer:
+    """Return the command line with these commands, or with all. Each takes a few milliseconds to set up."""
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(imgbuild)
+    for name in names or COMMANDS.split():
+        module = vars(importlib.import_module(f"{__name__}.{name}"))
+        app.command(name, cls=module.get("Parser", Command))(with_groups(module.get(name) or module[f"{name}_"]))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "app":
+        raise AttributeError(name)
+    return application()
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,7 +50,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def imgbuild(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -73,7 +84,7 @@ def main() -> None:
             signal.signal(number, _interrupt)
     try:
         limits.keep_to_allowance()
-        app(prog_name="imgbuild")
+        application([name for name in sys.argv[1:2] if name in COMMANDS.split()])(prog_name="imgbuild")
     except (Error, OSError, MemoryError, ImportError) as failure:
         failure.__traceback__ = None  # Its frames hold the memory that may have run out.
         error = _as_error(failure)
