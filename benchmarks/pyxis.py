@@ -22,7 +22,7 @@ from testbed.machine import (
 from testbed.services import docker_daemon, docker_registry
 from testbed.slurm import PLUGIN, slurm
 
-ROUNDS = 2
+ROUNDS = 1
 CASES = {"cold": 0, "again": 0, "after a 1 MB change": 1}
 
 

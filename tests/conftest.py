@@ -21,7 +21,10 @@ settings.register_profile("repeatable", derandomize=True, database=None, deadlin
 settings.load_profile("repeatable")
 
 # Files that need the same slow images, which each worker would have to build.
-SHARE_A_WORKER = dict.fromkeys(("test_launchers", "test_mpi_sites"), "test_job")
+SHARE_A_WORKER = {
+    **dict.fromkeys(("test_launchers", "test_mpi_sites", "test_mpich_glvnd", "test_install"), "test_job"),
+    **dict.fromkeys(("test_doctor", "test_routes", "test_cluster_blocks", "test_verify"), "test_baking"),
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist and -m read the marks.

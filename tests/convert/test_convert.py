@@ -159,7 +159,8 @@ def test_files_are_written_again_only_if_something_changed():
     assert imgbuild_json("convert", "image", *BOTH, "--compression", "zstd")["written"]
     restarted = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"']
     again = [*imgbuild_command(), "convert", "image", *BOTH, "--compression", "zstd", "--json"]
-    assert json.loads(run(*restarted, write("boot", "another"), *again).stdout)["written"]
+    # The files have reached the disk, so a restart is no reason.
+    assert not json.loads(run(*restarted, write("boot", "another"), *again).stdout)["written"]
 
 
 def test_a_cache_entry_that_is_cut_short_is_made_again():

@@ -1,6 +1,7 @@
 """Pushing to a real registry."""
 
 import base64
+import hashlib
 import json
 from pathlib import Path
 
@@ -62,8 +63,9 @@ def test_an_absent_registry_is_found_before_the_build():
 
 def test_a_registry_that_serves_something_else_fails_the_push(registry):
     def stale(request):
-        if request.command == "GET" and "/manifests/" in request.path:
-            return 200, {}, b'{"an": "old copy"}'
+        if request.command in ("GET", "HEAD") and "/manifests/" in request.path:
+            old = b'{"an": "old copy"}'
+            return 200, {"Docker-Content-Digest": f"sha256:{hashlib.sha256(old).hexdigest()}"}, old
         headers = {name: value for name, value in request.headers.items() if name != "Transfer-Encoding"}
         answer = requests.request(
             request.command, f"http://{registry}{request.path}", headers=headers, data=request.body

@@ -143,7 +143,9 @@ def test_independent_stages_run_side_by_side(remote_busybox, env):
         copies = "".join(f"  - copy: {{stage: {n}, from: /{n}, to: /}}\n" for n in "ab")
         checks = "checks: [{run: cat /a /b, expect: /a/b}]"
         write("imgbuild.yaml", f"name: app\nbase: {remote_busybox}\nstages:\n{stages}steps:\n{copies}{checks}")
-        assert build(env=env).stderr.count("Compressing 1 of 1 layers: done") == 1
+        said = build(env=env).stderr
+    # The pull has compressed the base, and no stage does it again.
+    assert said.count(f"Pulling {remote_busybox}: done") == 1 and "Compressing" not in said
     assert sorted(server.seen) == ["/a", "/b"]
 
 
