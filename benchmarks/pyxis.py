@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import statistics
 import subprocess
 import time
 
@@ -22,7 +21,6 @@ from testbed.machine import (
 from testbed.services import docker_daemon, docker_registry
 from testbed.slurm import PLUGIN, slurm
 
-ROUNDS = 1
 CASES = {"cold": 0, "again": 0, "after a 1 MB change": 1}
 
 
@@ -65,20 +63,20 @@ def main():
         describe_machine()
         build("science", 0, "--engine=docker")  # Here, where the package mirror can be reached.
         sites = start_sites(stack)
-        times = {(tool, case): [] for tool in sites for case in CASES}
-        for tool in list(sites) * ROUNDS:
-            (cluster, registry), directory = sites[tool], new_directory("node")
+        times = {}
+        for tool, (cluster, registry) in sites.items():
+            directory = new_directory("node")
             directory.chmod(0o1777)
             for case, change in CASES.items():
                 names = [f"docker://{registry}/bench:{tag}" for tag in (f"science-{change}", "latest")]
                 run(*cluster(), "skopeo", "copy", "--src-tls-verify=false", "--dest-tls-verify=false", *names)
-                times[tool, case].append(timed_srun(cluster, f"{registry}#bench:latest", directory))
+                times[tool, case] = timed_srun(cluster, f"{registry}#bench:latest", directory)
             shutil.rmtree(directory)
         ours, theirs = sites
         for number, title in enumerate(("The import", "The whole srun")):
-            medians = {key: statistics.median(pair[number] for pair in pairs) for key, pairs in times.items()}
-            rows = [[tool, *(f"{medians[tool, case]:.1f} s" for case in CASES)] for tool in sites]
-            rows.append(["ratio", *(f"{medians[theirs, case] / medians[ours, case]:.1f}" for case in CASES)])
+            seconds = {key: pair[number] for key, pair in times.items()}
+            rows = [[tool, *(f"{seconds[tool, case]:.1f} s" for case in CASES)] for tool in sites]
+            rows.append(["ratio", *(f"{seconds[theirs, case] / seconds[ours, case]:.1f}" for case in CASES)])
             table(f"{title}, of the image science", ["", *CASES], *rows)
 
 

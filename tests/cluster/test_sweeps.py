@@ -234,15 +234,23 @@ ALL_REDUCE = """
 """
 
 
+TORCHRUN = "torchrun --nnodes $WORLD_SIZE --node-rank $RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
+
+
+@pytest.fixture(scope="module")
+def torch_sif(debian):
+    directory = new_directory("torch")
+    # Debian's PyTorch is built without libuv, and the test's nodes have only loopback.
+    steps = "[packages: [python3-torch], env: {USE_LIBUV: 0, GLOO_SOCKET_IFNAME: lo}]"
+    write(directory / "imgbuild.yaml", f"name: torch\nbase: {debian}\nsteps: {steps}")
+    imgbuild("build", "--engine=docker", "--format=sif", cwd=directory, timeout=3600)
+    return directory / "out/torch-latest.sif"
+
+
 @pytest.mark.heavy
-def test_two_nodes_run_an_all_reduce_directly_and_under_torchrun(cluster, debian, work):
+@pytest.mark.parametrize("command", [["python3", "reduce.py"], ["sh", "-c", f"{TORCHRUN} reduce.py"]])
+def test_two_nodes_run_an_all_reduce(cluster, torch_sif, command):
     write("reduce.py", ALL_REDUCE)
-    write("imgbuild.yaml", f"name: torch\nbase: {debian}\nsteps: [packages: [python3-torch]]")
-    imgbuild("build", "--engine=docker", "--format=sif", timeout=3600)
-    torchrun = "torchrun --nnodes $WORLD_SIZE --node-rank $RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
-    for command in (["python3", "reduce.py"], ["sh", "-c", f"{torchrun} --nproc-per-node 1 reduce.py"]):
-        script = job("out/torch-latest.sif", "--nodes=2", "--env=GLOO_SOCKET_IFNAME=lo", "--", *command)
-        done = submit(cluster, script)
-        assert sorted(re.findall(r"rank \d of 2 has .*", done.output)) == [f"rank {n} of 2 has 3.0" for n in (0, 1)], (
-            done.output
-        )
+    done = submit(cluster, job(torch_sif, "--nodes=2", "--time=2", "--", *command))
+    totals = sorted(re.findall(r"rank \d of 2 has .*", done.output))
+    assert totals == ["rank 0 of 2 has 3.0", "rank 1 of 2 has 3.0"], done.output
