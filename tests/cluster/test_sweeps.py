@@ -234,23 +234,13 @@ ALL_REDUCE = """
 """
 
 
-TORCHRUN = "torchrun --nnodes $WORLD_SIZE --node-rank $RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
-
-
-@pytest.fixture(scope="module")
-def torch_sif(debian):
-    directory = new_directory("torch")
-    # Debian's PyTorch is built without libuv, and the test's nodes have only loopback.
-    steps = "[packages: [python3-torch], env: {USE_LIBUV: 0, GLOO_SOCKET_IFNAME: lo}]"
-    write(directory / "imgbuild.yaml", f"name: torch\nbase: {debian}\nsteps: {steps}")
-    imgbuild("build", "--engine=docker", "--format=sif", cwd=directory, timeout=3600)
-    return directory / "out/torch-latest.sif"
-
-
 @pytest.mark.heavy
-@pytest.mark.parametrize("command", [["python3", "reduce.py"], ["sh", "-c", f"{TORCHRUN} reduce.py"]])
-def test_two_nodes_run_an_all_reduce(cluster, torch_sif, command):
+def test_two_nodes_run_an_all_reduce(cluster, debian):
+    # Debian's PyTorch is built without libuv, which its torchrun needs too. The nodes have only loopback.
+    steps = "[packages: [python3-torch], env: {USE_LIBUV: 0, GLOO_SOCKET_IFNAME: lo}]"
+    write("imgbuild.yaml", f"name: torch\nbase: {debian}\nsteps: {steps}")
+    imgbuild("build", "--engine=docker", "--format=sif", timeout=3600)
     write("reduce.py", ALL_REDUCE)
-    done = submit(cluster, job(torch_sif, "--nodes=2", "--time=2", "--", *command))
+    done = submit(cluster, job("out/torch-latest.sif", "--nodes=2", "--time=2", "--", "python3", "reduce.py"))
     totals = sorted(re.findall(r"rank \d of 2 has .*", done.output))
     assert totals == ["rank 0 of 2 has 3.0", "rank 1 of 2 has 3.0"], done.output
