@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,7 +45,7 @@ def push_image(
     uploaded, at_once = 0, limits.connections()
 
     def finish_some() -> None:
-        for upload in wait(sending, return_when=FIRST_COMPLETED).done:
+        for upload in threads.first_done(sending):
             upload.result()
             del sending[upload]
 

@@ -4,8 +4,8 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, Executor, Future, wait
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from typing import ParamSpec, TypeVar
 
 from imgbuild.system import limits
@@ -91,10 +91,19 @@ def each(function: Callable[[T], R], items: Iterable[T], *, at_once: int) -> lis
         return list(map(function, items))
     with Pool(at_once) as threads:
         futures = [threads.submit(function, item) for item in items]
-        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-        for future in filter(done.__contains__, futures):
-            future.result()
+        pending = set(futures)
+        while pending:
+            pending -= (done := first_done(pending))
+            for future in filter(done.__contains__, futures):
+                future.result()
         return [future.result() for future in futures]
+
+
+def first_done(futures: Collection[Future[R]]) -> set[Future[R]]:
+    """Wait until one is done. The waits are short, since a signal that goes to another thread ends none."""
+    while futures and not (done := wait(futures, POLL_SECONDS, FIRST_COMPLETED).done):
+        pass
+    return done if futures else set()
 
 
 def start(function: Callable[[], object]) -> threading.Thread | None:
