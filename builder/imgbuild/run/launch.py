@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgbuild.cluster.request import Bind
-from imgbuild.convert.recorded import runtime_of
+from imgbuild.convert.recorded import labels_of, runtime_of
 from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.docker import Docker
 from imgbuild.oci.files import Files
@@ -82,12 +82,12 @@ def _in_container(words: list[str], image: str, runtime: RuntimeConfig, session:
 def _apptainer(image: RunImage, session: Session) -> Launch:
     program = apptainer.program()
     with image.opened("sif") as files:
-        labels = runtime_of(files)[0].labels
+        labels = labels_of(files)
     mountable = None if image.is_unpacked("sif") or not apptainer.may_mount() else image.file("sif")
     arguments = apptainer.mounted_arguments(mountable) if mountable else None
     if not arguments:
         arguments = ["--userns", str(image.unpacked("sif"))]
-        if (trial := process.run(apptainer.command("exec", *arguments, "/bin/sh", "-c", ":"))).status:
+        if (trial := apptainer.try_starting(arguments)).status:
             raise Unavailable(f"{program} cannot start the image: {trial.last_line}")
     mounts = session.mounts(labels)
     home = next(bind for bind in mounts if bind.target == HOME)
@@ -100,7 +100,7 @@ def _apptainer(image: RunImage, session: Session) -> Launch:
 def _enroot(image: RunImage, session: Session) -> Launch:
     enroot.require()
     with image.opened("sqsh") as files:
-        labels, is_sif = runtime_of(files)[0].labels, files.is_sif
+        labels, is_sif = labels_of(files), files.is_sif
     has_toolkit = not enroot.gpu_hook_variables()
     visible = "all" if gpu() == "nvidia" and has_toolkit else "void"
     env = {"ENROOT_MOUNT_HOME": "n", "NVIDIA_VISIBLE_DEVICES": visible}

@@ -29,7 +29,7 @@ def mounted_arguments(sif: Path) -> list[str] | None:
     """Return the options and the image with which this SIF starts without being unpacked, if it can."""
     for arguments in ([str(sif)], ["--userns", str(sif)]):
         # A message is the only sign that it unpacked the image instead of mounting it.
-        if not (trial := _trial(arguments)).status and "temporary sandbox" not in trial.output:
+        if not (trial := try_starting(arguments)).status and "temporary sandbox" not in trial.output:
             return arguments
     return None
 
@@ -45,9 +45,9 @@ def image_arguments(sif: Path, unpack_to: Path | None = None, progress: Progress
     if unpack_to:
         with progress.task("Unpacking the image for Apptainer"):
             process.run([program(), "build", "--fix-perms", "--sandbox", str(unpack_to), str(sif)])
-    _trial(arguments).checked("Apptainer cannot run the image")
+    try_starting(arguments).checked("Apptainer cannot run the image")
     return arguments
 
 
-def _trial(arguments: list[str]) -> process.Result:
+def try_starting(arguments: list[str]) -> process.Result:
     return process.run([program(), "exec", "--cleanenv", *arguments, "/bin/sh", "-c", ":"])
