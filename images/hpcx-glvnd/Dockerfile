@@ -145,13 +145,19 @@ COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
 
+# recipes/blocks/glvnd.yaml
+# Without these, MuJoCo and PyOpenGL look for a display.
+ENV MUJOCO_GL=egl \
+    PYOPENGL_PLATFORM=egl
+
 # Give every way into the container the same environment.
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec OMPI_ALLOW_RUN_AS_ROOT \
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM OMPI_MCA_plm OMPI_MCA_ras PRTE_MCA_plm PRTE_MCA_ras \
-        HPCX_HOME HPCX_DIR OPAL_PREFIX NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES
+        HPCX_HOME HPCX_DIR OPAL_PREFIX NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES MUJOCO_GL \
+        PYOPENGL_PLATFORM
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -143,6 +143,9 @@ ENV LD_LIBRARY_PATH="/opt/mesa/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
     LIBGL_ALWAYS_SOFTWARE=1 \
     __GLX_VENDOR_LIBRARY_NAME=mesa \
     __EGL_VENDOR_LIBRARY_FILENAMES=/usr/share/glvnd/egl_vendor.d/50_mesa.json
+# Without these, MuJoCo and PyOpenGL look for a display.
+ENV MUJOCO_GL=osmesa \
+    PYOPENGL_PLATFORM=osmesa
 
 # Give every way into the container the same environment.
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
@@ -151,7 +154,7 @@ RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec OMPI_ALLOW_RUN_AS_ROOT \
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM OMPI_MCA_plm OMPI_MCA_ras PRTE_MCA_plm PRTE_MCA_ras \
         HPCX_HOME HPCX_DIR OPAL_PREFIX LIBGL_ALWAYS_SOFTWARE __GLX_VENDOR_LIBRARY_NAME \
-        __EGL_VENDOR_LIBRARY_FILENAMES
+        __EGL_VENDOR_LIBRARY_FILENAMES MUJOCO_GL PYOPENGL_PLATFORM
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

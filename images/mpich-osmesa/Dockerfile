@@ -15,22 +15,6 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 
-FROM base AS build-imb-binary
-# recipes/blocks/wheel.yaml
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates python3-pip \
- && apt-get clean \
- && rm -rf /var/lib/apt/lists/*
-COPY --chmod=644 mpich-osmesa/inline/wheel/wanted /opt/wheels/wanted
-RUN python3 -m pip download --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python \
-        --require-hashes --requirement /opt/wheels/wanted --dest /opt/wheels
-
-# recipes/blocks/imb-binary.yaml
-RUN python3 -m zipfile --extract /opt/wheels/impi_rt-*.whl /src \
- && install -D -t /opt/mpi/mpich/benchmarks /src/*.data/data/bin/IMB-MPI1 \
- && install -m 644 /src/*.dist-info/LICENSE.txt /opt/mpi/mpich/benchmarks/IMB-licence
-
 FROM base AS build-mpich
 # recipes/blocks/mpich.yaml
 RUN apt-get update \
@@ -48,6 +32,22 @@ RUN mpicc.mpich -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c \
  && ln -s /usr/bin/mpiexec.mpich mpiexec \
  && ln -s /usr/bin/mpiexec.mpich mpirun \
  && ln -s /usr/bin/hydra_pmi_proxy .
+
+FROM base AS build-imb-binary
+# recipes/blocks/wheel.yaml
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates python3-pip \
+ && apt-get clean \
+ && rm -rf /var/lib/apt/lists/*
+COPY --chmod=644 mpich-osmesa/inline/wheel/wanted /opt/wheels/wanted
+RUN python3 -m pip download --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python \
+        --require-hashes --requirement /opt/wheels/wanted --dest /opt/wheels
+
+# recipes/blocks/imb-binary.yaml
+RUN python3 -m zipfile --extract /opt/wheels/impi_rt-*.whl /src \
+ && install -D -t /opt/mpi/mpich/benchmarks /src/*.data/data/bin/IMB-MPI1 \
+ && install -m 644 /src/*.dist-info/LICENSE.txt /opt/mpi/mpich/benchmarks/IMB-licence
 
 FROM base AS build-osmesa
 # recipes/blocks/osmesa.yaml
@@ -136,13 +136,16 @@ ENV LD_LIBRARY_PATH="/opt/mesa/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
     LIBGL_ALWAYS_SOFTWARE=1 \
     __GLX_VENDOR_LIBRARY_NAME=mesa \
     __EGL_VENDOR_LIBRARY_FILENAMES=/usr/share/glvnd/egl_vendor.d/50_mesa.json
+# Without these, MuJoCo and PyOpenGL look for a display.
+ENV MUJOCO_GL=osmesa \
+    PYOPENGL_PLATFORM=osmesa
 
 # Give every way into the container the same environment.
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec HYDRA_LAUNCHER LIBGL_ALWAYS_SOFTWARE \
-        __GLX_VENDOR_LIBRARY_NAME __EGL_VENDOR_LIBRARY_FILENAMES
+        __GLX_VENDOR_LIBRARY_NAME __EGL_VENDOR_LIBRARY_FILENAMES MUJOCO_GL PYOPENGL_PLATFORM
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -163,13 +163,16 @@ ENV LD_LIBRARY_PATH="/opt/mesa/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
     LIBGL_ALWAYS_SOFTWARE=1 \
     __GLX_VENDOR_LIBRARY_NAME=mesa \
     __EGL_VENDOR_LIBRARY_FILENAMES=/usr/share/glvnd/egl_vendor.d/50_mesa.json
+# Without these, MuJoCo and PyOpenGL look for a display.
+ENV MUJOCO_GL=osmesa \
+    PYOPENGL_PLATFORM=osmesa
 
 # Give every way into the container the same environment.
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec LIBGL_ALWAYS_SOFTWARE \
-        __GLX_VENDOR_LIBRARY_NAME __EGL_VENDOR_LIBRARY_FILENAMES
+        __GLX_VENDOR_LIBRARY_NAME __EGL_VENDOR_LIBRARY_FILENAMES MUJOCO_GL PYOPENGL_PLATFORM
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -15,22 +15,6 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 
-FROM base AS build-imb-binary
-# recipes/blocks/wheel.yaml
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates python3-pip \
- && apt-get clean \
- && rm -rf /var/lib/apt/lists/*
-COPY --chmod=644 mpich/inline/wheel/wanted /opt/wheels/wanted
-RUN python3 -m pip download --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python \
-        --require-hashes --requirement /opt/wheels/wanted --dest /opt/wheels
-
-# recipes/blocks/imb-binary.yaml
-RUN python3 -m zipfile --extract /opt/wheels/impi_rt-*.whl /src \
- && install -D -t /opt/mpi/mpich/benchmarks /src/*.data/data/bin/IMB-MPI1 \
- && install -m 644 /src/*.dist-info/LICENSE.txt /opt/mpi/mpich/benchmarks/IMB-licence
-
 FROM base AS build-mpich
 # recipes/blocks/mpich.yaml
 RUN apt-get update \
@@ -48,6 +32,22 @@ RUN mpicc.mpich -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c \
  && ln -s /usr/bin/mpiexec.mpich mpiexec \
  && ln -s /usr/bin/mpiexec.mpich mpirun \
  && ln -s /usr/bin/hydra_pmi_proxy .
+
+FROM base AS build-imb-binary
+# recipes/blocks/wheel.yaml
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates python3-pip \
+ && apt-get clean \
+ && rm -rf /var/lib/apt/lists/*
+COPY --chmod=644 mpich/inline/wheel/wanted /opt/wheels/wanted
+RUN python3 -m pip download --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python \
+        --require-hashes --requirement /opt/wheels/wanted --dest /opt/wheels
+
+# recipes/blocks/imb-binary.yaml
+RUN python3 -m zipfile --extract /opt/wheels/impi_rt-*.whl /src \
+ && install -D -t /opt/mpi/mpich/benchmarks /src/*.data/data/bin/IMB-MPI1 \
+ && install -m 644 /src/*.dist-info/LICENSE.txt /opt/mpi/mpich/benchmarks/IMB-licence
 
 FROM base AS image
 # recipes/blocks/cluster-defaults.yaml

@@ -174,6 +174,11 @@ COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
 
+# recipes/blocks/glvnd.yaml
+# Without these, MuJoCo and PyOpenGL look for a display.
+ENV MUJOCO_GL=egl \
+    PYOPENGL_PLATFORM=egl
+
 # recipes/blocks/paraview.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
@@ -197,7 +202,7 @@ COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec NVIDIA_VISIBLE_DEVICES \
-        NVIDIA_DRIVER_CAPABILITIES VTK_DEFAULT_OPENGL_WINDOW
+        NVIDIA_DRIVER_CAPABILITIES MUJOCO_GL PYOPENGL_PLATFORM VTK_DEFAULT_OPENGL_WINDOW
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

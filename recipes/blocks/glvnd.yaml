@@ -10,6 +10,8 @@ steps:
   - packages: {apt: [libglvnd0, libegl1, libgl1, libglx0, libopengl0, libgles2]}
   - use: egl-vendor
   - use: nvidia
+  # Without these, MuJoCo and PyOpenGL look for a display.
+  - env: {MUJOCO_GL: egl, PYOPENGL_PLATFORM: egl}
 
 checks:
   - {run: gl-selftest --any, expect: "renderer: "}

@@ -23,6 +23,9 @@ steps:
       LIBGL_ALWAYS_SOFTWARE: 1
       __GLX_VENDOR_LIBRARY_NAME: mesa
       __EGL_VENDOR_LIBRARY_FILENAMES: /usr/share/glvnd/egl_vendor.d/50_mesa.json
+      # Without these, MuJoCo and PyOpenGL look for a display.
+      MUJOCO_GL: osmesa
+      PYOPENGL_PLATFORM: osmesa
 
 checks:
   - {run: gl-selftest, expect: "renderer: llvmpipe"}

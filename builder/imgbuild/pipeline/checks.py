@@ -71,7 +71,7 @@ def run_checks(engine: Engine, image: str, plan: Plan, options: BuildOptions, pr
             elif config:
                 advice += f" {engine.name} has the image as {image[7:19]}."
             summary = f"in {plan.variant}, this check {fault}"
-            raise Error(summary, at=check.origin.at, details=result.tail, advice=advice)
+            raise Error(summary, at=check.origin.own_place, details=result.tail, advice=advice)
         if contents:
             with contextlib.suppress(Error):
                 cache.write_record("checks", key, True)

@@ -20,7 +20,7 @@ def download(step: Fetch, progress: Progress) -> Path:
     if path.exists() and file_digest(path) == digest:
         cache.mark_used(path)
         return path
-    url, at = without_credentials(step.url), step.origin.at
+    url, at = without_credentials(step.url), step.origin.own_place
 
     def request(headers: dict[str, str]) -> requests.Response:
         return session.send_once("GET", step.url, headers=headers)

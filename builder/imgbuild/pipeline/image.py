@@ -10,19 +10,19 @@ from pathlib import Path
 from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.host import host_settings
 from imgbuild.engines.protocol import Store
-from imgbuild.environment.report import READ_REPORT, REPORT, Report, announce, parse_report, survey_command
+from imgbuild.environment.report import READ_REPORT, REPORT, Report, announce, parse_report
 from imgbuild.errors import Error, Place
-from imgbuild.oci.image import RuntimeConfig, timestamp
+from imgbuild.oci.image import timestamp
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.advice import likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases, engine_for
+from imgbuild.pipeline.entrypoint import note_entrypoint
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import exposures, without_files
 from imgbuild.pipeline.steps import StepRunner
 from imgbuild.plan import Fetch, Labels, Origin, Plan
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs
-from imgbuild.shell import join
 from imgbuild.system import limits, threads
 from imgbuild.system.once import Once
 
@@ -82,7 +82,7 @@ class ImageBuilder:
         all_labels = self._labels(plan, bases, recorded, created=config.created if config else 0)
         image = self._steps.finish(image, plan, variables=report.baked, labels=all_labels)
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
-            self._note_entrypoint(image, plan, base=inputs.base, report=report, progress=progress)
+            note_entrypoint(self.engine, image, plan, base=inputs.base, report=report, progress=progress)
         return image, report
 
     def _download(self, step: Fetch, progress: Progress) -> Path:
@@ -119,10 +119,3 @@ class ImageBuilder:
                 raise Error(stale, advice="Run `imgbuild lock`, and commit the file.")
             progress.warn(stale)
         return report
-
-    def _note_entrypoint(self, image: str, plan: Plan, base: RuntimeConfig, report: Report, progress: Progress) -> None:
-        progress.note(f"Removed the base's entrypoint: {join(base.entrypoint)}")
-        if plan.entrypoint != "bake":
-            found = parse_report(self.engine.run(image, survey_command(base, files=False)).stdout)
-            if lost := [name for name, value in found.baked.items() if report.image.get(name) != value]:
-                progress.warn(f"it set {', '.join(lost)}, now lost; `entrypoint: bake` keeps what it sets")

@@ -41,8 +41,7 @@ def without_files(plan: p.Plan, options: "BuildOptions", progress: Progress) -> 
             progress.note(f"{step.origin.at}: {name} is not copied, because --secret reads it")
         return replace(step, members=tuple(name for name in step.members if found[name] is None))
 
-    stages = tuple(replace(stage, steps=tuple(map(without, stage.steps))) for stage in plan.stages)
-    return replace(plan, stages=stages, steps=tuple(map(without, plan.steps)))
+    return plan.with_steps(lambda _, steps: map(without, steps))
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -53,7 +52,7 @@ def _identity(path: Path) -> tuple[int, int]:
 def exposures(plan: p.Plan, *, generated: bool = False) -> Iterator[str]:
     """Yield a warning for each step that brings in what looks private. With `generated`, also for its files' text."""
     for step in plan.every_step:
-        at = step.origin.at
+        at = step.origin.own_place
         if isinstance(step, p.Copy) and not step.source.is_relative_to(bundled_directory().resolve()):
             yield from (f"{at}: {text}" for text in _copied(step, plan.recipe.resolve().parent))
         elif isinstance(step, p.File) and holds_credential(step.path, step.content.encode()[:HEAD]):

@@ -19,9 +19,10 @@ class Reasons:
         self._instructions = {stage.name: list(stage.instructions) for stage in program.stages}
         self._instructions[program.stages[-1].name] += [program.bake, *program.after_bake]
         self._now = {
-            stage.name: [bases[stage.base or plan.base], *map(_summary, self._instructions[stage.name])]
+            stage.name: [stage.parent or bases[stage.base or plan.base], *map(_summary, self._instructions[stage.name])]
             for stage in program.stages
         }
+        self._parents = {stage.name: stage.parent for stage in program.stages}
         self._before = cache.read_record("builds", self._key)
 
     def save(self) -> None:
@@ -34,6 +35,11 @@ class Reasons:
             return "the cache has no earlier build of this variant"
         if stage not in self._before:
             return "its stage is new"
+        parent = self._parents[stage]
+        while parent:
+            if self._before.get(parent) != self._now[parent]:
+                return f"the stage {parent}, which it continues, has changed"
+            parent = self._parents[parent]
         if self._before[stage][0] != self._now[stage][0]:
             return "the base has changed"
         instructions, change = self._instructions[stage], None

@@ -39,15 +39,16 @@ def _chains(plan: p.Plan) -> Iterator[list[tuple[str, tuple[p.Step, ...]]]]:
     def keys(base: str, steps: Sequence[p.Step]) -> list[str]:
         found = [fingerprint([plan.pinned(base), str(plan.platform)])]
         for step, described in zip(steps, describe_steps(steps, portable=True), strict=True):
-            source = stages[step.stage] if isinstance(step, p.Outputs | p.CopyFromStage) else None
-            found.append(fingerprint([found[-1], described, source]))
+            found.append(fingerprint([found[-1], described, [stages[name] for name in p.stages_read_by(step)]]))
         return found
 
     yield [(keys(plan.base, ())[0], ())]
     for stage in plan.stages:
         stages[stage.name] = keys(stage.base or plan.base, stage.steps)[-1]
+    # A stage that continues others cannot be built without them.
+    independent = {stage.name for stage in plan.stages if not stage.parent}
     for step in plan.every_step:
-        if isinstance(step, p.Outputs | p.CopyFromStage):
+        if isinstance(step, p.Outputs | p.CopyFromStage) and step.stage in independent:
             alone = replace(step, owner=None) if isinstance(step, p.CopyFromStage) else step
             yield [(stages[step.stage], (alone,))]
     yield [(key, plan.steps[:count]) for count, key in enumerate(keys(plan.base, plan.steps)) if count]

@@ -5,10 +5,10 @@ Renderers, engines and the build read plans and know nothing of YAML. Paths insi
 
 import itertools
 import re
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from imgbuild.errors import Place
 from imgbuild.oci.platform import Platform
@@ -22,6 +22,12 @@ class Origin:
     block: str | None = None
     file: str = ""  # The source file as generated files name it, which is the same on every machine.
     comment: str = ""  # The YAML comment above the step.
+    used_at: Place | None = None  # For a step of a bundled block: the user's `use` step that led to it.
+
+    @property
+    def own_place(self) -> Place:
+        """Where the user can change this step, and so where its errors point."""
+        return self.used_at or self.at
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,11 @@ class _Written:
 @dataclass(frozen=True)
 class Packages(_Written):
     names: tuple[tuple[str, tuple[str, ...]], ...]  # Package names by manager; the manager "any" fits every base.
+    automatic: tuple[str, ...] = ()  # Those that a lock file has added, and that apt must take for dependencies.
+
+    @property
+    def for_apt(self) -> list[str]:
+        return [name for manager, names in self.names if manager in ("any", "apt") for name in names]
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,16 @@ class Fetch(_Written):
     unpack: bool = False
     strip: int = 0
     mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Git(_Written):
+    url: str  # As written. A relative path starts at `directory`.
+    directory: Path
+    ref: str
+    to: str
+    submodules: bool = True
+    commit: str = ""  # Empty until a lock file or the repository has said what `ref` is.
 
 
 @dataclass(frozen=True)
@@ -61,6 +82,7 @@ class Copy(_Written):
     mode: int | None = None
     owner: str | None = None
     gitignore: bool | None = None  # None if the recipe does not say whether it wants what git ignores.
+    late: bool = False  # It is code that changes often, and is no part of what a lock file describes.
 
 
 @dataclass(frozen=True)
@@ -79,11 +101,23 @@ class File(_Written):
     path: str
     content: str
     mode: int = 0o644
+    manager: str = ""  # "pip" or "conda", if it is the JSON request for that installer, which a lock file adds pins to.
+
+
+class Mount(NamedTuple):
+    """What one step finds at `to`: a path in a stage, a cache that outlives the step, or else an empty directory."""
+
+    to: str
+    stage: str = ""
+    source: str = ""
+    cache: str = ""
+    writable: bool = False
 
 
 @dataclass(frozen=True)
 class Run(_Written):
     script: str
+    mounts: tuple[Mount, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,12 +126,13 @@ class Variable:
     value: str
     how: Literal["set", "prepend", "append"] = "set"
     comment: str = ""
+    separator: str = ":"
 
     def applied_to(self, before: str) -> str:
         """Return the variable's new value."""
         if self.how == "set" or not before:
             return self.value
-        return f"{self.value}:{before}" if self.how == "prepend" else f"{before}:{self.value}"
+        return self.separator.join((self.value, before) if self.how == "prepend" else (before, self.value))
 
 
 @dataclass(frozen=True)
@@ -128,7 +163,16 @@ class Outputs(_Written):
     paths: tuple[str, ...]
 
 
-Step = Packages | Fetch | Workdir | Copy | CopyFromStage | File | Run | Env | Alias | User | Labels | Outputs
+@dataclass(frozen=True)
+class Checkpoint(_Written):
+    """Names the steps so far, so that a build stage can start from their result."""
+
+    name: str
+
+
+Step = (
+    Packages | Fetch | Git | Workdir | Copy | CopyFromStage | File | Run | Env | Alias | User | Labels | Outputs
+) | Checkpoint
 
 
 @dataclass(frozen=True)
@@ -136,6 +180,8 @@ class Stage:
     name: str
     steps: tuple[Step, ...]
     base: str | None = None  # None means the plan's base.
+    parent: str | None = None  # A checkpoint or another stage that it starts from, in place of a base.
+    late: bool = False  # As for `Copy`.
 
 
 @dataclass(frozen=True)
@@ -200,6 +246,15 @@ class Plan:
     """imgbuild has changed since the lock file was written, so baking may find different variables."""
     own_parts: tuple[Step | Check | str, ...] = ()
     """What the user wrote, in order. A string stands for a bundled block, or a stage's start or end."""
+    warnings: tuple[str, ...] = ()
+    base_files: tuple[tuple[str, str], ...] = ()
+    """For each base that is a .sqsh or SIF: its name in engines, and its SOURCE."""
+    base_facts: tuple[tuple[str, str, str], ...] = ()
+    """What expressions have read from the config of a base: the base, the fact's name and its value."""
+    unpinned: tuple[str, ...] | None = None
+    """From a lock file that pins packages: those that `run` steps have installed, as "MANAGER PLACE NAME VERSION"."""
+    locked_at: str = ""
+    """When the lock file pinned the packages."""
 
     @property
     def bases(self) -> list[str]:
@@ -220,6 +275,17 @@ class Plan:
     def every_step(self) -> list[Step]:
         """The build stages' steps, then the plan's own."""
         return [*(step for stage in self.stages for step in stage.steps), *self.steps]
+
+    def with_steps(self, change: Callable[[str, tuple[Step, ...]], Iterable[Step]]) -> "Plan":
+        """Replace the steps of each stage. `change` gets a stage's name, which is "" for the image, and its steps."""
+        stages = tuple(replace(stage, steps=tuple(change(stage.name, stage.steps))) for stage in self.stages)
+        return replace(self, stages=stages, steps=tuple(change("", self.steps)))
+
+
+def stages_read_by(step: Step) -> list[str]:
+    if isinstance(step, Run):
+        return [mount.stage for mount in step.mounts if mount.stage]
+    return [step.stage] if isinstance(step, Outputs | CopyFromStage) else []
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:

@@ -1,5 +1,6 @@
 """A plan as plain data: for `show`, for the record inside an image, and to tell whether it has changed."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
 
     def stage(found: p.Stage) -> dict[str, Any]:
         base = {"base": found.base} if found.base else {}
+        base |= {"parent": found.parent} if found.parent else {}
         return {"name": found.name, **base, "steps": describe_steps(found.steps, portable)}
 
     bake = {"files": list(plan.bake.files), "exclude": list(plan.bake.exclude)}
@@ -39,6 +41,16 @@ def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
     }
 
 
+def without_code(plan: p.Plan) -> p.Plan:
+    """Leave out the project's own code, so that an edit does not make a lock file stale."""
+    late = {stage.name for stage in plan.stages if stage.late}
+    return plan.with_steps(lambda stage, steps: () if stage in late else itertools.filterfalse(_is_code, steps))
+
+
+def _is_code(part: object) -> bool:
+    return isinstance(part, p.Copy) and part.late
+
+
 def describe_own_parts(plan: p.Plan) -> list[object]:
     """Describe what the user wrote, in a form that no change to a bundled block alters. Lock files hold its digest."""
 
@@ -47,7 +59,7 @@ def describe_own_parts(plan: p.Plan) -> list[object]:
             return [found.run, found.expect]
         return found if isinstance(found, str) else _step(found, portable=True)
 
-    return list(map(part, plan.own_parts))
+    return [part(found) for found in plan.own_parts if not _is_code(found)]
 
 
 def fingerprint(described: object) -> str:
@@ -76,6 +88,12 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
             how = {"unpack": True, "strip": step.strip} if step.unpack else {"mode": f"{step.mode:04o}"}
             url = without_credentials(step.url) if portable else step.url
             return {"fetch": {"url": url, "sha256": step.sha256, "to": step.to, **how}}
+        case p.Git():
+            source = {"url": without_credentials(step.url), "ref": step.ref}
+            commit = {"commit": step.commit} if step.commit else {}
+            return {"git": {**source, **commit, "to": step.to, "submodules": step.submodules}}
+        case p.Checkpoint():
+            return {"checkpoint": step.name}
         case p.Workdir():
             return {"workdir": step.path}
         case p.Copy():
@@ -86,14 +104,17 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
         case p.File():
             return {"file": {"path": step.path, "content": step.content, "mode": f"{step.mode:04o}"}}
         case p.Run():
-            return {"run": step.script}
+            mounts = [{key: value for key, value in mount._asdict().items() if value} for mount in step.mounts]
+            return {"run": step.script} | ({"mounts": mounts} if mounts else {})
         case p.Env():
             variables: dict[str, Any] = {}
             for variable in step.variables:
-                change = variable.value if variable.how == "set" else {variable.how: variable.value}
+                change: Any = variable.value if variable.how == "set" else {variable.how: variable.value}
+                if isinstance(change, dict) and variable.separator != ":":
+                    change["separator"] = variable.separator
                 earlier = variables.get(variable.name)
                 both = isinstance(earlier, dict) and isinstance(change, dict)
-                variables[variable.name] = earlier | change if both else change  # type: ignore[operator]
+                variables[variable.name] = earlier | change if both else change
             return {"env": variables}
         case p.Alias():
             return {"alias": dict(step.commands)}

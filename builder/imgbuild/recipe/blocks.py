@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.plan import ACCEPT_LICENCE
 from imgbuild.recipe import models, values
-from imgbuild.recipe.document import Text, read_document
+from imgbuild.recipe.document import Items, Table, Text, read_document
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.words import Names, Word, as_text
 
@@ -59,7 +59,7 @@ class Blocks:
 
 def _read_block(path: Path) -> Block:
     model = models.validate(models.Block, *read_document(path))
-    if bool(model.build) != bool(model.outputs):
+    if bool(model.build) != bool(model.outputs) and not (model.build and model.install):
         raise bad_input('"build" and "outputs" go together, and this block has only one', model.at)
     if model.licence and ACCEPT_LICENCE not in model.params:
         advice = f"Add `{ACCEPT_LICENCE}: {{type: bool, default: false}}` to its params."
@@ -98,6 +98,8 @@ def bind(block: Block, step: models.Step, caller: Scope, settings: Mapping[str, 
         if name in settings:
             setting = settings[name]
         elif (given := step.arguments.get(Text(name, step.at))) is not None:
+            if isinstance(given, Items) and type_of(parameter) == "list":
+                _check_items(name, given, caller, choices=values.words(inside, parameter.choices), others=declared)
             setting = Setting(caller.value(given), given.at)
         elif parameter.default is not None:
             setting = Setting(inside.value(parameter.default), parameter.default.at)
@@ -113,6 +115,18 @@ def bind(block: Block, step: models.Step, caller: Scope, settings: Mapping[str, 
                 raise
             raise bad_input(f"--set {block}.{name}: {error.summary}", advice=error.advice) from error
     return inside
+
+
+def _check_items(name: str, items: Items, scope: Scope, *, choices: Sequence[str], others: Container[str]) -> None:
+    """Report a list's fault at its item."""
+    for item in items:
+        if isinstance(item, Table):
+            key = next(iter(item), "")
+            advice = f'"{key}" is a parameter of its own, beside "{name}".' if key in others else ""
+            raise bad_input(f'an item of "{name}" is text, and this is a mapping', item.at, advice)
+    for word in values.placed_words(scope, items) if choices else ():
+        if word not in choices:
+            raise bad_input(f'"{name}" cannot be "{word}"', word.at, suggest(word, choices, "Choices"))
 
 
 def _typed_value(name: str, parameter: models.Parameter, setting: Setting, scope: Scope) -> Any:

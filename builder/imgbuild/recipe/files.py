@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,18 +24,22 @@ class SourceDirectory:
     context: Path
     recipe_name: str
     is_blocks: bool = False
+    skips_products: bool = False  # Leave out environments and build directories, which are the host's.
+
+    def locate(self, text: str | Path, at: Place) -> Path:
+        """Return a path's real place, which must be in the context."""
+        if not (source := Path(os.path.realpath(self.path / text))).is_relative_to(self.context):
+            advice = "Move it there, or widen the context with --context DIR."
+            raise bad_input(f'"{text}" is outside the build context {self.context}', at, advice)
+        return source
 
     def select(
         self, text: str, at: Place, *, exclude: Sequence[str] = (), gitignore: bool = False
     ) -> tuple[Path, tuple[str, ...] | None]:
         """Return (file, None) or (directory, members). A glob gives its parent, with the matches as members."""
-        source, pattern = self.path / text, "*"
-        if not source.exists() and any(mark in source.name for mark in "*?["):
-            source, pattern = source.parent, source.name
-        source = Path(os.path.realpath(source))
-        if not source.is_relative_to(self.context):
-            advice = "Move it there, or widen the context with --context DIR."
-            raise bad_input(f'"{text}" is outside the build context {self.context}', at, advice)
+        is_pattern = not (self.path / text).exists() and any(mark in Path(text).name for mark in "*?[")
+        source = self.locate(Path(text).parent if is_pattern else text, at)
+        pattern = Path(text).name if is_pattern else "*"
         try:
             if not source.exists() or (pattern != "*" and not any(source.glob(pattern))):
                 nearby = [path.name for path in source.parent.glob("*")]
@@ -53,6 +58,9 @@ class SourceDirectory:
         own = self.is_blocks and source.is_relative_to(self.path)
         rules = [self._our_own_files(), *docker_rules(self.path, *([] if own else [self.context]))]
         rules += [exclude_rule(source, exclude, at)] if exclude else []
+        rules += [is_product] if self.skips_products else []
+        if gitignore and not any((parent / ".gitignore").exists() for parent in (source, *source.parents)):
+            gitignore = bool(shutil.which("git"))
         try:
             return [*rules, GitIgnore(source, self.context)] if gitignore else rules
         except Error as error:
@@ -77,6 +85,14 @@ class SourceDirectory:
             )
 
         return rule
+
+
+def is_product(path: Path, has_children: bool) -> bool:
+    """Whether a tool has made this directory for the host: a virtual or conda environment, or a build tree."""
+    if not has_children:
+        return False
+    by_name = path.name == "__pycache__" or path.name.endswith(".egg-info")
+    return by_name or any((path / sign).exists() for sign in ("pyvenv.cfg", "conda-meta", "CMakeCache.txt"))
 
 
 def _walk(paths: list[Path], rules: Sequence[Rule], at: Place) -> Iterator[Path]:

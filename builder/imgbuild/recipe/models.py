@@ -13,7 +13,9 @@ from imgbuild.errors import Error, Place, Problems, bad_input, suggest
 from imgbuild.recipe.document import Items, Node, Table, Text
 
 T = TypeVar("T")
-STEP_KINDS = ("packages", "fetch", "workdir", "copy", "file", "run", "env", "alias", "user", "labels", "use")
+STEP_KINDS = (
+    *("packages", "fetch", "git", "workdir", "copy", "sources", "file", "run", "env", "alias", "user", "labels", "use"),
+)
 
 
 def _is_blank(value: object) -> bool:
@@ -102,23 +104,50 @@ class Copy(Model):
     stage: Scalar | None = None
     exclude: Words | None = None
     gitignore: Scalar | None = None
+    late: Scalar | None = None
+
+
+class Sources(Model):
+    paths: Words
+    to: Scalar
+    exclude: Words | None = None
+    gitignore: Scalar | None = None
+
+
+class Git(Model):
+    url: Scalar
+    to: Scalar
+    ref: Scalar | None = None
+    submodules: Scalar | None = None
 
 
 class File(Model):
     path: Scalar
     content: Scalar
     mode: Scalar | None = None
+    pins: Scalar | None = None
+
+
+class Mount(Model):
+    to: Scalar
+    source: Scalar | None = Field(None, alias="from")
+    stage: Scalar | None = None
+    cache: Scalar | None = None
+    writable: Scalar | None = None
 
 
 class Variable(Model):
     value: Scalar | None = None
     prepend: Words | None = None
     append: Words | None = None
+    separator: Scalar | None = None
 
 
 class Step(Model):
     packages: Annotated[PackagesByManager, _short_for("any", PackagesByManager | Plain | list[Plain])] | None = None
     fetch: Fetch | None = None
+    git: Git | None = None
+    sources: Sources | None = None
     workdir: Scalar | None = None
     copy_: Copy | None = Field(None, alias="copy")
     file: File | None = None
@@ -130,6 +159,7 @@ class Step(Model):
     use: Scalar | None = None
     arguments: Named[Anything] = Field({}, alias="with")
     shell: Words | None = None
+    mounts: Many[Mount] = []
     when: Scalar | None = None
 
     @model_validator(mode="after")
@@ -144,8 +174,8 @@ class Step(Model):
             report(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
         elif kinds and self.arguments and self.use is None:
             report(bad_input('"with" belongs to a "use" step', self.at))
-        elif kinds and self.shell is not None and self.run is None:
-            report(bad_input('"shell" belongs to a "run" step', self.at))
+        elif kinds and (self.shell is not None or self.mounts) and self.run is None:
+            report(bad_input(f'"{"mounts" if self.mounts else "shell"}" belongs to a "run" step', self.at))
         return self
 
 
@@ -232,9 +262,14 @@ class Block(Model):
     once: Scalar | None = None
     licence: Scalar | None = None
     params: Named[Parameter] = {}
+    reads: Scalar | None = None
+    build_on: Scalar | None = None
     build: Many[Step] = []
     outputs: Words | None = None
+    install: Many[Step] = []
     steps: Many[Step] = []
+    before_builds: Many[Step] = []
+    after_builds: Many[Step] = []
     checks: Checks = []
 
 
@@ -265,6 +300,10 @@ def _explain(document: Node, path: tuple[int | str, ...], kind: str, message: st
             node, name = node[Text(str(part), node.at)], f'"{part}"'
         elif isinstance(node, Items) and isinstance(part, int):
             node, name = node[part], f"each item of {name}"
+    if isinstance(node, Items) and "list of words" in message:
+        item = next(item for item in node if not isinstance(item, Text))
+        what = "a list" if isinstance(item, Items) else "a mapping"
+        return bad_input(f"{name} takes text or a list of words, and this is {what}", item.at)
     if kind == "missing":
         return bad_input(f'{name} needs "{path[-1]}"', node.at)
     wanted = {"list_type": "takes a list", "dict_type": "takes a mapping, such as {name: value}"}.get(kind)

@@ -11,8 +11,9 @@ from typing import Any
 from imgbuild import plan
 from imgbuild.errors import Problems, bad_input, shown
 from imgbuild.oci.platform import parse_platform
-from imgbuild.oci.reference import COMPONENT, parse_reference
+from imgbuild.oci.reference import COMPONENT
 from imgbuild.recipe import models, values
+from imgbuild.recipe.bases import Bases, Peek
 from imgbuild.recipe.blocks import Blocks, Setting, bundled_directory
 from imgbuild.recipe.document import Items, Node, Text, drop_faulty, read_document
 from imgbuild.recipe.expressions import Scope
@@ -35,6 +36,8 @@ class Overrides:
     base: str | None = None
     platform: str | None = None
     context: Path | None = None
+    peek: Peek | None = None
+    """Returns a base's config, for expressions that read `base`."""
 
 
 class Recipe:
@@ -90,22 +93,29 @@ class Recipe:
             raise bad_input(f'{shown(self.path)} has no variant "{variant}"')
         chosen, overrides = self._variants[variant], overrides or Overrides()
         platform = parse_platform(overrides.platform)
-        scope = _scope(self.name, chosen, arch=platform.architecture, overridden=overrides.vars)
         beside = self.path.parent.resolve()
+        bases = Bases(beside, overrides.peek)
+
+        def base_name() -> str:
+            if overrides.base:
+                return bases.name(overrides.base, None)
+            if (node := chosen.last("base")) is None:
+                raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
+            return bases.name(without_base.text(node), node.at)
+
+        names = {"name": self.name, "arch": platform.architecture}
+        without_base = _scope(names, chosen, overridden=overrides.vars)
+        scope = _scope(names | {"base": bases.facts(base_name)}, chosen, overridden=overrides.vars)
         top = Frame(scope, SourceDirectory(beside, (overrides.context or beside).resolve(), self.name))
         settings = _settings(chosen, self.blocks, scope, overridden=overrides.vars)
-        resolver = Resolver(self.path, top, blocks=self.blocks, settings=settings, stages=chosen.merged("stages"))
+        stages = chosen.merged("stages")
+        resolver = Resolver(self.path, top, blocks=self.blocks, bases=bases, settings=settings, stages=stages)
         image = Stage()
         for section in chosen.sections:
             resolver.add_steps(section.steps, image, top)
             resolver.add_checks(section.checks, image, top)
         with resolver.problems.collecting():
-            if overrides.base:
-                parse_reference(base := overrides.base)
-            elif (node := chosen.last("base")) is not None:
-                parse_reference(base := scope.text(node), node.at)
-            else:
-                raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
+            base = base_name()
         with resolver.problems.collecting():
             entrypoint = _entrypoint(chosen.last("entrypoint"), scope)
         with resolver.problems.collecting():
@@ -128,7 +138,7 @@ class Recipe:
             base=base,
             platform=platform,
             stages=tuple(resolver.stages),
-            steps=tuple(image.steps),
+            steps=image.finish(),
             entrypoint=entrypoint,
             cmd=cmd,
             bake=bake,
@@ -136,6 +146,9 @@ class Recipe:
             blocks=tuple(used),
             licences=tuple(resolver.licences.values()),
             own_parts=(*own_steps, json.dumps(own_keys, sort_keys=True)),
+            warnings=tuple(dict.fromkeys([*bases.warnings, *resolver.warnings])),
+            base_files=tuple(bases.files.items()),
+            base_facts=tuple((*key, value) for key, value in bases.facts_read.items()),
         )
 
 
@@ -156,7 +169,7 @@ def _settings(variant: Variant, blocks: Blocks, scope: Scope, *, overridden: Map
     return settings
 
 
-def _scope(name: str, variant: Variant, *, arch: str, overridden: Mapping[str, str]) -> Scope:
+def _scope(names: Mapping[str, Any], variant: Variant, *, overridden: Mapping[str, str]) -> Scope:
     declared = variant.merged("vars")
     chain: list[str] = []
 
@@ -175,7 +188,7 @@ def _scope(name: str, variant: Variant, *, arch: str, overridden: Mapping[str, s
 
     variables = Names("vars", declared, compute)
     matrix = Names("matrix", variant.matrix, lambda axis: Word(variant.matrix[axis]))
-    scope = Scope({"vars": variables, "matrix": matrix, "name": name, "variant": variant.name, "arch": arch})
+    scope = Scope({"vars": variables, "matrix": matrix, "variant": variant.name, **names})
     return scope
 
 

@@ -53,6 +53,14 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return limited
 
 
+def _required(value: Any, name: str) -> Any:
+    if not as_text(_plain(value), None):
+        raise jinja2.UndefinedError(
+            f"the var {name} must be set\nPass --set {name}=VALUE, or give it a value under vars."
+        )
+    return value
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
 
@@ -60,6 +68,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(undefined=jinja2.StrictUndefined)
         self.globals.clear()
         self.filters["quote"] = lambda value: shell.quote(as_text(_plain(value), None))
+        self.filters["required"] = _required
         for name in self.filters.keys() & {*PADDING, *MULTIPLYING}:
             self.filters[name] = _limited(name, self.filters[name])
 

@@ -3,8 +3,8 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from urllib.parse import unquote, urlsplit
 
 from imgbuild import plan, shell
@@ -27,12 +27,14 @@ class StepResolver:
     workdir: str
 
     def resolve(self, step: models.Step) -> plan.Step | None:
-        """Resolve any step but `use` or a copy from a stage. Return None if it has nothing to do."""
+        """Resolve any step but `use`, `sources` or a copy from a stage. Return None if it has nothing to do."""
         origin, scope = self.origin, self.scope
         if step.packages is not None:
             return self._packages(step.packages)
         if step.fetch is not None:
             return self._fetch(step.fetch)
+        if step.git is not None:
+            return self._git(step.git)
         if step.workdir is not None:
             return plan.Workdir(origin, self._path(step.workdir))
         if step.copy_ is not None:
@@ -65,10 +67,10 @@ class StepResolver:
         by_manager = []
         for manager, node in model:
             if manager != "at" and node is not None:
-                names = tuple(name for word in values.words(self.scope, node) for name in word.split())
-                if option := next((name for name in names if name.startswith("-")), None):
-                    raise bad_input(f'"{option}" is not a package', node.at, "Options need a `run` step.")
-                by_manager.append((manager, names))
+                found = [Text(name, word.at) for word in values.placed_words(self.scope, node) for name in word.split()]
+                if option := next((name for name in found if name.startswith("-")), None):
+                    raise bad_input(f'"{option}" is not a package', option.at, "Options need a `run` step.")
+                by_manager.append((manager, tuple(map(str, found))))
         return plan.Packages(self.origin, tuple(by_manager)) if any(names for _, names in by_manager) else None
 
     def _fetch(self, model: models.Fetch) -> plan.Fetch:
@@ -88,26 +90,56 @@ class StepResolver:
         to = self._path(model.to, None if unpack else posixpath.basename(unquote(urlsplit(url).path)) or "download")
         return plan.Fetch(self.origin, url=url, sha256=sha256, to=to, unpack=unpack, strip=strip, mode=mode)
 
+    def _git(self, model: models.Git) -> plan.Git:
+        url = _matching(self.scope, model.url, r"[^-\s][^\x00-\x1f]*", "a repository's URL or path")
+        ref = "HEAD"
+        if model.ref is not None:
+            ref = _matching(self.scope, model.ref, r"[^-+\s:~^?*\[][^\s:~^?*\[\\]*", "a branch, a tag or a commit")
+        submodules = values.flag(self.scope, model.submodules, default=True)
+        commit = ref.lower() if re.fullmatch("(?i)[0-9a-f]{40}", ref) else ""
+        return plan.Git(self.origin, url, self.directory.path, ref, self._path(model.to), submodules, commit)
+
     def _copy(self, model: models.Copy) -> plan.Copy:
         if not (written := self.scope.text(model.source)):
             raise bad_input("this path is empty", model.source.at, 'The whole directory is ".".')
-        exclude = () if model.exclude is None else values.words(self.scope, model.exclude)
+        exclude = values.words(self.scope, model.exclude)
         gitignore = None if model.gitignore is None else values.flag(self.scope, model.gitignore)
-        source, members = self.directory.select(written, model.source.at, exclude=exclude, gitignore=bool(gitignore))
-        if members is None and exclude:
+        copy = self.selected(Text(written, model.source.at), exclude=exclude, gitignore=gitignore)
+        if copy.members is None and exclude:
             raise bad_input(f'"exclude" is for a directory, and "{written}" is a file', model.source.at)
-        to = self._path(model.to, posixpath.basename(written) if members is None else None)
-        name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(source, self.directory.path))
+        to = self._path(model.to, posixpath.basename(written) if copy.members is None else None)
         mode, owner = self._mode_and_owner(model)
-        return plan.Copy(
-            self.origin, source=source, name=name, to=to, members=members, mode=mode, owner=owner, gitignore=gitignore
-        )
+        return replace(copy, to=to, mode=mode, owner=owner, late=values.flag(self.scope, model.late))
+
+    def selected(self, path: Text, *, exclude: Sequence[str] = (), gitignore: bool | None = None) -> plan.Copy:
+        """Return a copy of these files that has no target yet."""
+        source, members = self.directory.select(path, path.at, exclude=exclude, gitignore=bool(gitignore))
+        name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(source, self.directory.path))
+        return plan.Copy(self.origin, source=source, name=name, to="", members=members, gitignore=gitignore)
+
+    def sources(self, model: models.Sources) -> Iterator[plan.Copy]:
+        """Copy each path to the same relative place under `to`."""
+        exclude, top = values.words(self.scope, model.exclude), self._path(model.to)
+        gitignore = values.flag(self.scope, model.gitignore, default=True)
+        for path in values.placed_words(self.scope, model.paths):
+            copy = self.selected(path, exclude=exclude, gitignore=gitignore)
+            yield replace(copy, to=values.image_path(path, path.at, top))
+
+    def mount(self, model: models.Mount, *, stage: str = "", source: str = "") -> plan.Mount:
+        """Resolve one of a step's `mounts`. `stage` is a name in the plan."""
+        cache = "" if model.cache is None else _matching(self.scope, model.cache, r"[\w/.+@:-]+", "a cache's name")
+        if cache and stage:
+            raise bad_input('a mount has either "cache" or "from"', model.at)
+        for path in (to := self._path(model.to), source):
+            if not re.fullmatch(r"[\w/.+@:-]*", path) or to == "/":
+                raise bad_input(f'"{path}" cannot be part of a mount', model.at, "It may have no spaces or quotes.")
+        return plan.Mount(to, stage, source, cache, writable=values.flag(self.scope, model.writable))
 
     def copy_from_stage(self, model: models.Copy, stage: str) -> plan.CopyFromStage:
         """Resolve a `copy` from the stage whose name in the plan is `stage`."""
         at = model.source.at
-        if model.exclude is not None or model.gitignore is not None:
-            raise bad_input('"exclude" and "gitignore" do not apply to a copy from a stage', model.at)
+        if model.exclude is not None or model.gitignore is not None or model.late is not None:
+            raise bad_input('"exclude", "gitignore" and "late" do not apply to a copy from a stage', model.at)
         source = values.image_path(self.scope.text(model.source), at, "/")
         if not re.fullmatch(r"[\w/.+@,=:*?-]+", source):
             raise bad_input(f'"{source}" cannot be taken from a stage', at, "It may have no spaces or quotes.")
@@ -126,7 +158,8 @@ class StepResolver:
         if values.names_a_directory(written := self.scope.text(model.path)):
             raise bad_input(f'"{written}" is a directory, and "file" needs the name of a file', model.path.at)
         mode = DEFAULT_MODE if model.mode is None else values.file_mode(self.scope, model.mode)
-        return plan.File(self.origin, path, content=self.scope.text(model.content), mode=mode)
+        manager = "" if model.pins is None else _matching(self.scope, model.pins, "pip|conda", "pip or conda")
+        return plan.File(self.origin, path, content=self.scope.text(model.content), mode=mode, manager=manager)
 
 
 def script(scope: Scope, node: Text) -> str:
@@ -161,13 +194,14 @@ def _variable(key: Text, model: models.Variable, scope: Scope) -> Iterator[plan.
             advice = f"To add a directory, write {name}: {{prepend: /some/directory}}, or append."
             raise bad_input(f"values are literal, so ${name} would not be expanded", model.value.at, advice)
         yield plan.Variable(name, value, comment=key.at.comment)
+    separator = ":" if model.separator is None else _matching(scope, model.separator, "[:,]", '":" or ","')
     for node in (model.prepend, model.append):
         if node is not None:
             # An empty element would put the current directory on the path.
-            directories = ":".join(values.flatten(scope.value(node), node.at)).split(":")
-            if value := values.one_line(":".join(filter(None, directories)), node.at, f"the variable {name}"):
+            directories = separator.join(values.flatten(scope.value(node), node.at)).split(separator)
+            if value := values.one_line(separator.join(filter(None, directories)), node.at, f"the variable {name}"):
                 comment = key.at.comment if node is (model.prepend or model.append) else ""
-                yield plan.Variable(name, value, how="prepend" if node is model.prepend else "append", comment=comment)
+                yield plan.Variable(name, value, "prepend" if node is model.prepend else "append", comment, separator)
 
 
 def _alias(key: Text, node: Text, scope: Scope) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from imgbuild.errors import Place, bad_input
-from imgbuild.recipe.document import Items, Text
+from imgbuild.recipe.document import Items, Node, Text
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.words import BOOLEANS, Word, as_text
 
@@ -32,8 +32,16 @@ def split_option(text: str) -> list[Word]:
     return [Word(word) for word in re.split(r"[,\s]+", text) if word]
 
 
+def placed_words(scope: Scope, node: Node) -> list[Text]:
+    """Like `split_list` of an expanded node, with the place of the list item that each word is from."""
+    if not isinstance(node, Items):
+        return [Text(word, node.at) for word in split_list(scope.value(node), node.at)]
+    items = zip(node, scope.value(node), strict=True)
+    return [Text(word, item.at) for item, value in items for word in flatten(value, item.at) if word]
+
+
 def words(scope: Scope, node: Text | Items | None) -> tuple[str, ...]:
-    return () if node is None else tuple(split_list(scope.value(node), node.at))
+    return () if node is None else tuple(map(str, placed_words(scope, node)))
 
 
 def command(scope: Scope, node: Text | Items) -> tuple[str, ...]:

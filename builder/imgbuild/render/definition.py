@@ -15,7 +15,7 @@ from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.reference import parse_reference
 from imgbuild.render import plain
-from imgbuild.render.instructions import ROOT, Command, Copy, Exec, Instruction, Program, Shell, Source
+from imgbuild.render.instructions import ROOT, Command, Copy, Exec, Instruction, Program, Shell, Source, stages_read_by
 from imgbuild.render.layout import Layout, introduction
 from imgbuild.render.lower import HELPERS, licence_check, script_file
 
@@ -48,15 +48,18 @@ def render_definition(plan: p.Plan, program: Program, layout: Layout, archives: 
     text = layout.header(plan, f"apptainer build --fakeroot {sif} {layout.directory}Singularity.def")
     origins: list[tuple[str, p.Origin | None]] = []
     helpers: set[Source] = set()
-    for stage in program.stages:
-        text += ["", *_bootstrap(plan.pinned(stage.base or plan.base), archives), f"Stage: {stage.name}"]
+    # A stage cannot start from another, so it repeats its ancestors' instructions.
+    read = {name for stage in program.stages for found in stage.instructions for name in stages_read_by(found)}
+    stages = [stage for stage in program.stages if stage.name in read or stage is program.stages[-1]]
+    for stage in stages:
+        text += ["", *_bootstrap(plan, stage.base or plan.base, archives), f"Stage: {stage.name}"]
         sections = _Sections(program, layout, stage.name, origins)
-        if stage is program.stages[0]:
+        if stage is stages[0]:
             text += _section("%arguments", (f"{licence.argument}=false" for licence in plan.licences))
             for licence in plan.licences:
                 value = f"{licence.argument}='{{{{ {licence.argument} }}}}'"
                 sections.add(Shell(licence.origin, ((value,), licence_check(licence))))
-        for instruction in stage.instructions:
+        for instruction in program.from_base(stage):
             sections.add(instruction)
         if stage is program.stages[-1]:
             # The base's runscript is the only record of its entrypoint.
@@ -72,9 +75,11 @@ def render_definition(plan: p.Plan, program: Program, layout: Layout, archives: 
     return Definition("\n".join([*text, *_config(plan, program)]) + "\n", origins, frozenset(helpers))
 
 
-def _bootstrap(name: str, archives: Mapping[str, Path]) -> list[str]:
-    if archive := archives.get(name):
+def _bootstrap(plan: p.Plan, written: str, archives: Mapping[str, Path]) -> list[str]:
+    if archive := archives.get(name := plan.pinned(written)):
         return ["Bootstrap: docker-archive", f"From: {archive}"]
+    if source := dict(plan.base_files).get(name):
+        return [f"Bootstrap: {'oras' if '://' in source else 'localimage'}", f"From: {source.removeprefix('oras://')}"]
     base = parse_reference(name)
     if base.local:
         return ["Bootstrap: docker-daemon", f"From: {base.repository}:{base.tag or 'latest'}"]
@@ -118,6 +123,22 @@ class _Sections:
             self._origins.append((self._stage, origin))
             self.post.append(f"{MARK}{len(self._origins)}")
         self._previous = origin
+        mounts = instruction.mounts if isinstance(instruction, Shell | Exec) else ()
+        after = [self._mount(mount) for mount in mounts]
+        self._add(instruction)
+        self.post += reversed(after)
+
+    def _mount(self, mount: p.Mount) -> str:
+        """Put what a step is to see in place. Return the command that takes it away again."""
+        self._use("", HELPERS / "swap.sh", "imgbuild")
+        self._copies += 1
+        staged = f"cache/{mount.cache.replace('/', '_')}" if mount.cache else f"{self._copies}/mounted"
+        if mount.stage:
+            self._files.setdefault(mount.stage, []).append(f"{mount.source} {STAGING}/{staged}")
+        self.post.append(f"/bin/sh {STAGING}/swap.sh in {STAGING}/{staged} {mount.to}")
+        return f"/bin/sh {STAGING}/swap.sh out {STAGING}/{staged} {mount.to}"
+
+    def _add(self, instruction: Instruction) -> None:
         match instruction:
             case Shell():
                 self._shell(instruction)
@@ -195,13 +216,13 @@ def _export(variable: p.Variable) -> str:
     if variable.how == "set":
         return f"export {name}={value}"
     if variable.how == "prepend":
-        return f'export {name}={value}"${{{name}:+:${name}}}"'
-    return f'export {name}="${{{name}:+${name}:}}"{value}'
+        return f'export {name}={value}"${{{name}:+{variable.separator}${name}}}"'
+    return f'export {name}="${{{name}:+${name}{variable.separator}}}"{value}'
 
 
 def _config(plan: p.Plan, program: Program) -> Iterator[str]:
     """Yield the closing sections, which say how the image starts."""
-    steps = [step for step in program.stages[-1].instructions if isinstance(step, p.Env)]
+    steps = [step for step in program.from_base(program.stages[-1]) if isinstance(step, p.Env)]
     exports = [_export(v) for step in steps for v in step.variables if v.name not in environment.APPTAINER_KEEPS]
     yield from _section("%environment", [*exports, shell.export(environment.MARKER, "declared")])
     runtime = program.runtime

@@ -1,12 +1,13 @@
 """A plan as a Dockerfile that Docker 20.10 and buildah 1.28 can build: no heredocs, no `# syntax=` line."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import assert_never
 
-from imgbuild import environment
+from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.errors import Place
 from imgbuild.oci.image import RuntimeConfig
@@ -56,11 +57,13 @@ def render_dockerfile(plan: p.Plan, program: Program, layout: Layout, base: Runt
     text += (line.text for line in stages["base"])
     for stage in program.stages:
         is_image = stage is program.stages[-1]
-        start = _reset(stage.base, program) if stage.base and stage.instructions else []
+        start = _reset(stage.base, program) if stage.base and stage.instructions and not stage.parent else []
         instructions = [*stage.instructions, bake, *program.after_bake] if is_image else stage.instructions
-        lines = [*_lines(instructions, program, layout), *(map(Line, _config(plan, program)) if is_image else ())]
+        inherited = [found for part in program.lineage(stage)[:-1] for found in part.instructions]
+        lines = list(_lines(instructions, inherited, program, layout))
+        lines += map(Line, _config(plan, program)) if is_image else ()
         stages[stage.name] = (*start, *lines)
-        text += ["", f"FROM {plan.pinned(stage.base) if stage.base else 'base'} AS {stage.name}"]
+        text += ["", f"FROM {stage.parent or (plan.pinned(stage.base) if stage.base else 'base')} AS {stage.name}"]
         text += (line.text for line in start)
         for number, line in enumerate(lines):
             if not program.private:
@@ -95,6 +98,10 @@ def _header(plan: p.Plan, layout: Layout, base: RuntimeConfig | None) -> Iterato
         yield f"# It builds only if you accept this licence, with --build-arg {licence.argument}=true:"
         yield f"# {licence.terms}"
         yield "#"
+    for name, source in plan.base_files:
+        shown = source if "://" in source else os.path.relpath(source, plan.recipe.parent)
+        yield from plain.comment(f"First load its base: imgbuild convert {shell.quote(shown)} --tag {name}")
+        yield "#"
     if plan.captured is not None:
         yield "# The last ENV holds what the start-up files set, as imgbuild.lock has recorded it."
         if lost := [name for name, value in plan.captured if CONTROL.search(value)]:
@@ -113,15 +120,24 @@ def _reset(base: str, program: Program) -> list[Line]:
     return lines if program.private or plain.is_stock(base) else [*lines, Line(f"SHELL {_json(PLAIN_SHELL)}")]
 
 
-def _lines(instructions: Sequence[Instruction], program: Program, layout: Layout) -> Iterator[Line]:
-    user = ROOT
-    if in_bash := any(isinstance(found, Shell) and found.reads_bash_env for found in instructions):
+def _needed_user(instruction: Instruction) -> str | None:
+    if isinstance(instruction, Shell | Exec):
+        return instruction.user
+    return ROOT if isinstance(instruction, p.Workdir) else None
+
+
+def _lines(
+    instructions: Sequence[Instruction], inherited: Sequence[Instruction], program: Program, layout: Layout
+) -> Iterator[Line]:
+    """`inherited` are the instructions of the stages that this one continues."""
+    user = [ROOT, *filter(None, map(_needed_user, inherited))][-1]
+    in_bash = any(isinstance(found, Shell) and found.reads_bash_env for found in inherited)
+    if not in_bash and (in_bash := any(isinstance(found, Shell) and found.reads_bash_env for found in instructions)):
         origin = instructions[0].origin and replace(instructions[0].origin, at=Place(""), comment=BASH_NOTICE)
         yield Line(f"SHELL {_json(BASH_SHELL)}", origin)
     for instruction in instructions:
         origin = instruction.origin
-        needed = instruction.user if isinstance(instruction, Shell | Exec) else ROOT
-        if isinstance(instruction, Shell | Exec | p.Workdir) and needed != user:
+        if (needed := _needed_user(instruction)) and needed != user:
             user = needed
             yield Line(f"USER {user}", origin)
         if in_bash and origin is None:  # Baking must not take what BASH_ENV sets for part of the image's ENV.
@@ -129,7 +145,7 @@ def _lines(instructions: Sequence[Instruction], program: Program, layout: Layout
             yield Line(f"SHELL {_json(PLAIN_SHELL)}")
         match instruction:
             case Shell():
-                yield Line(_run(instruction.commands), origin)
+                yield Line(_run(instruction.commands, instruction.mounts), origin)
             case Exec():
                 yield Line(_exec(instruction) if program.private else _run([plain.rows(instruction.argv)]), origin)
             case Copy():
@@ -163,13 +179,23 @@ def _config(plan: p.Plan, program: Program) -> Iterator[str]:
         yield f"CMD {_json(runtime.cmd)}"
 
 
-def _run(commands: Iterable[Command]) -> str:
-    return "RUN " + " \\\n && ".join(f"{CONTINUED}    ".join(rows) for rows in commands)
+def _run(commands: Iterable[Command], mounts: Iterable[p.Mount] = ()) -> str:
+    script = " \\\n && ".join(f"{CONTINUED}    ".join(rows) for rows in commands)
+    return "RUN " + CONTINUED.join([*map(_mount, mounts), script])
+
+
+def _mount(mount: p.Mount) -> str:
+    if mount.stage:
+        how = f"bind,from={mount.stage},source={mount.source}{',rw' if mount.writable else ''}"
+    else:
+        how = f"cache,id={mount.cache},mode=0777,sharing=locked" if mount.cache else "tmpfs"
+    return f"--mount=type={how},target={mount.to}"
 
 
 def _exec(instruction: Exec) -> str:
     """Use the exec form, in which no builder and no SHELL of the base reads the user's text."""
     mounts = [f"--mount=type=secret,id={name},mode=0444" for name in instruction.secrets]
+    mounts += map(_mount, instruction.mounts)
     return " ".join(["RUN", *mounts, "[" + f",{CONTINUED}".join(map(_json, instruction.argv)) + "]"])
 
 
@@ -205,8 +231,8 @@ def _assignment(variable: p.Variable) -> str:
     if variable.how == "set":
         return f"{name}={_word(variable.value)}"
     if variable.how == "prepend":
-        return f'{name}="{value}${{{name}:+:${name}}}"'
-    return f'{name}="${{{name}:+${name}:}}{value}"'
+        return f'{name}="{value}${{{name}:+{variable.separator}${name}}}"'
+    return f'{name}="${{{name}:+${name}{variable.separator}}}{value}"'
 
 
 def _is_plain(text: str) -> bool:

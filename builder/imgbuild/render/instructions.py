@@ -71,6 +71,7 @@ class Shell:
     user: str = ROOT
     in_own_shell: bool = False  # They start in the workdir, and may change their shell's state.
     reads_bash_env: bool = False  # BASH_ENV may be set, and only bash would read it.
+    mounts: tuple[p.Mount, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Exec:
     user: str = ROOT
     secrets: tuple[str, ...] = ()
     installs_packages: bool = False
+    mounts: tuple[p.Mount, ...] = ()
 
 
 Instruction = Copy | Shell | Exec | p.Env | p.Workdir | p.Labels
@@ -96,16 +98,24 @@ def described(instruction: Instruction) -> list[object]:
             return ["copy", name, files, instruction.to, instruction.mode, instruction.owner]
         case p.Env():
             return ["env", [(variable.name, variable.how, variable.value) for variable in instruction.variables]]
-    return [type(instruction).__name__, *(value for name, value in vars(instruction).items() if name != "origin")]
+    fields = (value for name, value in vars(instruction).items() if name != "origin" and (value or name != "mounts"))
+    return [type(instruction).__name__, *fields]
+
+
+def stages_read_by(instruction: Instruction) -> list[str]:
+    if isinstance(instruction, Shell | Exec):
+        return [mount.stage for mount in instruction.mounts if mount.stage]
+    return [instruction.stage] if isinstance(instruction, Copy) and instruction.stage else []
 
 
 @dataclass(frozen=True)
 class Stage:
-    """It starts as root in `/`. A `base` of None is the plan's own."""
+    """It starts as root in `/`, or where its `parent` stage has ended. A `base` of None is the plan's own."""
 
     name: str
     instructions: tuple[Instruction, ...]
     base: str | None = None
+    parent: str | None = None
 
 
 @dataclass(frozen=True)
@@ -124,8 +134,17 @@ class Program:
         used = {self.stages[-1].name}
         for stage in reversed(self.stages):
             if stage.name in used:
-                used |= {found.stage for found in stage.instructions if isinstance(found, Copy) and found.stage}
+                used.update(filter(None, [stage.parent]), *map(stages_read_by, stage.instructions))
         return [stage for stage in self.stages if stage.name in used]
+
+    def lineage(self, stage: Stage) -> list[Stage]:
+        """Return the stages that lead from a base to this one, which comes last."""
+        parent = next((other for other in self.stages if other.name == stage.parent), None)
+        return [*(self.lineage(parent) if parent else ()), stage]
+
+    def from_base(self, stage: Stage) -> list[Instruction]:
+        """Return a stage's instructions, after those of its ancestors."""
+        return [instruction for part in self.lineage(stage) for instruction in part.instructions]
 
     def sources(self) -> Iterator[Source]:
         for instruction in (*(found for stage in self.stages for found in stage.instructions), *self.after_bake):

@@ -36,6 +36,8 @@ class Layout:
 
 def introduction(origin: p.Origin | None, previous: p.Origin | None, *, first: bool) -> Iterator[str]:
     """Yield the comments before an instruction: the file that it is from if that changes, and the step's own."""
+    if origin and not origin.file:
+        return
     if first or (origin and origin.file) != (previous and previous.file):
         if not first:
             yield ""

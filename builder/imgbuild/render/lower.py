@@ -4,6 +4,7 @@ There are two forms. The plain one, for `generate`, is written for people: plain
 do. The private one, for `build`, passes every script untouched to step.sh, which brings the host's settings with it.
 """
 
+import copy
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import assert_never
 
 from imgbuild import environment, shell
 from imgbuild import plan as p
+from imgbuild.errors import Place
 from imgbuild.oci.image import RuntimeConfig
 from imgbuild.plan.describe import without_credentials
 from imgbuild.render import instructions, plain
@@ -39,6 +41,7 @@ class BuildInputs:
     base: RuntimeConfig | None = None
     archives: Mapping[str, Path] = field(default_factory=dict)  # Docker archives that hold bases, by name.
     downloads: Mapping[str, Path] = field(default_factory=dict)  # Verified copies of fetched files, by sha256.
+    checkouts: Mapping[p.Git, Path] = field(default_factory=dict)  # Archives of `git` steps, named by their sha256.
     secrets: tuple[str, ...] = ()  # The names of the user's secrets, which `run` steps find in /run/secrets.
     renames_to_ascii_only: bool = False  # buildah fails to give a copied file a new name that is long or not ASCII.
     record: bytes | None = None  # The resolved recipe, which goes into the image as /.imgbuild/recipe.json.
@@ -46,8 +49,6 @@ class BuildInputs:
 
 def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
     lowering = _Lowering(plan, inputs)
-    for stage in plan.stages:
-        _StageLowering(lowering, stage.base).add_steps(stage.steps).finish(stage.name)
     image = _StageLowering(lowering, None).add_steps(plan.steps)
     scripts = {f"/{path.name}": script_file(path, private=inputs.private) for path in environment.BAKING_SCRIPTS}
     image.instructions.append(Copy(None, lowering.source("imgbuild/bake", scripts), f"{environment.HOME}/", mode=0o755))
@@ -98,6 +99,16 @@ class _Lowering:
     stages: list[Stage] = field(default_factory=list)
     sources: set[Source] = field(default_factory=set)
     scripts: set[str] = field(default_factory=set)
+    ended: dict[str, "_StageLowering"] = field(default_factory=dict)  # The plan's stages and checkpoints.
+
+    def need(self, name: str) -> "_StageLowering":
+        """Lower one of the plan's stages when it is first needed. By then, its checkpoint has been passed."""
+        if name not in self.ended:
+            stage = next(stage for stage in self.plan.stages if stage.name == name)
+            start = self.need(stage.parent).branch(stage.parent) if stage.parent else _StageLowering(self, stage.base)
+            start.add_steps(stage.steps).finish(name)
+            self.ended[name] = start
+        return self.ended[name]
 
     def source(self, name: str, files: Mapping[str, ContextFile]) -> Source:
         """Add files to the context under their own name. If that is taken, `files/x` becomes `files-2/x`."""
@@ -120,10 +131,25 @@ class _StageLowering:
         self._helpers: set[str] = set()
         self._variables: dict[str, str] = {}
         self._aliases_come_first = False
+        self._parent: str | None = None
+        self._in_root = True
+
+    def branch(self, parent: str) -> "_StageLowering":
+        """Start a build stage where this one, which is called `parent`, has ended."""
+        branch = self._copy_of_state()
+        branch.instructions, branch._parent, branch._user, branch._in_root = [], parent, ROOT, True
+        if not self._in_root:
+            branch.instructions.append(p.Workdir(p.Origin(Place("")), "/"))
+        return branch
+
+    def _copy_of_state(self) -> "_StageLowering":
+        other = copy.copy(self)
+        other._helpers, other._variables = set(self._helpers), dict(self._variables)
+        return other
 
     def finish(self, name: str) -> str:
         name = p.unused_name(name, [stage.name for stage in self._lowering.stages])
-        self._lowering.stages.append(Stage(name, tuple(self.instructions), self._own_base))
+        self._lowering.stages.append(Stage(name, tuple(self.instructions), self._own_base, self._parent))
         return name
 
     def add_steps(self, steps: Sequence[p.Step]) -> "_StageLowering":
@@ -133,7 +159,14 @@ class _StageLowering:
 
     def _add(self, step: p.Step, later: Sequence[p.Step]) -> None:
         origin, add = step.origin, self.instructions.append
+        for name in p.stages_read_by(step):
+            self._lowering.need(name)
         match step:
+            case p.Checkpoint():
+                self._lowering.ended[step.name] = self._copy_of_state()
+                self._parent, self.instructions = self.finish(step.name), []
+            case p.Git():
+                self._add_copy(self._git(step))
             case p.Labels():
                 add(step)
             case p.Env():
@@ -165,7 +198,7 @@ class _StageLowering:
             case p.Outputs():
                 self.instructions += (Copy(origin, path, path, stage=step.stage) for path in step.paths)
             case p.Fetch():
-                self._add_copy(self._fetch(step))
+                self._add_copy(self._fetch(step, self._inputs.downloads.get(step.sha256)))
             case _:
                 assert_never(step)
 
@@ -208,27 +241,30 @@ class _StageLowering:
             self.instructions.append(Shell(origin, commands))
 
     def _packages(self, step: p.Packages) -> None:
+        marking = [plain.rows(["apt-mark", "-qq", "auto", *step.automatic])] if step.automatic else []
         if not self._inputs.private and (commands := plain.package_commands(step, self._base)):
-            self._system(step.origin, *commands)
+            self._system(step.origin, *commands, *marking)
         else:
             words = [word for manager, names in step.names for word in (f"--{manager}", *names) if word != "--any"]
             command = plain.rows([self._helper(step.origin, "install-packages.sh"), *words])
-            self._system(step.origin, command, installs_packages=True)
+            self._system(step.origin, command, *marking, installs_packages=True)
 
     def _run(self, step: p.Run) -> None:
         origin, stock = step.origin, plain.is_stock(self._base)
         if self._inputs.private:
             argv, secrets = (*STEP, "recipe", *step.script.split("\n")), (HOST_SECRET, *self._inputs.secrets)
-            self.instructions.append(Exec(origin, argv, user=self._user, secrets=secrets))
+            self.instructions.append(Exec(origin, argv, user=self._user, secrets=secrets, mounts=step.mounts))
         elif commands := plain.script_commands(step.script):
             comments = [origin.comment, *re.findall(r"(?m)^[ \t]*#(?!!) ?(.*)", step.script)]
             origin = replace(origin, comment="\n".join(filter(None, comments)))
             reads_bash_env = not stock or self._variables.get("BASH_ENV", MODULE_FUNCTION) != MODULE_FUNCTION
-            run = Shell(origin, commands, self._user, in_own_shell=True, reads_bash_env=reads_bash_env)
+            run = Shell(
+                origin, commands, self._user, in_own_shell=True, reads_bash_env=reads_bash_env, mounts=step.mounts
+            )
             self.instructions.append(run)
         else:
             command = f"{'/bin/bash' if stock else plain.BASH_OR_SH} -e {self._script(origin, step.script)}"
-            self.instructions.append(Shell(origin, ((command,),), self._user, in_own_shell=True))
+            self.instructions.append(Shell(origin, ((command,),), self._user, in_own_shell=True, mounts=step.mounts))
 
     def _alias(self, step: p.Alias) -> None:
         self._helper(step.origin, "alias.sh")
@@ -248,6 +284,7 @@ class _StageLowering:
         elif self._inputs.private or not isinstance(following, p.Run | p.Packages):
             self._system(step.origin, (f"mkdir -p {path}",))
         self.instructions.append(step)
+        self._in_root = step.path == "/"
 
     def _add_copy(self, copy: Copy) -> None:
         name = posixpath.basename(copy.source if isinstance(copy.source, str) else copy.source.name)
@@ -266,7 +303,8 @@ class _StageLowering:
 
     def _copy(self, step: p.Copy) -> None:
         origin = step.origin
-        name = posixpath.normpath(f"{'blocks' if origin.block else 'files'}/{step.name}")
+        is_the_blocks = origin.block and step.source.is_relative_to(Path(origin.at.file).resolve().parent)
+        name = posixpath.normpath(f"{'blocks' if is_the_blocks else 'files'}/{step.name}")
         if step.members is None:
             file = _host_file(step.source)
             mode = (0o755 if file.executable else 0o644) if step.mode is None else step.mode
@@ -288,10 +326,21 @@ class _StageLowering:
                     commands.append(plain.rows([*chown, *targets[start : start + PATHS_PER_COMMAND]]))
             self._system(origin, *commands)
 
-    def _fetch(self, step: p.Fetch) -> Copy:
+    def _git(self, step: p.Git) -> Copy:
+        """`build` has cloned on the host, with the user's credentials. A generated file clones in a stage."""
+        origin, url = step.origin, re.sub(r"(?<=//)[^/]*@", "", step.url) if step.url.startswith("http") else step.url
+        if archive := self._inputs.checkouts.get(step):
+            return self._fetch(p.Fetch(origin, url, archive.name, step.to, unpack=True), archive)
+        stage = _StageLowering(self._lowering, None)
+        stage._helper(origin, "install-packages.sh")
+        words = [stage._helper(origin, "clone.sh"), url, step.commit or step.ref]
+        stage._system(origin, plain.rows([*words, "--submodules"] if step.submodules else words))
+        return Copy(origin, f"{environment.HOME}/fetched", step.to, stage=stage.finish(_fetch_stage(step.to)))
+
+    def _fetch(self, step: p.Fetch, cached: Path | None) -> Copy:
         """Fetch in a stage of its own, which keeps the archive, curl and the unpacking tools out of the image."""
         origin, stage = step.origin, _StageLowering(self._lowering, None)
-        if cached := self._inputs.downloads.get(step.sha256):
+        if cached:
             source = self._lowering.source(f"downloads/{step.sha256}/fetched", {"": ContextFile(cached)})
             if not step.unpack:
                 return Copy(origin, source, step.to, mode=step.mode)
@@ -302,9 +351,12 @@ class _StageLowering:
         url = without_credentials(step.url) if cached else step.url  # Then it only appears in messages.
         words = [stage._helper(origin, "fetch.sh"), url, step.sha256]
         stage._system(origin, plain.rows([*words, str(step.strip)] if step.unpack else words), installs_packages=True)
-        target = re.sub(r"[^a-z0-9]+", "-", posixpath.basename(step.to).lower())[-40:]
-        name = stage.finish(f"fetch-{target or 'root'}")
+        name = stage.finish(_fetch_stage(step.to))
         return Copy(origin, f"{environment.HOME}/fetched", step.to, stage=name, mode=None if step.unpack else step.mode)
+
+
+def _fetch_stage(target: str) -> str:
+    return "fetch-" + (re.sub(r"[^a-z0-9]+", "-", posixpath.basename(target).lower())[-40:] or "root")
 
 
 def licence_check(licence: p.Licence) -> Command:

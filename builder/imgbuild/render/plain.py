@@ -62,9 +62,8 @@ def _is_portable(line: str) -> bool:
 
 def package_commands(step: p.Packages, base: str) -> tuple[Command, ...] | None:
     """Return apt's own commands, if the step or the base's name shows that apt is the package manager."""
-    by_manager = dict(step.names)
-    uses_apt = set(by_manager) == {"apt"} or re.search(r"(debian|ubuntu)[^/]*$", base.partition("@")[0])
-    if not uses_apt or not (names := [*by_manager.get("any", ()), *by_manager.get("apt", ())]):
+    uses_apt = set(dict(step.names)) == {"apt"} or re.search(r"(debian|ubuntu)[^/]*$", base.partition("@")[0])
+    if not uses_apt or not (names := step.for_apt):
         return None
     install = "DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
     return ("apt-get update",), (install, *rows(names)), ("apt-get clean",), ("rm -rf /var/lib/apt/lists/*",)

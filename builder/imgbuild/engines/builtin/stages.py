@@ -16,6 +16,7 @@ from imgbuild.convert.codec import CODECS, Codec
 from imgbuild.engines.builtin.container import Command, Container
 from imgbuild.engines.builtin.copy import ContextFiles, Copying
 from imgbuild.engines.builtin.images import Images, StoredImage, StoredLayer
+from imgbuild.engines.builtin.mounts import step_mounts
 from imgbuild.engines.builtin.packages import package_mounts
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.engines.steplog import StepFailed, StepLog, label
@@ -24,7 +25,7 @@ from imgbuild.oci.image import DEFAULT_PATH, config_from_document, timestamp
 from imgbuild.oci.members import Member
 from imgbuild.plan.describe import fingerprint
 from imgbuild.progress import Progress, Task
-from imgbuild.render.instructions import Copy, Exec, Instruction, Program, Source, Stage, described
+from imgbuild.render.instructions import Copy, Exec, Instruction, Program, Source, Stage, described, stages_read_by
 from imgbuild.runtimes.sandbox import Sandbox
 from imgbuild.system import cache, limits, local, process, threads
 
@@ -65,7 +66,7 @@ class Build:
 
     def run(self) -> tuple[str, Snapshot]:
         """Return the image's ID and files. Stages run side by side, and the first failure stops the others."""
-        # A stage copies only from earlier ones, so a full pool cannot hold up what its threads are waiting for.
+        # A stage needs only earlier ones, so a full pool cannot hold up what its threads are waiting for.
         # There are more threads than cores, since stages also wait for the network, and the longest comes last.
         at_once = min(2 * limits.workers(), limits.connections())
         with threads.Pool(at_once if limits.workers() > 1 else 0) as pool:
@@ -94,12 +95,20 @@ class _StageBuild:
     def __init__(self, build: Build, stage: Stage) -> None:
         self._build, self._stage, self._is_image = build, stage, stage is build.job.program.stages[-1]
         self._base = base = build.bases[stage.base or build.job.plan.base]
-        self._codec = build.codec if self._is_image else STAGE_CODEC
+        program = build.job.program
+        self._codec = build.codec if stage in program.lineage(program.stages[-1]) else STAGE_CODEC
         self.snapshot = Snapshot(base.layers, build.images, build.codec, build.job.progress)
         self._env, self._labels = dict(base.config.runtime.env), dict(base.config.runtime.labels)
         self._env.setdefault("PATH", DEFAULT_PATH)
         self._workdir, self._created = "/", base.config.created
         self._history: list[dict[str, str]] = []
+        if stage.parent:
+            self._continue(build.finished[stage.parent].result())
+
+    def _continue(self, parent: "_StageBuild") -> None:
+        self.snapshot.layers = list(parent.snapshot.layers)
+        self._env, self._labels, self._history = dict(parent._env), dict(parent._labels), list(parent._history)
+        self._workdir, self._created = parent._workdir, parent._created
 
     def run(self) -> "_StageBuild":
         program, instructions = self._build.job.program, list(self._stage.instructions)
@@ -113,7 +122,7 @@ class _StageBuild:
             try:
                 self._apply(instruction)
             except Error as error:
-                error.at = error.at or (instruction.origin.at if instruction.origin else None)
+                error.at = error.at or (instruction.origin.own_place if instruction.origin else None)
                 raise
         self._build.job.steps.finish_stage(self._stage.name)
         return self
@@ -130,13 +139,17 @@ class _StageBuild:
             case Copy(source=Source() as source):
                 self._copy_from_context(instruction, source)
             case Copy(source=str(pattern), stage=str(name)):
-                self._copy_from_stage(instruction, pattern, self._build.finished[name].result().snapshot)
+                self._copy_from_stage(instruction, pattern, self._snapshot_of(name))
             case Exec():
                 # What a sandbox without owners has made must not pass for the real thing on another machine.
                 setting = [self._env, self._workdir, self._build.network, self._build.sandbox.keeps_owners]
+                setting += (self._snapshot_of(name).key() for name in stages_read_by(instruction))
                 self._cached(instruction, [lambda: setting], lambda: self._execute(instruction))
             case _:
                 raise AssertionError(f"the private form of a program has no {instruction}")
+
+    def _snapshot_of(self, stage: str) -> Snapshot:
+        return self._build.finished[stage].result().snapshot
 
     def _cached(
         self, instruction: Copy | Exec, inputs: Iterable[Callable[[], object]], make: Callable[[], None]
@@ -215,8 +228,11 @@ class _StageBuild:
         with local.scratch() as scratch, job.log.open("a", 1, "utf-8") as log:
             on_line(label(step.origin))
             with contextlib.ExitStack() as stack:
-                packages = stack.enter_context(package_mounts(scratch)) if step.installs_packages else []
-                container = Container(sandbox, self.snapshot, command, mounts=secrets + packages, scratch=scratch)
+                mounts = stack.enter_context(package_mounts(scratch)) if step.installs_packages else []
+                if step.mounts:
+                    owners = sandbox.keeps_owners
+                    mounts += stack.enter_context(step_mounts(step.mounts, self._snapshot_of, with_owners=owners))
+                container = Container(sandbox, self.snapshot, command, mounts=secrets + mounts, scratch=scratch)
                 result = sandbox.follow(container.request, on_line, self._build.children)
             # Programs have many ways to say this, and some say nothing.
             why = "\n  No space left on device" if shutil.disk_usage(scratch).free < NEARLY_FULL else ""
