@@ -4,6 +4,7 @@ base: debian:trixie-slim
 
 vars:
   osu: false                # add the OSU micro-benchmarks, built from source
+  slim: false               # leave out manuals, static libraries and ROCm
   device: ucx               # for mpich-pmix: ucx or libfabric
   cuda: false               # for mpich-pmix: pass GPU buffers to MPI
   hpcx_base: ubuntu:24.04   # what the HPC-X tarball was built for
@@ -15,6 +16,7 @@ params:
   hpcx: {osu: "${{ vars.osu }}"}
 
 steps:
+  - {use: slim, when: vars.slim}
   - use: cluster-defaults
 
 matrix:

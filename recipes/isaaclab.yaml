@@ -1,7 +1,11 @@
 # --set BLOCK.PARAMETER=VALUE changes any version or checksum; `imgbuild list --blocks` has them all.
 name: isaaclab
 
+vars:
+  slim: false           # leave out manuals, static libraries, debugging symbols and what only GPUs need
+
 steps:
+  - {use: slim, when: vars.slim}
   - use: cluster-defaults
 
 variants:
@@ -14,6 +18,6 @@ variants:
     vars:
       cuda: false       # PyTorch for NVIDIA's GPUs, in place of the one for CPUs
     base: debian:trixie-slim
-    steps: [{use: isaaclab-slim, with: {cuda: "${{ vars.cuda }}"}}]
+    steps: [{use: isaaclab-slim, with: {cuda: "${{ vars.cuda }}", slim: "${{ vars.slim }}"}}]
 
 cmd: [bash]

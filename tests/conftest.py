@@ -14,6 +14,7 @@ pytest_plugins = [
         "traps",
         "vendors",
         "catalog",
+        "indexes",
     )
 ]
 

@@ -19,6 +19,7 @@ from imgbuild.registry.credentials import Access
 
 if TYPE_CHECKING:
     from imgbuild.engines.protocol import Store
+    from imgbuild.registry.repository import Repository
 
 ENGINE_PREFIXES = {
     "docker-daemon:": ("docker",),
@@ -126,11 +127,11 @@ class Conversion:
     access: Access = field(default_factory=Access)
 
     def file(self, source: str, kind: str, progress: Progress) -> Path:
-        """Return a "sqsh" or a "sif" of what the source is now. A source that is one of them is returned as it is."""
+        """Return a "sqsh" or a "sif" of what the source is now. A source of that kind is returned as it is."""
         from imgbuild.convert.kept import kept_file
         from imgbuild.convert.outputs import Outputs, convert_image
 
-        if file_kind(source):
+        if file_kind(source) == kind:
             return Path(source).absolute()
         keep = functools.partial(kept_file, source, kind=kind, compression=self.compression)
         if not (name := registry_name(source)):
@@ -148,7 +149,8 @@ class Conversion:
 
         def write(outputs: Outputs) -> None:
             if not fetch_published(repository, outputs, progress):
-                convert_image(repository.image(platform), outputs, progress)
+                with open_in_registry(repository, platform, progress) as image:
+                    convert_image(image, outputs, progress)
 
         return keep(f"{digest} {platform}", write=write)
 
@@ -163,7 +165,13 @@ def _open(source: str, platform: Platform, progress: Progress, access: Access) -
     if reference := registry_name(source):
         from imgbuild.registry.repository import Repository
 
-        return nullcontext(Repository(reference, access.with_default_host(reference), progress).image(platform))
+        return open_in_registry(
+            Repository(reference, access.with_default_host(reference), progress), platform, progress
+        )
+    if file_kind(source):
+        from imgbuild.convert.unconverted import open_unconverted
+
+        return open_unconverted(Path(source), progress)
     if stored := engine_name(source):
         return _open_in_engine(source.partition(":")[2].removeprefix("//"), stored[0], progress)
 
@@ -180,6 +188,22 @@ def _open(source: str, platform: Platform, progress: Progress, access: Access) -
             advice = f"A source starts with one of: {' '.join(['docker://', *ENGINE_PREFIXES, *FILE_PREFIXES])}"
         raise bad_input(f'there is no file or directory "{source}"', advice=advice)
     return open_archive(Path(source), "", platform)
+
+
+def open_in_registry(repository: "Repository", platform: Platform, progress: Progress) -> AbstractContextManager[Image]:
+    """Open an image, or a .sqsh or SIF that the registry holds as an artifact."""
+    from imgbuild.convert.kept import kept_file
+    from imgbuild.convert.published import fetch_published
+    from imgbuild.convert.unconverted import open_unconverted
+    from imgbuild.oci.manifest import artifact_in
+
+    if (artifact := artifact_in(repository.document())) is None:
+        return nullcontext(repository.image(platform))
+    fetch = functools.partial(fetch_published, repository, progress=progress)
+    path = kept_file(
+        str(repository.reference), artifact.blob.digest, kind=artifact.kind, compression="gzip", write=fetch
+    )
+    return open_unconverted(path, progress)
 
 
 def _open_in_engine(name: str, engines: Sequence[str], progress: Progress) -> AbstractContextManager[Image]:

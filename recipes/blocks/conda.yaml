@@ -2,21 +2,43 @@ description: A conda environment that is active for every command. Name conda am
 
 params:
   packages: {type: list, default: [python, pip], description: "Such as python=3.12"}
-  channels: {type: list, default: [conda-forge]}
+  file: {default: "", description: An environment.yml}
+  channels: {type: list, default: [conda-forge], description: "By default, those of the file"}
+  pip: {type: list, default: [], description: "What pip adds, such as tqdm>=4"}
+  requirements: {type: list, default: [], description: Requirements files for pip}
+  project: {default: "", description: "A directory with a pyproject.toml or setup.py, and perhaps a uv.lock"}
+  extras: {type: list, default: [], description: The project's extras}
+  index: {default: "", description: The URL of pip's package index}
+  without: {type: list, default: [], description: Dependencies for pip to leave out}
+  exclude: {type: list, default: [], description: "What the project's build does not need, beyond what git ignores"}
+  build_packages: {type: list, default: [], description: "System packages for pip's builds alone, such as gcc"}
   prefix: {default: /opt/conda}
   cuda: {default: "", description: "The CUDA release that the cluster's driver runs, for packages that ask"}
   activate: {type: bool, default: true}
   rattler: {default: 0.30.0, description: "The release of py-rattler, which installs them"}
 
+reads: conda
+# Only pip compiles against what the image has.
+build_on: ${{ "image" if wanted.pip else "base" }}
 build:
-  - use: python
-    with: {packages: ["py-rattler==${{ params.rattler }}"], prefix: /opt/rattler}
-  - copy: {from: conda/install.py, to: /src/}
-  - file:
-      path: /src/wanted.json
-      content: ${{ params | items | list | tojson }}
-  - run: python /src/install.py /src/wanted.json
+  - packages: {apt: [ca-certificates, python3-pip], dnf: [python3-pip], apk: [py3-pip], zypper: [python3-pip]}
+  - copy: {from: conda/install.py, to: /src/conda/}
+  # What conda is asked for.
+  - file: {path: /src/conda.json, content: "${{ wanted.conda }}\n", pins: conda}
+  # Make the conda environment.
+  - run: python3 /src/conda/install.py /src/conda.json ${{ params.rattler }}
+  - file: {path: "${{ params.prefix }}/etc/conda/activate.d/variables.sh", content: "${{ wanted.exports }}"}
+    when: wanted.exports
+  - packages: ${{ params.build_packages }}
+  - use: pip-dependencies
+    with: &installer
+      prefix: ${{ params.prefix }}
+      exclude: ${{ params.exclude }}
+      compiles: ${{ params.build_packages | length > 0 }}
+    when: wanted.pip
 outputs: ["${{ params.prefix }}"]
+install:
+  - {use: pip-code, with: *installer, when: wanted.code}
 
 steps:
   - env:
@@ -32,3 +54,7 @@ steps:
         done
         unset conda_script
     when: params.activate
+
+checks:
+  - run: sh ${{ params.prefix | quote }}/share/imgbuild/libraries.sh
+    when: wanted.pip and params.build_packages

@@ -10,22 +10,26 @@ params:
     default: [pytorch=2.13.*=cpu_generic*, torchvision=0.28.*=cpu*]
     description: From conda-forge, since the package index has PyTorch only with CUDA
   without: {type: list, default: [open3d], description: Requirements to leave out}
+  slim: {type: bool, default: false, description: "Leave out the libraries' headers and tests, and without cuda, Warp's CUDA"}
+  cpu_warp: {type: list, default: [warp-lang=1.17.*=cpu*], description: "From conda-forge, for slim"}
 
 build:
-  - use: wheel
-    with: {requirement: "isaaclab==${{ params.version }}", sha256: "${{ params.sha256 }}"}
+  # With no lower bound, pip takes a hydra-core that is too old.
   - use: conda
-    with: {packages: "${{ ['python=' ~ params.python, 'pip', 'packaging'] + ([] if params.cuda else params.cpu_torch) }}"}
-  - copy: {from: isaaclab/requirements.py, to: /src/}
-  - env: {LEFT_OUT: "${{ params.without + ([] if params.cuda else ['torch', 'torchvision']) }}"}
-  # The constraints keep pip from replacing that PyTorch. With no lower bound, it takes a hydra-core that is too old.
+    with:
+      packages:
+        - python=${{ params.python }}
+        - pip
+        - ${{ [] if params.cuda else params.cpu_torch }}
+        - ${{ params.cpu_warp if params.slim and not params.cuda else [] }}
+      pip: ["isaaclab==${{ params.version }} --hash=sha256:${{ params.sha256 }}", hydra-core>=1.3]
+      without: ${{ params.without + ([] if params.cuda else ["torch", "torchvision"]) }}
+  - run: rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
   - run: |
-      pip install --no-cache-dir --no-deps /opt/wheels/isaaclab-*.whl
-      python /src/requirements.py >/src/requirements.txt
-      pip list --format=freeze >/src/installed.txt
-      sed -n '/^torch/p' /src/installed.txt >/src/constraints.txt
-      pip install --no-cache-dir -r /src/requirements.txt -c /src/constraints.txt 'hydra-core>=1.3'
-      rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
+      cd /opt/conda/lib/python${{ params.python }}/site-packages
+      rm -rf cmeel.prefix/include torch/include
+      find numba numpy scipy sympy matplotlib networkx newton warp -name tests -type d -prune -exec rm -rf {} +
+    when: params.slim
 outputs: [/opt/conda]
 
 steps:
@@ -34,6 +38,9 @@ steps:
   - copy: {from: isaaclab/selftest.py, to: /usr/local/bin/isaaclab-selftest, mode: 0755}
   - use: isaac-caches
   - {use: nvidia, when: params.cuda}
+  # enroot's hook brings in the driver's libraries, but not the files that name them.
+  - {use: egl-vendor, when: params.cuda}
+  - {use: vulkan-icd, when: params.cuda}
   - env:
       CONDA_PREFIX: /opt/conda
       PATH: {prepend: /opt/conda/bin}

@@ -138,7 +138,7 @@ def test_a_dockerfile_builds_as_it_is(context, remote_debian, remote_busybox, te
 @pytest.mark.parametrize(
     ("line", "status", "words"),
     [
-        ("RUN --mount=type=bind,target=/x true", 2, "would not build as it is written"),
+        ("RUN --mount=type=ssh true", 2, "would not build as it is written"),
         ("ADD http://127.0.0.1:1/a.tar /opt/", 2, "would not build as it is written"),
         ("COPY missing /x", 2, "missing"),
         ("RUN echo the reason; false", 1, "the reason"),
@@ -179,8 +179,8 @@ def test_what_cannot_be_carried_over_is_named_by_its_line():
         FROM localhost/unknown:1
         ENV PATH=/opt/bin:$PATH A=1 B=$FROM_THE_BASE/x
         ADD http://127.0.0.1:1/a.tar /opt/
-        RUN --mount=type=bind,target=/x make
-        VOLUME /data
+        RUN --mount=type=ssh make
+        STOPSIGNAL 2
         HEALTHCHECK CMD true
         ONBUILD RUN x
         COPY missing* /x/
@@ -192,8 +192,11 @@ def test_what_cannot_be_carried_over_is_named_by_its_line():
         EOF
         """,
     )
-    assert list(remarks) == [1, 2, 3, 4, 5, 6, 7, 8] and "$FROM_THE_BASE comes from the base" in remarks[2]
-    assert plan["steps"][0] == {"env": {"PATH": {"prepend": "/opt/bin"}, "A": "1"}}
+    assert (
+        list(remarks) == [3, 4, 5, 6, 7, 8]
+        and "B: ${{ base.env.FROM_THE_BASE }}/x" in Path("imgbuild.yaml").read_text()
+    )
+    assert plan["steps"][2] == {"env": {"PATH": {"prepend": "/opt/bin"}, "A": "1", "B": "/x"}}
     assert "echo one" in plan["steps"][-2]["run"] and plan["steps"][-1]["file"]["content"] == "A is 1\n"
 
 

@@ -62,9 +62,9 @@ def test_a_lock_of_version_1_stays_valid_and_other_versions_are_refused():
     write("imgbuild.yaml", EVERY_STEP)
     write("data/one", "1")
     write("imgbuild.lock", LOCK_VERSION_1)
-    imgbuild("generate", "--locked", "--platform", "amd64")
+    assert "imgbuild.lock pins no packages" in imgbuild("generate", "--locked", "--platform", "amd64").stderr
     text = Path("images/latest/Dockerfile").read_text()
     assert r'ENV TOOL="\$ORIGIN/\"x\""' in text and "Apptainer: LINES" in text and "@sha256:1111" in text
-    for wrong, words in (('{"version": 3}', "format version 3"), ("<<<<<<<", "imgbuild.lock:1"), ("[]", "malformed")):
+    for wrong, words in (('{"version": 4}', "format version 4"), ("<<<<<<<", "imgbuild.lock:1"), ("[]", "malformed")):
         write("imgbuild.lock", wrong)
         assert words in imgbuild("generate", status=2).stderr

@@ -16,7 +16,7 @@ def build(
     building: Building,
     push: Annotated[bool, option("push", "Push the image, and confirm its digest.")] = False,
     jobs: Annotated[int, option("jobs", "How many variants to build in parallel.", "N")] = 1,
-    file: Annotated[Path | None, option("file", "Build a Dockerfile or a definition file as it is.", "FILE")] = None,
+    file: Annotated[Path | None, option("file", "Build a Dockerfile, a definition or a project.", "FILE")] = None,
     build_args: Annotated[list[str] | None, option("build-arg", "An argument of --file.", "NAME=VALUE")] = None,
     platform: options.Platforms = None,
     dry_run: Annotated[bool, option("dry-run", "Check everything, and say what would be made.")] = False,
@@ -38,15 +38,15 @@ def build(
         if file:
             from imgbuild.init.direct import plans_of_file
 
-            if chosen != Variants(context=chosen.context) or building.locked:
-                raise bad_input("--file goes with none of --recipe, --variant, --all, --set, --base and --locked")
+            if chosen != Variants(context=chosen.context, base=chosen.base) or building.locked:
+                raise bad_input("--file goes with none of --recipe, --variant, --all, --set and --locked")
             plans = plans_of_file(
-                file, asked, progress, context=chosen.context, arguments=build_args or (), platforms=platforms(platform)
+                file, asked, progress, arguments=build_args or (), platforms=platforms(platform), context=chosen.context
             )
         elif build_args:
             raise bad_input("--build-arg goes with --file", advice="A recipe's vars are set with --set.")
         else:
             plans = chosen.licensed(chosen.plans(platform))
-            plans = plans if building.bootstrap else with_lock(plans, building.locked)
+            plans = with_lock(plans, building.locked, bootstrap=building.bootstrap)
         variants[:] = [plan.variant for plan in plans]
         report(preview(plans, asked) if dry_run else build_each(plans, asked, progress), as_json, done)

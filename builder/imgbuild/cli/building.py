@@ -24,6 +24,7 @@ class Building:
     bootstrap: Annotated[bool, option("bootstrap", "Make the base with mmdebstrap; no registry is used.")] = False
     pull: Annotated[bool, option("pull", "Pull or bootstrap the base again.")] = False
     locked: options.Locked = False
+    snapshot: options.Snapshot = None
     network: options.Network = None
     secrets: options.Secrets = None
     no_cache: Annotated[bool, option("no-cache", "Run every step and check again.")] = False
@@ -61,7 +62,7 @@ class Subject:
         groups = self.naming, self.caching, self.building
         asked = options.build_options(*groups, compression=self.compression, named_base=self.chosen.base)
         plans = [self.plan(platform)]
-        [plan] = plans if self.building.bootstrap else with_lock(plans, self.building.locked)
+        [plan] = with_lock(plans, self.building.locked, bootstrap=self.building.bootstrap)
         return current_source(plan, asked, progress)
 
     def conversion(self, platform: str | None) -> "Conversion":

@@ -1,5 +1,5 @@
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Annotated
 
@@ -8,7 +8,7 @@ import typer
 from imgbuild.cli import options
 from imgbuild.errors import bad_input
 
-SOURCES = "docker://NAME, docker-daemon:NAME, containers-storage:NAME, builtin:NAME, an archive or an OCI layout."
+SOURCES = "docker://NAME, docker-daemon:NAME, containers-storage:NAME, builtin:NAME, a .sqsh, a SIF or an archive."
 
 
 def convert(
@@ -32,7 +32,7 @@ def convert(
     from imgbuild.oci.image import Image
     from imgbuild.oci.platform import parse_platform
     from imgbuild.registry.credentials import Access
-    from imgbuild.sources import Loading, for_platform, open_source, refuse_overwriting, registry_name
+    from imgbuild.sources import Loading, for_platform, open_in_registry, open_source, refuse_overwriting, registry_name
     from imgbuild.system import cache
 
     outputs, progress = files.outputs(), display()
@@ -52,8 +52,9 @@ def convert(
     if not converted:
         opened: AbstractContextManager[Image] = open_source(source, platform, progress, access)
         if repository:  # It has the manifest already.
-            opened = nullcontext(for_platform(repository.image(parse_platform(platform)), source, platform))
+            opened = open_in_registry(repository, parse_platform(platform), progress)
         with cache.pruned_afterwards(progress), opened as image:
+            for_platform(image, source, platform)
             converted = Converted(image.config.digest, layers=0, compressed=0, written=False, gpu=False)
             if outputs.paths:
                 converted = convert_image(image, outputs, progress)

@@ -38,7 +38,7 @@ def matrix(
     if changed and naming.image is None:
         raise bad_input("--changed needs --image, the repository to compare with")
     plans = chosen.licensed(chosen.plans(platform, default_all=True), may_be_empty=True)
-    plans = plans if bootstrap else with_lock(plans, locked)
+    plans = with_lock(plans, locked, bootstrap=bootstrap)
     if changed or form == "bake":
         from imgbuild.cli.display import Lines
         from imgbuild.pipeline.bakefile import bake_file

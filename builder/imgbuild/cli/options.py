@@ -20,7 +20,7 @@ def option(name: str, help: str, metavar: str | None = None, complete: Callable[
 
 
 SourceOrVariant = Annotated[
-    str | None, typer.Argument(help="As for convert, or a .sqsh or SIF. Default: a built variant.", metavar="SOURCE")
+    str | None, typer.Argument(help="As for convert. Default: a built variant.", metavar="SOURCE")
 ]
 RecipeFile = Annotated[
     Path | None, option("recipe", "Default: ./imgbuild.yaml, ./recipes/*.yaml or the bundled recipes.", "FILE")
@@ -34,6 +34,7 @@ KeepOwners = Annotated[bool, option("keep-owners", "Keep the owners of files. De
 Network = Annotated[str | None, option("network", "The network of steps, such as host or none.", "NAME")]
 Secrets = Annotated[list[str] | None, option("secret", "Shown to run steps as /run/secrets/NAME.", "id=NAME,src=FILE")]
 Locked = Annotated[bool, option("locked", "Fail unless imgbuild.lock exists and is up to date.")]
+Snapshot = Annotated[str | None, option("snapshot", "Take Debian's packages from this dated archive.", "URL")]
 Insecure = Annotated[bool, option("insecure", "Skip TLS verification of registries, and allow plain HTTP.")]
 Formats = Annotated[list[str] | None, option("format", "Also write these; a push publishes them.", "sqsh,sif")]
 Tag = Annotated[str | None, option("tag", "Put the image into an engine under this name.", "REF")]

@@ -1,5 +1,6 @@
 """The options that select variants, and the plans that they resolve to."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,9 @@ from imgbuild.cli.options import RecipeFile, items, option
 from imgbuild.errors import Error, bad_input
 
 if TYPE_CHECKING:
+    from imgbuild.oci.image import Config
     from imgbuild.plan import Plan
+    from imgbuild.recipe.bases import Peek
 
 
 def _complete_variant(incomplete: str) -> list[str]:
@@ -50,8 +53,23 @@ class Variant:
         recipes, patterns = find_recipes(self.recipe), items(self.variant)
         if self.everything or (default_all and not self.variant):
             patterns.append("*")
-        overrides = (Overrides(values, self.base, platform=name, context=self.context) for name in platforms(platform))
-        return [plan for override in overrides for plan in choose(recipes, patterns, override)]
+        overrides = (Overrides(values, self.base, name, self.context, _peek(name)) for name in platforms(platform))
+        plans = [plan for override in overrides for plan in choose(recipes, patterns, override)]
+        for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
+            Lines().warn(warning)
+        return plans
+
+
+def _peek(platform: str) -> "Peek":
+    @functools.cache
+    def peek(name: str) -> "Config":
+        from imgbuild.oci.platform import parse_platform
+        from imgbuild.pipeline.bases import peek_at_base
+        from imgbuild.pipeline.options import BuildOptions
+
+        return peek_at_base(name, parse_platform(platform), BuildOptions(), anywhere=True)
+
+    return peek
 
 
 @dataclass(frozen=True)
@@ -80,8 +98,8 @@ def platforms(given: str | None) -> list[str]:
     return list(dict.fromkeys(str(parse_platform(name)) for name in items([given or ""]) or [""]))
 
 
-def with_lock(plans: "list[Plan]", locked: bool) -> "list[Plan]":
+def with_lock(plans: "list[Plan]", locked: bool, *, bootstrap: bool = False) -> "list[Plan]":
     """Apply the pins of imgbuild.lock."""
     from imgbuild.recipe.lock import apply_lock
 
-    return apply_lock(plans, locked, Lines())
+    return apply_lock(plans, locked and not bootstrap, Lines(), bootstrap=bootstrap)

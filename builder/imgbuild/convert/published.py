@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from imgbuild.convert.metadata import APPTAINER_ENV
 from imgbuild.convert.outputs import Converted, Outputs
-from imgbuild.errors import bad_input
 from imgbuild.oci.manifest import artifact_in
 from imgbuild.progress import Progress
 
@@ -13,13 +12,9 @@ if TYPE_CHECKING:
 
 
 def fetch_published(repository: "Repository", outputs: Outputs, progress: Progress) -> Converted | None:
-    """Return None if the repository's reference names an image and not an artifact."""
-    name = repository.reference
-    if (artifact := artifact_in(repository.document())) is None:
+    """Return None unless the repository's reference names an artifact, and only that kind of file is wanted."""
+    if (artifact := artifact_in(repository.document())) is None or list(outputs.kinds) != [artifact.kind]:
         return None
-    if list(outputs.kinds) != [artifact.kind]:
-        advice = f"Pass --{artifact.kind} alone, or name the image's own tag."
-        raise bad_input(f"{name} is a .{artifact.kind} file, which is fetched as it is", advice=advice)
 
     from imgbuild.convert.readback import Unreadable, open_converted
     from imgbuild.registry.artifact import fetch_artifact

@@ -28,6 +28,9 @@ from imgbuild.oci.tar import Entry
 MAX_BLOCK = 1 << 20
 MAX_OBJECT = 16 << 20
 MAX_TARGET = 4096
+MAX_XATTRS = 1000
+XATTR_ELSEWHERE = 0x100  # The value is a reference to one that several files share.
+WORD = struct.Struct("<I")
 COMPRESSORS: dict[int, tuple[str, Callable[[bytes], bytes]]] = {
     1: ("gzip", lambda data: zlib.decompressobj().decompress(data, MAX_BLOCK)),
     2: ("lzma", lambda data: lzma.LZMADecompressor().decompress(data, MAX_BLOCK)),
@@ -80,14 +83,19 @@ class Squashfs(Files):
                 raise Unreadable(f"{file.name} holds no plain squashfs")
             self._base = starts[0]
         fields = sq.SUPERBLOCK.unpack(self._read_at(0, sq.SUPERBLOCK.size))
-        self._block_size, compressor = fields[3], fields[5]
-        *_, root, used, _, _, self._inodes_at, self._listings_at, self._fragments_at, _ = fields
+        self.created, self._block_size, compressor = fields[2], fields[3], fields[5]
+        *_, root, used, self._ids_at, self._xattrs_at, self._inodes_at, self._listings_at, self._fragments_at, _ = (
+            fields
+        )
         self._read_at(used - 1, 1)  # Fails if the file is truncated.
         if not 4096 <= self._block_size <= MAX_BLOCK or compressor not in COMPRESSORS:
             raise ValueError("its superblock is not valid")
         self.compression, self._decompress = COMPRESSORS[compressor]
         self.metadata_block = functools.lru_cache(256)(self._metadata_block)
+        self._fragment = functools.lru_cache(32)(self._data)
         self._listed: set[int] = set()
+        self._id = functools.cache(self._read_id)
+        self._linked: dict[int, Node[int]] = {}
         super().__init__(self._node(root))
 
     def sif_object(self, name: str) -> bytes | None:
@@ -97,13 +105,26 @@ class Squashfs(Files):
         return None
 
     def _node(self, reference: int) -> Node[int]:
-        kind, mode, mtime, inode = self._inode(reference)
-        size, target = 0, b""
-        if stat.S_ISREG(plain := KINDS.get(kind, KINDS.get(kind - sq.EXTENDED, stat.S_IFSOCK))):
-            size = self._file_layout(kind, inode)[3]
-        elif stat.S_ISLNK(plain):
+        if reference in self._linked:
+            return self._linked[reference]
+        (kind, mode, uid, gid, mtime, _), inode = self._inode(reference)
+        plain, is_long = KINDS.get(kind, KINDS.get(kind - sq.EXTENDED, stat.S_IFSOCK)), kind > sq.EXTENDED
+        size, target, device, links, xattrs = 0, b"", 0, 1, sq.NONE_32
+        if plain == stat.S_IFREG and is_long:
+            _, size, _, links, _, _, xattrs = inode.unpack(sq.LONG_FILE)
+        elif plain == stat.S_IFREG:
+            size = inode.unpack(sq.FILE)[3]
+        elif plain == stat.S_IFDIR and is_long:
+            xattrs = inode.unpack(sq.LONG_DIRECTORY)[-1]
+        elif plain == stat.S_IFLNK:
             target = inode.take(min(inode.unpack(struct.Struct("<II"))[1], MAX_TARGET))
-        return Node(Entry(b"", plain, mode & 0o7777, mtime=mtime, size=size, target=target), reference)
+        elif plain in (stat.S_IFCHR, stat.S_IFBLK):
+            device = inode.unpack(struct.Struct("<II"))[1]
+        owner, numbers = (self._id(uid), self._id(gid)), (device >> 8 & 0xFFF, device & 0xFF | device >> 12 & 0xFFF00)
+        node = Node(
+            Entry(b"", plain, mode & 0o7777, *owner, mtime, size, target, numbers, self._xattrs(xattrs)), reference
+        )
+        return self._linked.setdefault(reference, node) if links > 1 else node
 
     def children(self, directory: Node[Any]) -> dict[bytes, Node[Any]]:
         if directory.children is None or directory.content is None:
@@ -111,7 +132,7 @@ class Squashfs(Files):
         if directory.content in self._listed:
             raise ValueError("a directory lies in itself")
         self._listed.add(directory.content)
-        kind, _, _, inode = self._inode(directory.content)
+        (kind, *_), inode = self._inode(directory.content)
         if kind == sq.TYPES[stat.S_IFDIR]:
             block, _, size, offset, _ = inode.unpack(sq.DIRECTORY)
         else:
@@ -127,16 +148,42 @@ class Squashfs(Files):
 
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
         assert file.content is not None
-        kind, _, _, inode = self._inode(file.content)
+        (kind, *_), inode = self._inode(file.content)
         start, fragment, offset, size = self._file_layout(kind, inode)
         for _ in range(size // self._block_size if fragment != sq.NONE_32 else -(-size // self._block_size)):
             [word] = inode.unpack(struct.Struct("<I"))
             yield (self._data(start, word) if word else bytes(self._block_size))[:size]
             start, size = start + (word & ~UNCOMPRESSED), size - self._block_size
         if fragment != sq.NONE_32:
-            block, place = divmod(fragment * sq.FRAGMENT.size, sq.METADATA_BLOCK)
-            [table] = struct.unpack("<Q", self._read_at(self._fragments_at + 8 * block, 8))
-            yield self._data(*_Cursor(self, table, place).unpack(sq.FRAGMENT)[:2])[offset : offset + size]
+            yield self._fragment(*self._row(self._fragments_at, fragment, sq.FRAGMENT)[:2])[offset : offset + size]
+
+    def _row(self, table_at: int, number: int, layout: struct.Struct) -> tuple[Any, ...]:
+        """Read from a table, which starts with the positions of its metadata blocks."""
+        block, place = divmod(number * layout.size, sq.METADATA_BLOCK)
+        [start] = struct.unpack("<Q", self._read_at(table_at + 8 * block, 8))
+        return _Cursor(self, start, place).unpack(layout)
+
+    def _read_id(self, number: int) -> int:
+        return int(self._row(self._ids_at, number, WORD)[0])
+
+    def _xattrs(self, number: int) -> tuple[tuple[bytes, bytes], ...]:
+        if number == sq.NONE_32 or self._xattrs_at == sq.NONE_64:
+            return ()
+        [start] = struct.unpack("<Q", self._read_at(self._xattrs_at, 8))
+        reference, count, _ = self._row(self._xattrs_at + 16, number, sq.XATTR_SET)
+
+        def value(cursor: _Cursor) -> bytes:
+            return cursor.take(min(cursor.unpack(WORD)[0], MAX_BLOCK))
+
+        pairs, cursor = [], _Cursor(self, start + (reference >> 16), reference & 0xFFFF)
+        for _ in range(min(count, MAX_XATTRS)):
+            kind, length = cursor.unpack(struct.Struct("<HH"))
+            name, data = sq.XATTR_PREFIXES[(kind & 0xFF) % 3] + cursor.take(length), value(cursor)
+            if kind & XATTR_ELSEWHERE:
+                [reference] = struct.unpack("<Q", data)
+                data = value(_Cursor(self, start + (reference >> 16), reference & 0xFFFF))
+            pairs.append((name, data))
+        return tuple(pairs)
 
     def _file_layout(self, kind: int, inode: _Cursor) -> tuple[int, ...]:
         """Return a file's start, fragment number, offset in the fragment, and size."""
@@ -145,11 +192,10 @@ class Squashfs(Files):
         start, size, _, _, fragment, offset, _ = inode.unpack(sq.LONG_FILE)
         return start, fragment, offset, size
 
-    def _inode(self, reference: int) -> tuple[int, int, int, _Cursor]:
-        """Return an inode's type, mode and mtime, and a cursor for the rest of it."""
+    def _inode(self, reference: int) -> tuple[tuple[int, ...], _Cursor]:
+        """Return an inode's header, and a cursor for the rest of it."""
         inode = _Cursor(self, self._inodes_at + (reference >> 16), reference & 0xFFFF)
-        kind, mode, _, _, mtime, _ = inode.unpack(sq.INODE)
-        return kind, mode, mtime, inode
+        return inode.unpack(sq.INODE), inode
 
     def _data(self, start: int, word: int) -> bytes:
         stored = self._read_at(start, word & (UNCOMPRESSED - 1))

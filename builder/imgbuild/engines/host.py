@@ -41,6 +41,7 @@ class HostSettings:
     certificates: str
     apt_proxies: dict[str, str]  # apt's own settings, by their full names.
     mirrors: dict[str, str]
+    is_snapshot: bool = False
 
     @property
     def _urls(self) -> Iterator[SplitResult]:
@@ -78,9 +79,11 @@ class HostSettings:
     def script(self, *, has_secrets: bool) -> bytes:
         """Return step.sh, after the settings that it needs. They override no variable that the recipe sets."""
         method = f"_mirrors={shell.quote(self.mirror_edits)}\n{(HELPERS / 'apt-mirror.sh').read_text()}"
+        # A snapshot's signed lists have long expired.
+        apt = self.apt_proxies | ({"Acquire::Check-Valid-Until": "false"} if self.is_snapshot else {})
         settings = {
             "_certificates": self.certificates,
-            "_apt_conf": " ".join(f'{name} "{value}";' for name, value in self.apt_proxies.items()),
+            "_apt_conf": " ".join(f'{name} "{value}";' for name, value in apt.items()),
             "_apt_method": method if self.mirrors else "",
             "_passwords": "\n".join(map("".join, self.passwords)),
             "_has_secrets": "yes" if has_secrets else "",
@@ -95,7 +98,8 @@ def _is_distinctive(text: str) -> bool:
     return len(text) >= MIN_PASSWORD and not is_word
 
 
-def host_settings() -> HostSettings:
+def host_settings(snapshot: str | None = None) -> HostSettings:
+    """`snapshot` is the URL of a dated copy of Debian's archive."""
     variables = {**_pip_settings(), **_conda_settings()}
     variables |= {name: value for name in INDEXES if (value := os.environ.get(name))}
     for name in PROXIES:
@@ -106,7 +110,8 @@ def host_settings() -> HostSettings:
     for name in [name for name in variables if "INDEX" in name]:
         variables[name] = " ".join(url for url in variables[name].split() if url.startswith("http"))
     variables = {name: value for name, value in variables.items() if value}
-    found = HostSettings(variables, certificates=_certificates(), apt_proxies=_apt_proxies(), mirrors=_mirrors())
+    mirrors = _mirrors() | (_snapshot_mirrors(snapshot) if snapshot else {})
+    found = HostSettings(variables, _certificates(), _apt_proxies(), mirrors, is_snapshot=bool(snapshot))
     for password, followed_by in found.passwords:
         hide(password, followed_by)
     return found
@@ -167,6 +172,12 @@ def _apt_archives() -> Iterator[tuple[str, str]]:
         release = _text_of(APT_LISTS / f"{prefix}InRelease") or _text_of(APT_LISTS / f"{prefix}Release")
         if label := re.search(r"(?m)^Label: (.+)$", release):
             yield label[1], url
+
+
+def _snapshot_mirrors(url: str) -> dict[str, str]:
+    if not (match := re.fullmatch(r"(https?://\S+)/debian(/\S*)?", url.rstrip("/"))):
+        raise bad_input("--snapshot takes a URL such as http://HOST/archive/debian/20260131T000000Z")
+    return {"Debian": match[0], "Debian-Security": f"{match[1]}/debian-security{match[2] or ''}"}
 
 
 def _mirrors() -> dict[str, str]:

@@ -63,6 +63,9 @@ class StepLog:
 def label(origin: Origin | None) -> str:
     if origin is None:
         return "baking"
-    source = "".join(filter(str.isprintable, hidden(origin.at.source).strip()))
+    # A bundled step that is mostly expressions says more by its comment.
+    is_opaque = origin.used_at and origin.comment and "\n" not in origin.comment and "${{" in origin.at.source
+    text = origin.comment if is_opaque else origin.at.source
+    source = "".join(filter(str.isprintable, hidden(text).strip()))
     shortened = source if len(source) <= MAX_SOURCE else f"{source[: MAX_SOURCE - 3]}..."
     return f"{origin.at.file.rpartition('/')[2]}:{origin.at.line}  {shortened}"

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.errors import Place, bad_input
-from imgbuild.init.draft import CLOSE, EXPRESSION, OPEN, Draft, Harmless, Steps, Translation
+from imgbuild.errors import bad_input
+from imgbuild.init.draft import EXPRESSION, Draft, Harmless, Steps, Translation, expression
 from imgbuild.init.instructions import Instruction
 from imgbuild.recipe.ignored import Rule, docker_rules
 from imgbuild.shell.expansion import UNKNOWN
@@ -93,7 +93,7 @@ class CopyTranslator:
     context: Context
     draft: Draft
     expand: Callable[[str], str]
-    source_stage: Callable[[str, Place], str]  # Maps the value of `--from` to a stage of the recipe.
+    source_stage: Callable[[str], str]  # Maps the value of `--from` to a stage of the recipe.
 
     def steps(self, instruction: Instruction, earlier: Steps) -> Translation:
         flags = {name: self.expand(value) for name, value in instruction.flags}
@@ -118,7 +118,7 @@ class CopyTranslator:
                 if "owner" in target:
                     yield "--chown is left out: `file` has no owner"
             elif "from" in flags:
-                yield {"copy": {"stage": self.source_stage(flags["from"], instruction.at), "from": source, **target}}
+                yield {"copy": {"stage": self.source_stage(flags["from"]), "from": source, **target}}
             elif instruction.keyword == "ADD" and re.match(r"\w+://|git@", actual):
                 if "checksum" not in flags or not actual.startswith("http"):
                     yield f"ADD {actual} is left out: add a `fetch` step, which needs its sha256"
@@ -154,4 +154,4 @@ class CopyTranslator:
 def _quoted(text: str) -> str:
     """Quote text for a shell, and have its expressions quoted when they are evaluated."""
     parts = enumerate(EXPRESSION.split(text))  # Every second part is an expression.
-    return "".join(f"{OPEN}{part} | quote{CLOSE}" if n % 2 else shell.quote(part) for n, part in parts if part)
+    return "".join(expression(f"({part}) | quote") if n % 2 else shell.quote(part) for n, part in parts if part)

@@ -11,17 +11,22 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input
 from imgbuild.init.copies import Context
-from imgbuild.init.draft import INHERITED, Draft, Given, Harmless, Steps, Translation, additions, var
+from imgbuild.init.draft import Draft, Given, Harmless, Steps, Translation, expression, var
 from imgbuild.init.instructions import is_code
-from imgbuild.shell.expansion import UNKNOWN, expand
+from imgbuild.oci.image import Config
+from imgbuild.plan import unused_name
+from imgbuild.recipe.bases import FILE_ENDINGS
+from imgbuild.shell.environment import split_environment
+from imgbuild.shell.expansion import additions
 
 RUNSCRIPT = "/usr/local/bin/runscript"
 PROFILE = "/etc/profile.d/environment.sh"
+AT_EVERY_START = "/etc/imgbuild/env.d/60-environment.sh"
+BOOTSTRAPS = ("docker", "docker-daemon", "localimage", "oras")
 LAST_STAGE_ONLY = ("environment", "labels", "runscript", "test")
 # Apptainer applies sections in this order, wherever they are in the file.
 ORDER = ("arguments", "files", "post", *LAST_STAGE_ONLY)
 USUAL_DIRECTORIES = ("/", "/opt", "/usr/local", "/usr/local/bin", "/usr/local/src", "/usr/src", "/home", "/mnt", "/srv")
-ASSIGNMENT = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)=((?:"[^"]*"|'[^']*'|[^\s;&|])*)\s*(?:#.*)?""")
 ARGUMENT = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
 
 
@@ -57,9 +62,15 @@ def from_definition(name: str, text: str, context: Context, given: Given) -> Dra
         first = next(number for number, found in enumerate(text.split("\n"), 1) if missing in ARGUMENT.findall(found))
         raise bad_input(f"{missing} has no value", Place(name, first), f"Pass --build-arg {missing}=VALUE.")
     draft.vars |= {key: value for key, value in known.items() if key in draft.vars or key not in given.arguments}
+    for key in [key for key in draft.vars if key not in known]:
+        draft.hints.append(f"{key} has no default, so set that var: --set {key}=VALUE")
+        for section in (section for stage in stages for section in stage):
+            section.lines = [
+                line.replace(var(key), expression(f'vars.{key} | required("{key}")')) for line in section.lines
+            ]
     for number, (header, *sections) in enumerate(stages):
         steps: Steps = []
-        base, stage = _header(header, steps, draft)
+        base, stage = _header(header, steps, draft, context)
         for section in sorted(sections, key=lambda found: ORDER.index(found.name) if found.name in ORDER else 0):
             if section.name == "files":
                 source_stage = section.options.removeprefix("from").strip()
@@ -68,8 +79,8 @@ def from_definition(name: str, text: str, context: Context, given: Given) -> Dra
             elif section.name == "arguments":
                 continue
             elif section.text and (number == len(stages) - 1 or section.name not in LAST_STAGE_ONLY):
-                draft.add(steps, section.at, _section(section, draft))
-        draft.stages[stage or f"stage{number}"] = base, steps
+                draft.add(steps, section.at, _section(section, draft, base, given))
+        draft.stages[stage or unused_name(f"stage{number}", re.findall(r"(?im)^stage: *(\S+)", text))] = base, steps
     draft.base, draft.steps = draft.stages.popitem()[1]
     draft.keys.setdefault("entrypoint", "keep")
     return draft
@@ -90,24 +101,31 @@ def _split(name: str, text: str) -> list[list[_Section]]:
     return stages
 
 
-def _header(header: _Section, steps: Steps, draft: Draft) -> tuple[str, str]:
+def _header(header: _Section, steps: Steps, draft: Draft, context: Context) -> tuple[str, str]:
     """Return a stage's base and name."""
     fields = {}
     for at, line in header.entries():
         key, _, value = (part.strip() for part in line.partition("#")[0].partition(":"))
         fields[key.lower()] = value
-        if key.lower() == "bootstrap" and value not in ("docker", "docker-daemon"):
-            advice = "Name an image in a registry instead, with `Bootstrap: docker`."
-            raise bad_input(f'a recipe\'s base is an image with layers, and "{value}" gives none', at, advice)
+        if key.lower() == "bootstrap" and value not in BOOTSTRAPS:
+            advice = "Build that base with Apptainer, and name its SIF with `Bootstrap: localimage`."
+            raise bad_input(f'a recipe cannot get its base from "{value}"', at, advice)
         if key.lower() not in ("bootstrap", "from", "stage", "registry", "namespace"):
             draft.add(steps, at, [f"{key} is left out: recipes have none"])
     if not fields.get("from"):
         raise bad_input('this stage has no "From:"', header.at)
+    if (kind := fields.get("bootstrap")) == "oras":
+        return f"oras://{fields['from'].removeprefix('oras://')}", fields.get("stage", "")
+    if kind == "localimage":
+        if not draft.value_of(path := fields["from"]).endswith(FILE_ENDINGS):
+            raise bad_input(f"a base's file must end with one of {', '.join(FILE_ENDINGS)}", header.at)
+        inside = path if path.startswith("/") else posixpath.normpath(posixpath.join(context.from_recipe("."), path))
+        return inside, fields.get("stage", "")
     parts = (fields.get(key, "").removeprefix("//") for key in ("registry", "namespace", "from"))
     return "/".join(filter(None, parts)), fields.get("stage", "")
 
 
-def _section(section: _Section, draft: Draft) -> Translation:
+def _section(section: _Section, draft: Draft, base: str, given: Given) -> Translation:
     text, interpreter = section.text, section.options.removeprefix("-c").strip()
     match section.name:
         case "post":
@@ -119,10 +137,7 @@ def _section(section: _Section, draft: Draft) -> Translation:
                 text = f"APPTAINER_LABELS=/dev/null SINGULARITY_LABELS=/dev/null\n{text}"
             yield {"run": f"{text}\n", "shell": (*(interpreter or "/bin/sh -e").split(), "-c")}
         case "environment":
-            if (variables := _environment(section)) is None:
-                draft.keys["bake"] = True
-                yield {"file": {"path": PROFILE.replace(".sh", "-own.sh"), "content": f"{text}\n"}}
-            yield from ({"env": variable} for variable in variables or ())
+            yield from _environment(text, draft, given.config(draft.value_of(base)))
         case "labels":
             pairs = ([*line.split(None, 1), ""] for _, line in section.entries())
             yield {"labels": {pair[0]: pair[1] for pair in pairs}}
@@ -166,26 +181,17 @@ def _file(line: str, at: Place, *, stage: str, draft: Draft, context: Context) -
             yield from context.steps(name, path, {"to": target})
 
 
-def _environment(section: _Section) -> list[dict[str, Any]] | None:
-    """Translate plain assignments into `env` steps. Return None for any other shell code, which needs baking."""
+def _environment(text: str, draft: Draft, base: Config | None) -> Translation:
+    parts = split_environment(text, (base.runtime.env if base else {}).get)
     steps: list[dict[str, Any]] = [{}]
-    known: dict[str, str] = {}
-    for _, line in section.entries():
-        if re.fullmatch(r"export(\s+\w+)+", line):
-            continue
-        if not (match := ASSIGNMENT.fullmatch(line)):
-            return None
-        value = expand(match[2], lambda name: INHERITED if name == match[1] else known.get(name, UNKNOWN))
-        before, inherited, after = value.partition(INHERITED)
-        only_adds = re.fullmatch(r"(.+:)?", before) and after[:1] in ("", ":")
-        if UNKNOWN in before + after or (inherited and not only_adds):
-            return None
-        if match[1] in steps[-1]:
-            steps.append({})
-        if inherited:
-            if before or after:
-                steps[-1][match[1]] = additions(value)
-            known.pop(match[1], None)
-        else:
-            steps[-1][match[1]] = known[match[1]] = value
-    return [step for step in steps if step]
+    for name, value in (pair for values in parts.assignments for pair in values.items()):
+        steps += [{}] if name in steps[-1] else []
+        if (added := additions(value)) != {}:
+            steps[-1][name] = added or value
+    yield from ({"env": step} for step in steps if step)
+    if parts.activation:
+        draft.keys["bake"] = True
+        yield {"file": {"path": PROFILE.replace(".sh", "-own.sh"), "content": f"{parts.activation}\n"}}
+    if parts.dynamic:
+        yield Harmless("part of %environment runs at every start; under Docker, only a login shell runs it")
+        yield {"file": {"path": AT_EVERY_START, "content": parts.at_every_start(parts.dynamic)}}

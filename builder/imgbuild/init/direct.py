@@ -1,4 +1,4 @@
-"""`build --file`: a Dockerfile or a definition file as a plan, if that means the same."""
+"""`build --file`: a project as a plan; or a Dockerfile or a definition file, if that means the same."""
 
 import functools
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from imgbuild.errors import Problems, bad_input, shown
 from imgbuild.init.draft import Given
+from imgbuild.init.project import from_project, kind_of, source_file
 from imgbuild.init.translate import name_for, read_source
 from imgbuild.oci.platform import parse_platform
 from imgbuild.pipeline.bases import peek_at_base
@@ -26,7 +27,19 @@ def plans_of_file(
     platforms: Sequence[str],
 ) -> list[Plan]:
     """Return a plan for each platform. Errors and progress name the lines of `source`."""
-    source, values = source / "Dockerfile" if source.is_dir() else source, dict(map(_argument, arguments))
+    named, source, values = source, source_file(source), dict(map(_argument, arguments))
+    if kind_of(source):
+        if values:
+            raise bad_input(f"--build-arg is for a Dockerfile or a definition file, and {shown(source)} is neither")
+        draft = from_project(source, source.parent, whole_directory=named.is_dir())
+        recipe = Recipe(source, generated=list(draft.lines(name_for(source.parent))))
+        overrides = (Overrides(base=options.named_base, platform=name, context=context) for name in platforms)
+        plans = [recipe.plan("latest", override) for override in overrides]
+        for warning in plans[0].warnings:
+            progress.warn(warning)
+        return plans
+    if options.named_base:
+        raise bad_input(f"{shown(source)} names its own base, so --base does not go with it")
     if (rules := source.with_name(f"{source.name}.dockerignore")).exists():
         raise bad_input(f"{shown(rules)} would not be read", advice="Put its rules into the context's .dockerignore.")
     plans = []

@@ -1,47 +1,33 @@
 """A Dockerfile's instructions as a recipe's steps."""
 
-import contextlib
 import copy
-import functools
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from imgbuild import shell
-from imgbuild.engines.choose import STORES, stores
-from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.init.copies import Context, CopyTranslator
-from imgbuild.init.draft import (
-    CLOSE,
-    INHERITED,
-    OPEN,
-    Draft,
-    Given,
-    Harmless,
-    Remark,
-    Steps,
-    Translation,
-    additions,
-    var,
-)
+from imgbuild.init.draft import EXPRESSION, Draft, Given, Harmless, Remark, Steps, Translation, expression, var
 from imgbuild.init.instructions import Instruction, escape_character, instructions
-from imgbuild.init.runs import SH, run_steps
-from imgbuild.oci.image import Config
+from imgbuild.init.runs import BASES_SHELL, SH, export, run_steps
 from imgbuild.oci.platform import native
 from imgbuild.oci.reference import parse_reference
-from imgbuild.shell.expansion import UNKNOWN, expand
+from imgbuild.plan import unused_name
+from imgbuild.shell.expansion import INHERITED, UNKNOWN, additions, expand
 
-ARCH = f"{OPEN}arch{CLOSE}"
+ARCH = expression("arch")
+NO_EXPANSION = "it needs an expansion that recipes do not have"
 PREDEFINED = {
     f"{side}{part}": value
     for side in ("TARGET", "BUILD")
     for part, value in {"ARCH": ARCH, "OS": "linux", "PLATFORM": f"linux/{ARCH}", "VARIANT": ""}.items()
 }
 # Neither enroot nor Apptainer has a use for them, so recipes have no key for them.
-UNSUPPORTED = ("EXPOSE", "VOLUME", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
+UNSUPPORTED = ("EXPOSE", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
 
 
 @dataclass
@@ -50,7 +36,9 @@ class Stage:
     at: Place | None = None  # Its FROM. An image that only `COPY --from` names has none.
     env_is_complete: bool = False
     env: dict[str, str] = field(default_factory=dict)
-    args: dict[str, str] = field(default_factory=dict)
+    args: dict[str, str] = field(default_factory=dict)  # As in BuildKit, the later of an ARG and an ENV wins.
+    exports: dict[str, str] = field(default_factory=dict)  # For each ARG, the line that gives it to a RUN.
+    volumes: list[str] = field(default_factory=list)
     steps: Steps = field(default_factory=list)
     shell: tuple[str, ...] = SH
     entrypoint: tuple[str, ...] | None = None
@@ -61,8 +49,10 @@ class Stage:
 
 
 def from_dockerfile(name: str, text: str, context: Context, given: Given) -> Draft:
-    importer = _Importer(Draft(Place(name)), context, given, escape_character(text))
-    for instruction in instructions(name, text):
+    found = list(instructions(name, text))
+    names = [one.words[-1].lower() for one in found if one.keyword == "FROM" and len(one.words) == 3]
+    importer = _Importer(Draft(Place(name)), context, given, escape_character(text), names)
+    for instruction in found:
         importer.add(instruction)
     if not importer.stages:
         raise bad_input(f"{name} has no FROM, so it is not a Dockerfile", advice="A definition starts with Bootstrap:")
@@ -70,19 +60,20 @@ def from_dockerfile(name: str, text: str, context: Context, given: Given) -> Dra
 
 
 class _Importer:
-    def __init__(self, draft: Draft, context: Context, given: Given, escape: str) -> None:
-        self.draft, self._given = draft, given
+    def __init__(self, draft: Draft, context: Context, given: Given, escape: str, names: Sequence[str]) -> None:
+        self.draft, self._given, self._names = draft, given, names
+        self._at = draft.at
         self.stages: dict[str, Stage] = {}
         self._copies = CopyTranslator(context, self.draft, expand=self._expand, source_stage=self._source_stage)
         self._escape = escape
         self._global = self._stage = Stage("", env_is_complete=True, args=dict(PREDEFINED))
         if given.platform:
             self._global.args |= {"BUILDARCH": native().architecture, "BUILDPLATFORM": str(native())}
-        self._unknown_names: list[str] = []
+        self._without_default: set[str] = set()  # These vars.
 
     def add(self, instruction: Instruction) -> None:
         stage, keyword, at, text = self._stage, instruction.keyword, instruction.at, instruction.text
-        arguments = {name: value for name, value in stage.args.items() if name not in stage.env}
+        self._at = at
         handlers: dict[str, Callable[[Instruction], Translation]] = {
             "FROM": self._from,
             "ARG": self._arg,
@@ -93,7 +84,8 @@ class _Importer:
             "MAINTAINER": lambda _: [{"labels": {"org.opencontainers.image.authors": text}}],
             "WORKDIR": lambda _: [{"workdir": self._expand(text)}],
             "USER": lambda _: [{"user": self._expand(text)}],
-            "RUN": lambda _: run_steps(instruction, stage.shell, arguments),
+            "RUN": lambda _: run_steps(instruction, stage.shell, stage.exports.values(), self._copies),
+            "VOLUME": self._volume,
             **dict.fromkeys(("COPY", "ADD"), lambda _: self._copies.steps(instruction, stage.steps)),
             **dict.fromkeys(("SHELL", "ENTRYPOINT", "CMD"), self._command),
             **dict.fromkeys(UNSUPPORTED, lambda _: [Harmless(f"{keyword} is left out: recipes have none")]),
@@ -104,17 +96,11 @@ class _Importer:
             raise bad_input(f"{keyword} needs an argument", at)
         if not self.stages and keyword not in ("FROM", "ARG"):
             raise bad_input("FROM must come first", at)
-        self._unknown_names.clear()
         stage.has_triggers |= keyword == "ONBUILD"
         translation = list(handlers[keyword](instruction))  # After FROM, self._stage is the new stage.
-        left_out = f"{keyword} is left out: {self._why_unknown()}"
+        left_out = f"{keyword} is left out: {NO_EXPANSION}"
         kept = (left_out if isinstance(item, dict) and _has_unknown(item) else item for item in translation)
         self.draft.add(self._stage.steps, at, kept)
-
-    def _why_unknown(self) -> str:
-        if self._unknown_names:
-            return f"${self._unknown_names[0]} comes from the base; pull that into an engine, and import again"
-        return "it needs an expansion that recipes do not have"
 
     def finish(self) -> Draft:
         *_, (last, image) = self.stages.items()
@@ -137,21 +123,21 @@ class _Importer:
             self.draft.keys["cmd"] = image.cmd
         return self.draft
 
-    def _expand(self, word: str, *, assigned: str = "") -> str:
-        """Fill in a word's variables. The one being `assigned` becomes INHERITED, if it may have a value."""
+    def _value(self, name: str) -> str | None:
+        """Return a variable's value. What only the base's config can tell is left to the build."""
         stage = self._stage
+        unknown = None if stage.env_is_complete else expression(f"base.env.{name}")
+        return stage.args.get(name, stage.env.get(name, unknown))
+
+    def _expand(self, word: str, *, assigned: str = "") -> str:
+        """Fill in a word's variables. The one being `assigned` becomes INHERITED, if it is sure to have a value."""
 
         def lookup(name: str) -> str | None:
-            if name == assigned and (name in stage.env or not stage.env_is_complete):
-                return INHERITED
-            if (value := stage.env.get(name, stage.args.get(name))) is None and not stage.env_is_complete:
-                self._unknown_names.append(name)
-                return UNKNOWN
-            # ${NAME:-default} is decided now, by the var's default.
-            decided = value and re.search(rf"\$\{{{name}:?[-+]", word) and not self.draft.value_of(value)
-            return None if decided else value
+            value = self._value(name)
+            is_set = value and (name == "PATH" or EXPRESSION.sub("", value))
+            return INHERITED if name == assigned and is_set and name not in self._stage.args else value
 
-        return expand(word, lookup, self._escape, commands=False)
+        return expand(word, lookup, self._escape, commands=False, later=self.draft.choice)
 
     def _from(self, instruction: Instruction) -> Translation:
         self._stage, words = self._global, instruction.words
@@ -159,69 +145,102 @@ class _Importer:
             raise bad_input("FROM takes an image, or IMAGE AS NAME", instruction.at)
         base, platforms = self._expand(words[0]), [self._expand(word) for _, word in instruction.flags]
         actual = self.draft.value_of(base)
+        if needed := self._needed_for(base):
+            for name in needed:
+                base = base.replace(var(name), expression(f'vars.{name} | required("{name}")'))
         stage, first_steps = Stage(base), list[dict[str, Any]]()
         if parent := self.stages.get(actual.lower()):
             stage = copy.deepcopy(parent)
             stage.own_cmd = False
         elif base == "scratch":
             stage.env_is_complete = True
-        elif config := (self._given.base or _local_config)(actual):
+        elif not needed and (config := self._given.config(actual)):
             runtime, settings = config.runtime, json.loads(config.data).get("config") or {}
             stage = Stage(base, env_is_complete=True, env=dict(runtime.env), shell=tuple(settings.get("Shell") or SH))
             stage.has_triggers = bool(settings.get("OnBuild"))
             first_steps += [{"workdir": runtime.workdir}] if runtime.workdir not in ("", "/") else []
             first_steps += [{"user": runtime.user}] if runtime.user not in ("", "0", "root") else []
         else:
-            yield f"no engine here has {actual}; if it sets USER or WORKDIR, add them as first steps"
-        name = words[2].lower() if len(words) == 3 else f"stage{len(self.stages)}"
+            stage.shell = BASES_SHELL
+            first_steps += [{"workdir": expression('base.workdir or "/"')}, {"user": expression('base.user or "0"')}]
+        name = words[2].lower() if len(words) == 3 else self._unused_name(f"stage{len(self.stages)}")
+        if name in self.stages:
+            raise bad_input(f'two stages are called "{name}"', instruction.at)
         self._stage = self.stages[name] = stage
         stage.at = instruction.at
         yield from first_steps
+        yield from (Harmless(f"ARG {name} has no default, so set that var: --set {name}=VALUE") for name in needed)
         if stage.has_triggers:
             stage.has_triggers = False
             yield f"the ONBUILD instructions of {actual} are left out: add them as first steps"
         if any(not self._is_our_platform(platform) for platform in platforms):
             yield "--platform is left out: `imgbuild build --platform` chooses it, for every stage"
 
+    def _unused_name(self, stem: str) -> str:
+        return unused_name(stem, [*self._names, *self.stages])
+
+    def _needed_for(self, base: str) -> list[str]:
+        """Return the vars with no default, if the name is none without them."""
+        names = [name for name in self._without_default if var(name) in base]
+        try:
+            parse_reference(self.draft.value_of(base))
+        except Error:
+            if names and self._given.base:
+                raise bad_input(f"{names[0]} has no value", self._at, f"Pass --build-arg {names[0]}=VALUE.") from None
+            return sorted(names)
+        return []
+
+    def _volume(self, instruction: Instruction) -> Translation:
+        self._stage.volumes += map(self._expand, instruction.exec_form or instruction.text.split())
+        yield {"labels": {"imgbuild.writable": " ".join(self._stage.volumes)}}
+
     def _is_our_platform(self, text: str) -> bool:
         ours = self._given.platform
         return ours is not None and self.draft.value_of(text.replace(ARCH, ours.architecture)) == str(ours)
 
     def _arg(self, instruction: Instruction) -> Translation:
-        for name, has_default, word in (word.partition("=") for word in instruction.words):
+        stage = self._stage
+        # Docker takes a comment's words for more names, which nothing sets.
+        words = itertools.takewhile(lambda word: not word.startswith("#"), instruction.words)
+        for name, has_default, word in (word.partition("=") for word in words):
             if name in self._given.arguments and shell.NAME.fullmatch(name):
-                self.draft.vars[name], self._stage.args[name] = self._given.arguments[name], var(name)
+                self.draft.vars[name], value = self._given.arguments[name], var(name)
             elif not has_default and name in self._global.args:
-                self._stage.args[name] = self._global.args[name]
+                value = self._global.args[name]
             elif not has_default and name.lower().endswith("_proxy"):
                 continue  # imgbuild passes these in at build time.
-            elif not shell.NAME.fullmatch(name) or UNKNOWN in (default := self._expand(word)):
+            elif not shell.NAME.fullmatch(name) or UNKNOWN in (value := self._expand(word)):
                 yield f"ARG {name} is left out: a recipe cannot work it out"
-            else:
+                continue
+            elif not any("base.env." in text for text in EXPRESSION.findall(value)):  # A var would read another base.
                 key = name
-                while self.draft.vars.setdefault(key, default) != default:
+                while self.draft.vars.setdefault(key, value) != value:
                     key += "_"
-                self._stage.args[name] = var(key)
+                self._without_default |= set() if has_default else {key}
+                value = var(key)
+            may_be_unset = value in map(var, self._without_default)
+            stage.exports[name] = export(name, value, may_be_unset=may_be_unset)
+            if may_be_unset and (earlier := self._value(name)) and earlier != value:
+                value = self.draft.choice(value, "-", earlier) or value
+            stage.args[name] = value
 
     def _env(self, instruction: Instruction) -> Translation:
         # Within one ENV, a reference sees the value from before it.
         changes: dict[str, str | dict[str, str]] = {}
-        values = {}
+        values, stage = {}, self._stage
         for name, word in instruction.pairs:
             name = self._expand(name)
-            self._unknown_names.clear()
-            values[name], relative = self._expand(word), self._expand(word, assigned=name)
-            before, inherited, after = relative.partition(INHERITED)
-            adds = re.fullmatch(r"([^:\0]+:)*", before) and re.fullmatch(r"(:[^:\0]+)*", after)
+            values[name], added = self._expand(word), additions(self._expand(word, assigned=name))
             if not shell.NAME.fullmatch(name):
                 yield f"{name} is left out: enroot and Apptainer cannot set such a name"
-            elif inherited and adds:
-                changes[name] = additions(relative)
             elif UNKNOWN in values[name]:
-                yield f"{name} is left out: {self._why_unknown()}"
+                yield f"{name} is left out: {NO_EXPANSION}"
             else:
-                changes[name] = values[name]
-        self._stage.env |= values
+                changes[name] = values[name] if added is None else added
+        stage.env |= values
+        for name in values:
+            stage.args.pop(name, None)
+            stage.exports.pop(name, None)
         if changes := {name: change for name, change in changes.items() if change != {}}:
             yield {"env": changes}
 
@@ -241,15 +260,16 @@ class _Importer:
             if not words:
                 yield Harmless("an empty CMD is left out: an image needs a command")
 
-    def _source_stage(self, written: str, at: Place) -> str:
+    def _source_stage(self, written: str) -> str:
         name = self.draft.value_of(written).lower()
         numbered = [other for other, stage in self.stages.items() if stage.at]
         if name.isdecimal():
             if int(name) >= len(numbered):
-                raise bad_input(f"there is no stage {name}", at)
+                raise bad_input(f"there is no stage {name}", self._at)
             name = numbered[int(name)]
-        elif name not in self.stages:
-            name = "image-" + re.sub(r"[^a-z0-9]+", "-", name)[-40:].strip("-")
+        elif name not in numbered:
+            same = (other for other, stage in self.stages.items() if not stage.at and stage.base == written)
+            name = next(same, "") or self._unused_name("image-" + re.sub(r"[^a-z0-9]+", "-", name)[-40:].strip("-"))
             self.stages = {name: Stage(written), **self.stages}
         if name not in self._stage.copies_from and self.stages[name] is not self._stage:
             self._stage.copies_from.append(name)
@@ -259,23 +279,10 @@ class _Importer:
 def _has_unknown(value: object) -> bool:
     if isinstance(value, dict):
         return any(map(_has_unknown, [*value, *value.values()]))
+    if isinstance(value, list):
+        return any(map(_has_unknown, value))
     return isinstance(value, str) and UNKNOWN in value
 
 
 def _extends(stage: Stage, other: Stage) -> bool:
     return stage is not other and stage.base == other.base and stage.steps[: len(other.steps)] == other.steps
-
-
-@functools.cache
-def _engines() -> list[Store]:
-    with contextlib.suppress(Error):
-        return list(stores(STORES))
-    return []
-
-
-def _local_config(name: str) -> Config | None:
-    """Look the base up in the local engines only."""
-    with contextlib.suppress(Error):
-        parse_reference(name)
-        return next(filter(None, (engine.config(name) for engine in _engines())), None)
-    return None

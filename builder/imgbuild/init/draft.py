@@ -1,5 +1,8 @@
 """A recipe under construction, and its YAML text."""
 
+import contextlib
+import functools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,25 +10,38 @@ from typing import Any
 
 import yaml
 
-from imgbuild.errors import Place
+from imgbuild.engines.bootstrap import distribution_of
+from imgbuild.engines.choose import STORES, stores
+from imgbuild.engines.protocol import Store
+from imgbuild.errors import Error, Place
 from imgbuild.oci.image import Config
-from imgbuild.oci.platform import Platform
+from imgbuild.oci.platform import Platform, native
+from imgbuild.oci.reference import parse_reference
 from imgbuild.recipe.document import Text
+from imgbuild.shell.expansion import INHERITED, UNKNOWN
 
 # Stand in for `${{` and `}}` in generated expressions, so that a `${{` in the source can be escaped.
 OPEN, CLOSE = "\ue000", "\ue001"
 EXPRESSION = re.compile(f"{OPEN}(.*?){CLOSE}")
-INHERITED = "\0inherited\0"  # Stands in for a variable's earlier value, as in PATH=/opt/bin:$PATH.
+
+
+def expression(text: str) -> str:
+    return f"{OPEN}{text}{CLOSE}"
 
 
 def var(name: str) -> str:
-    return f"{OPEN}vars.{name}{CLOSE}"
+    return expression(f"vars.{name}")
 
 
-def additions(value: str) -> dict[str, str]:
-    """The `prepend` and `append` of an `env` step, for a value such as BEFORE:INHERITED:AFTER."""
-    before, _, after = value.partition(INHERITED)
-    return {how: text for how, text in (("prepend", before[:-1]), ("append", after[1:])) if text}
+def as_operand(text: str) -> str:
+    """Return text with expressions in it as one operand, which is true unless it is empty."""
+    parts = enumerate(EXPRESSION.split(text))  # Every second part is an expression.
+    operands = [part if number % 2 else json.dumps(part, ensure_ascii=False) for number, part in parts if part]
+    if len(operands) < 2 and not text.startswith(f"{OPEN}vars."):
+        return f"({operands[0]})" if text.startswith(OPEN) and " " in operands[0] else "".join(operands) or '""'
+    # A var alone would be false for "0" and "no" too.
+    joined = (f"({one})" if " " in one else one for one in (operands if len(operands) > 1 else [*operands, '""']))
+    return f"({' ~ '.join(joined)})"
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,25 @@ class Given:
     base: Callable[[str], Config] | None = None
     arguments: Mapping[str, str] = field(default_factory=dict)
     platform: Platform | None = None
+
+    def config(self, name: str) -> Config | None:
+        """Return a base's config. `init --from` asks no registry, and leaves what it cannot know to the build."""
+        if self.base:
+            return self.base(name)
+        with contextlib.suppress(Error):
+            reference = parse_reference(name)
+            if config := next(filter(None, (engine.config(name) for engine in _engines())), None):
+                return config
+            if reference.path.startswith("library/") and (stock := distribution_of(reference, native())):
+                return stock.config()
+        return None
+
+
+@functools.cache
+def _engines() -> list[Store]:
+    with contextlib.suppress(Error):
+        return list(stores(STORES))
+    return []
 
 
 class Harmless(str):
@@ -73,6 +108,8 @@ class Draft:
     steps: Steps = field(default_factory=list)
     keys: dict[str, Any] = field(default_factory=dict)  # The top-level keys that are written after `steps`.
     remarks: list[Remark] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)  # Comments that follow the steps.
+    _defaults: dict[str, str] = field(default_factory=dict)  # What other expressions than a var come to by default.
 
     def add(self, steps: Steps, at: Place, translation: Translation) -> None:
         for item in translation:
@@ -84,7 +121,18 @@ class Draft:
 
     def value_of(self, text: str) -> str:
         """Replace each var in `text` by its default."""
-        return EXPRESSION.sub(lambda match: self.value_of(self.vars.get(match[1].removeprefix("vars."), "")), text)
+        known = self._defaults | {f"vars.{name}": value for name, value in self.vars.items()}
+        return EXPRESSION.sub(lambda match: self.value_of(known.get(match[1], "")), text)
+
+    def choice(self, value: str, operator: str, other: str) -> str | None:
+        """Return ${NAME:-other} or ${NAME:+other} as an expression, if only the build knows which it is."""
+        if EXPRESSION.sub("", value) or UNKNOWN in other or INHERITED in other:
+            return None
+        first, second = as_operand(value), as_operand(other)
+        text = f"{first} or {second}" if operator == "-" else f'{second} if {first} else ""'
+        if_set, if_empty = (value, other) if operator == "-" else (other, "")
+        self._defaults[text] = if_set if self.value_of(value) else if_empty
+        return expression(text)
 
     def lines(self, name: str) -> Iterator[Text]:
         """Yield the recipe's lines, each with its place in the source."""
@@ -98,7 +146,7 @@ class Draft:
             yield from ("", "stages:")
         for stage, (base, steps) in self.stages.items():
             yield from (f"  {stage}:", *_dump({} if base in ("", self.base) else {"base": base}, 4), *_steps(steps, 4))
-        yield from ("", *_steps(self.steps, 0), "", *_dump(self.keys))
+        yield from ("", *_steps(self.steps, 0), *(f"  # {hint}" for hint in self.hints), "", *_dump(self.keys))
 
 
 def _steps(steps: Steps, indent: int) -> Iterator[str]:

@@ -27,6 +27,7 @@ class Instruction:
     text: str
     escape: str
     heredocs: tuple[Heredoc, ...]
+    breaks: tuple[int, ...] = ()  # Where in `text` each continued line starts.
 
     @property
     def exec_form(self) -> list[str] | None:
@@ -66,8 +67,10 @@ def instructions(name: str, text: str) -> Iterator[Instruction]:
         if not is_code(line):
             continue
         at = Place(name, number, column=len(line) - len(line.lstrip()) + 1, width=len(line.split()[0]), source=line)
+        starts = []
         while continued.search(line):
-            line = continued.sub("", line) + next((more for _, more in lines if is_code(more)), "")
+            starts.append(len(line := continued.sub("", line)))
+            line += next((more for _, more in lines if is_code(more)), "")
         keyword, rest = [*line.split(None, 1), "", ""][:2]
         keyword, flags = keyword.upper(), []
         while keyword in ("FROM", "RUN", "COPY", "ADD") and (flag := FLAG.match(rest)):
@@ -84,7 +87,9 @@ def instructions(name: str, text: str) -> Iterator[Instruction]:
             else:
                 raise bad_input(f"the heredoc {end} is never closed", at)
             heredocs.append(Heredoc(end, "".join(body), literal=bool(quote)))
-        yield Instruction(at, keyword, flags=tuple(flags), text=rest.strip(), escape=escape, heredocs=tuple(heredocs))
+        breaks = (start - len(line) + len(rest.lstrip()) for start in starts)
+        inside = tuple(position for position in breaks if 0 < position < len(rest.strip()))
+        yield Instruction(at, keyword, tuple(flags), rest.strip(), escape, heredocs=tuple(heredocs), breaks=inside)
 
 
 def is_code(line: str) -> bool:

@@ -51,9 +51,12 @@ def write_starter(
             file.write(text.encode())
     for remark in remarks:
         progress.warn(str(remark))
+    started = Started(recipe if recipe in files else None, WORKFLOW if github else None, remarks)
     if source:
         try:
             Recipe(recipe).plan("latest", Overrides(context=Path("/")))
         except Error as error:
+            if all(part.summary.endswith("must be set") for part in error.parts or [error]):
+                return started
             progress.warn(f"the recipe needs fixing before it builds:\n{error}")
-    return Started(recipe if recipe in files else None, WORKFLOW if github else None, remarks)
+    return started

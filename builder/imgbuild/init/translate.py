@@ -1,4 +1,4 @@
-"""From a Dockerfile or a definition file to the text of a recipe."""
+"""From a Dockerfile, a definition file or a project to the text of a recipe."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from imgbuild.init.copies import Context
 from imgbuild.init.definition import from_definition, is_definition
 from imgbuild.init.dockerfile import from_dockerfile
 from imgbuild.init.draft import Draft, Given, Remark
+from imgbuild.init.project import from_project, kind_of, source_file
 from imgbuild.recipe.document import read_text
 
 BAKE_OFF = "bake: false    # without this line, what .bashrc sets reaches jobs too"
@@ -40,7 +41,13 @@ def read_source(
 
 def translate(source: Path, name: str, *, recipe: Path, context_directory: Path | None) -> tuple[str, list[Remark]]:
     """Return the text for `recipe`, and remarks on where it differs from `source`."""
-    source = source / "Dockerfile" if source.is_dir() else source
+    given, source = source, source_file(source)
+    if kind_of(source):
+        draft = from_project(source, recipe.parent, whole_directory=given.is_dir())
+        if not source.resolve().is_relative_to(recipe.parent.resolve()):
+            common = os.path.relpath(os.path.commonpath([source.resolve(), recipe.resolve()]))
+            draft.remarks.append(Remark(draft.at, f"it is outside the recipe's directory: pass --context {common}"))
+        return "\n".join(draft.lines(name)).rstrip() + "\n", draft.remarks
     beside_recipe = [recipe.parent] if recipe.parent.is_dir() else []
     contexts = [context_directory] if context_directory else [source.parent, *beside_recipe]
     draft, context = read_source(source, contexts, recipe_directory=recipe.parent)

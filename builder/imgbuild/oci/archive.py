@@ -60,8 +60,8 @@ def open_archive(path: Path, name: str, platform: Platform) -> Iterator[Image]:
     with contextlib.ExitStack() as stack:
         try:
             if not path.is_dir() and (kind := converted_kind(path)):
-                summary = f"{path} is {'a SIF' if kind == 'sif' else 'a squashfs'}, not an image with layers"
-                raise bad_input(summary, advice="Name the image that it came from.")
+                summary = f"{path} is {'a SIF' if kind == 'sif' else 'a squashfs'}, not an archive"
+                raise bad_input(summary, advice="Name it by its path alone.")
             files = _Files(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
         except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
             raise bad_input(f"cannot read {path}: {error.strerror}") from error

@@ -4,9 +4,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from imgbuild.plan import Copy, Env, Plan
+from imgbuild.plan import Copy, Env, Origin, Plan
 from imgbuild.system import limits, local
 
+BUILDING_BLOCKS = ("pip-dependencies", "pip-metadata", "pip-code", "cmake", "autotools")
+NEEDS_A_PACKAGE = re.compile(
+    r"\.h(pp)?: No such file|(cc|\+\+)'? failed: No such file|(?i:could not find|unknown compiler|cannot find -l)"
+    r"|No CMAKE_\w+_COMPILER|configure: error|Cannot compile"
+)
 STORAGE = {
     "docker": "the daemon's data-root, which `docker info` names and `docker system prune` empties",
     "podman": "the graphroot of storage.conf, which `buildah info` or `podman info` names",
@@ -29,7 +34,23 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
                     yield f"{step.origin.at}: {path.name} has Windows line ends, so its #! line will not work"
 
 
-def advice_for(output: str, engine: str) -> str:
+def advice_on_pins(output: str, plan: Plan) -> str:
+    """Return advice if a step has failed because it cannot have what the lock file pins."""
+    if not plan.locked_at:
+        return ""
+    renew = "Run `imgbuild lock` to take today's releases"
+    if gone := re.findall(r"Version '([^']+)' for '([^']+)' was not found", output):
+        names = ", ".join(f"{name} {version}" for version, name in gone)
+        return (
+            f"imgbuild.lock pins what apt can no longer get: {names}.\n{renew}, or keep these with Debian's snapshot:\n"
+            f"  --snapshot http://snapshot.debian.org/archive/debian/{plan.locked_at}\n"
+        )
+    if re.search("No solution found|Hash mismatch|Cannot solve the request|No candidates", output):
+        return f"imgbuild.lock pins a release that can no longer be had, or whose file has changed. {renew}.\n"
+    return ""
+
+
+def advice_for(output: str, engine: str, origin: Origin | None) -> str:
     """Return advice on a failed step's output, or "" if there is none."""
     if "xec format error" in output:
         return "An image for another processor needs qemu-user-static.\n"
@@ -39,6 +60,12 @@ def advice_for(output: str, engine: str) -> str:
         return f"Steps write to {STORAGE.get(engine, STORAGE['podman'])}.\n"
     if re.search("(?i)(can.?t|cannot) fork|fork: (retry: )?Resource temporarily", output):
         return f"{limits.out_of_processes('a process').summary.capitalize()}.\n"
+    if origin and origin.used_at and origin.block in BUILDING_BLOCKS and NEEDS_A_PACKAGE.search(output):
+        example = "gcc, python3-dev" if origin.block.startswith("pip") else "gfortran, libfftw3-dev"
+        return (
+            f"Something for compiling is missing. Name it in the block's `build_packages`, such as [{example}]. "
+            "For MPI, that is libmpich-dev or libopenmpi-dev.\n"
+        )
     if not (missing := re.search(r"(?m)([\w.+-]+): (?:command )?not found$", output)):
         return ""
     advice = f"No earlier step has put {missing[1]} on PATH. A variant's own steps come after those under `steps`.\n"

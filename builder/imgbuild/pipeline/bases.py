@@ -1,22 +1,29 @@
 """Getting a plan's bases: from the engine, from a registry, or by bootstrapping them."""
 
+import contextlib
 import re
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imgbuild.engines.bootstrap import RELEASES, Distribution, bootstrap, distribution_of, require_mmdebstrap
-from imgbuild.engines.choose import ENGINES, STORES, WITH_REMOTE_CACHE, candidates, working
+from imgbuild.engines.choose import ENGINES, STORES, WITH_REMOTE_CACHE, candidates, stores, working
 from imgbuild.engines.host import HostSettings, host_settings
 from imgbuild.engines.protocol import Engine, Store
+from imgbuild.engines.stored import store
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.image import Config
 from imgbuild.oci.manifest import platform_digest
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference, parse_reference
+from imgbuild.oci.writer import write_archive
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Plan
 from imgbuild.progress import SILENT, Progress
+from imgbuild.recipe.bases import fact_of, is_file_base
+from imgbuild.sources import open_source
 from imgbuild.system import cache
 from imgbuild.system.once import Once
 
@@ -52,14 +59,20 @@ def engine_for(options: BuildOptions, host: HostSettings) -> Engine:
     return next(working(candidates(options.engine, among), network, options.sandbox, compression=options.compression))
 
 
-def peek_at_base(name: str, platform: Platform, options: BuildOptions) -> Config:
-    """Return the config that a build will find in a base, without pulling its layers."""
+def peek_at_base(name: str, platform: Platform, options: BuildOptions, *, anywhere: bool = False) -> Config:
+    """Return the config that a build will find in a base, without pulling its layers. `anywhere` asks every engine."""
+    if is_file_base(name):
+        with open_source(name, access=options.access) as image:
+            return image.config
     reference = parse_reference(name)
     if (distribution := distribution_of(reference, platform)) and options.bootstrap:
         return distribution.config()
-    engine = engine_for(options, host_settings()) if reference.local or not options.pull else None
-    if isinstance(engine, Store) and (config := engine.config(name)) and platform.accepts(config.platform):
-        return config
+    engines: Sequence[Engine] = list(stores(STORES)) if anywhere else []
+    if not anywhere and (reference.local or not options.pull):
+        engines = [engine_for(options, host_settings())]
+    for engine in engines:
+        if isinstance(engine, Store) and (config := engine.config(name)) and platform.accepts(config.platform):
+            return config
     if reference.local:
         raise Error(f"the engine has no {platform} image {name}, and localhost is no registry")
     try:
@@ -92,6 +105,10 @@ class Bases:
     host: HostSettings
     progress: Progress
     _provided: Once[Base] = field(default_factory=Once)
+    _scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self._scratch.close)
 
     def check_tools(self, plan: Plan) -> None:
         if self.options.bootstrap and self._must_bootstrap(check_bootstrappable(plan)):
@@ -99,12 +116,32 @@ class Bases:
 
     def provide(self, plan: Plan) -> dict[str, Base]:
         """Return the plan's bases, keyed by their names in the plan."""
-        return {
-            name: self._provided.get((plan.pinned(name), plan.platform), self._provide, plan, name)
-            for name in plan.bases
-        }
+        keys = {name: (dict(plan.base_files).get(name) or plan.pinned(name), plan.platform) for name in plan.bases}
+        bases = {name: self._provided.get(key, self._provide, plan, name) for name, key in keys.items()}
+        for name, fact, assumed in plan.base_facts:
+            if name in bases and (config := bases[name].config) and (actual := fact_of(config, fact)) != assumed:
+                summary = f'the recipe has taken the {fact} of {name} for "{assumed}", and it is "{actual}"'
+                raise Error(
+                    summary,
+                    advice="Run the command again. If another engine has an older copy of that base, remove it.",
+                )
+        return bases
+
+    def _from_file(self, plan: Plan, name: str, source: str) -> Base:
+        with open_source(source, str(plan.platform), self.progress, self.options.access) as image:
+            if self.options.locked and dict(plan.pins).get(name) != image.config.contents:
+                raise Error(f"imgbuild.lock is stale: {source} is another image now", advice="Run `imgbuild lock`.")
+            if not isinstance(self.engine, Store):
+                archive = self._scratch.enter_context(cache.scratch()) / "base.tar"
+                write_archive(image, archive, lambda size: None, [name])
+                return Base(name, image.config, archive=archive)
+            if (present := self.engine.config(name)) is None or present.contents != image.config.contents:
+                store(self.engine, image, parse_reference(name), parent=None, progress=self.progress)
+        return Base(name, self._config(name))
 
     def _provide(self, plan: Plan, name: str) -> Base:
+        if source := dict(plan.base_files).get(name):
+            return self._from_file(plan, name, source)
         distribution = distribution_of(parse_reference(name), plan.platform)
         if self.options.bootstrap and distribution:
             return self._bootstrapped(distribution, substitute=False)

@@ -13,6 +13,7 @@ from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.pipeline.bases import check_bootstrappable
 from imgbuild.pipeline.checks import run_checks
 from imgbuild.pipeline.image import ImageBuilder
+from imgbuild.pipeline.installed import check_installed
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.parallel import in_parallel
 from imgbuild.pipeline.publish import by_variant, check_publishing, planned, publish_variant, write_sbom
@@ -123,6 +124,7 @@ class _VariantBuilder:
         return image
 
     def _accept(self, engine: Store, image: str, plan: Plan, progress: Progress) -> None:
+        check_installed(engine, image, plan, progress, locked=self.options.locked)
         run_checks(engine, image, plan, self.options, progress)
         engine.tag(image, self.options.platform_reference(plan))
 
@@ -143,6 +145,7 @@ class _VariantBuilder:
         assert built.sif is not None
         with atomic.staged(built.sif) as partial:
             self.images.build(plan, progress, sif=partial)
+            check_installed(self.images.engine, str(partial), plan, progress, locked=self.options.locked)
             run_checks(self.images.engine, str(partial), plan, self.options, progress)
         write_sbom(built.sif, plan, self.options, progress)
         return built

@@ -10,6 +10,7 @@ from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.build import build_each, preview
 from imgbuild.pipeline.find import Found, engines_for, find_built
+from imgbuild.pipeline.matrix import local_base
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Plan
 from imgbuild.progress import SILENT, Progress
@@ -41,7 +42,7 @@ def _current_sif(plan: Plan, options: BuildOptions) -> str | None:
     from imgbuild.convert.recorded import labels_of
 
     sif = replace(options, formats=["sif"]).outputs(plan).sif
-    if not sif or not sif.is_file():
+    if not sif or not sif.is_file() or plan.base_files:
         return None
     with contextlib.suppress(Error), open_converted(sif) as files:
         if labels_of(files).get(labels.INPUTS) == labels.inputs(plan, labels.record(plan)):
@@ -56,10 +57,19 @@ def _is_current(found: Found, plan: Plan, options: BuildOptions) -> bool:
     contents = recorded.get(labels.BASE_CONTENTS, "").split()
     if options.bootstrap and labels.BOOTSTRAPPED not in contents:
         return False
-    # A base may have been rebuilt or pulled again since, under the same name.
-    bases = filter(None, (found.engine.config(plan.pinned(name)) for name in plan.bases))
-    is_same_base = labels.BOOTSTRAPPED in contents or all(base.contents in contents for base in bases)
-    return is_same_base and plan.platform.accepts(found.config.platform)
+    return all(_has_base(found, plan, name, options) for name in plan.bases) and plan.platform.accepts(
+        found.config.platform
+    )
+
+
+def _has_base(found: Found, plan: Plan, name: str, options: BuildOptions) -> bool:
+    """A base may have been rebuilt or pulled again since, under the same name."""
+    contents = found.config.runtime.labels.get(labels.BASE_CONTENTS, "").split()
+    if name in dict(plan.base_files):
+        return local_base(plan, name, options).contents in contents
+    if labels.BOOTSTRAPPED in contents and distribution_of(parse_reference(name), plan.platform):
+        return True
+    return (base := found.engine.config(plan.pinned(name))) is None or base.contents in contents
 
 
 def _as_last_time(found: Found, plan: Plan, options: BuildOptions) -> BuildOptions:

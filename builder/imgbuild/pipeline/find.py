@@ -1,6 +1,7 @@
 """Finding a variant that was built earlier."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from imgbuild.engines.choose import STORES, candidates, stores
@@ -10,7 +11,8 @@ from imgbuild.oci.image import Config
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Plan
-from imgbuild.progress import Progress
+from imgbuild.progress import SILENT, Progress
+from imgbuild.recipe.lock import apply_lock
 from imgbuild.sources import engine_source
 
 
@@ -33,13 +35,24 @@ def find_built(plan: Plan, options: BuildOptions, engines: Sequence[Store], prog
     if not found:
         raise Error(f"{plan.variant} is not built yet", advice=f"Run: imgbuild build --variant {plan.variant}")
     newest = max(found, key=lambda candidate: candidate.config.created)
-    inputs = labels.inputs(plan, labels.record(plan))
-    if newest.config.runtime.labels.get(labels.INPUTS, inputs) != inputs:
+    stated = newest.config.runtime.labels.get(labels.INPUTS)
+    if (
+        stated
+        and progress is not SILENT
+        and all(stated != labels.inputs(form, labels.record(form)) for form in _forms(plan))
+    ):
         progress.warn(
             f"{newest.name} is not what a build would make now: the recipe, its files, --set, --base or imgbuild "
             f"itself differ. To renew it, run: imgbuild build --variant {plan.variant}"
         )
     return newest
+
+
+def _forms(plan: Plan) -> Iterator[Plan]:
+    """Yield the plan as a build may have had it."""
+    yield plan
+    with contextlib.suppress(Error):
+        yield from (*apply_lock([plan]), *apply_lock([plan], bootstrap=True))
 
 
 def source_of(plan: Plan, options: BuildOptions, progress: Progress) -> str:

@@ -16,11 +16,12 @@ from imgbuild.oci.image import timestamp
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.advice import likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases, engine_for
+from imgbuild.pipeline.checkouts import checkout, with_current_commits
 from imgbuild.pipeline.entrypoint import note_entrypoint
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import exposures, without_files
 from imgbuild.pipeline.steps import StepRunner
-from imgbuild.plan import Fetch, Labels, Origin, Plan
+from imgbuild.plan import Fetch, Git, Labels, Origin, Plan
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs
 from imgbuild.system import limits, threads
@@ -32,7 +33,7 @@ class ImageBuilder:
 
     def __init__(self, options: BuildOptions, progress: Progress) -> None:
         self._options = options
-        self._host = host_settings()
+        self._host = host_settings(options.snapshot)
         self.engine = engine_for(options, self._host)
         progress.note(f"Engine: {self.engine.description}")
         if self._host.on_loopback and not options.network and not isinstance(self.engine, Builtin):
@@ -51,14 +52,17 @@ class ImageBuilder:
 
         `shared` has the parts that other variants need too, which are built first and only once.
         """
+        plan = with_current_commits(plan, progress)
         recorded, plan = labels.record(plan), without_files(plan, self._options, progress)
-        for mistake in (*likely_mistakes(plan), *exposures(plan)):
+        for mistake in dict.fromkeys([*likely_mistakes(plan), *exposures(plan)]):
             progress.warn(mistake)
         fetches = {step.sha256: step for step in plan.every_step if isinstance(step, Fetch)}
         paths = threads.each(
             lambda step: self._download(step, progress), fetches.values(), at_once=limits.connections()
         )
         downloads = dict(zip(fetches, paths, strict=True))
+        repositories = (step for step in plan.every_step if isinstance(step, Git))
+        checkouts = {step: self._downloads.get(step, checkout, step, progress) for step in repositories}
         bases = self.bases.provide(plan)
         base = bases[plan.base]
         with self._adjusting:
@@ -67,7 +71,7 @@ class ImageBuilder:
                 (progress.warn if isinstance(self.engine, Builtin) else progress.note)(adjustment)
         archives = {found.name: found.archive for found in bases.values() if found.archive}
         runtime = base.config.runtime if base.config else None
-        inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads)
+        inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads, checkouts=checkouts)
         if not isinstance(self.engine, Store):
             all_labels = self._labels(plan, bases, recorded, created=int(time.time()))
             step = Labels(Origin(Place(str(plan.recipe))), tuple(all_labels.items()))
@@ -75,7 +79,7 @@ class ImageBuilder:
             self._steps.run(plan, bases, replace(inputs, record=recorded), progress, sif=sif)
             return str(sif), self._read_report(str(sif), plan, progress)
         for key, part in shared:
-            part = without_files(part, self._options, SILENT)
+            part = without_files(with_current_commits(part), self._options, SILENT)
             self._parts.get(key, self._steps.run, part, bases, inputs, progress, shared=True)
         image = self._steps.run(plan, bases, replace(inputs, record=recorded), progress)
         report, config = self._read_report(image, plan, progress), self.engine.config(image)

@@ -4,6 +4,7 @@ import json
 
 from imgbuild.oci.image import digest_of
 from imgbuild.oci.reference import parse_reference
+from imgbuild.pipeline.checkouts import with_current_commits
 from imgbuild.plan import Labels, Plan
 from imgbuild.plan.describe import describe, fingerprint
 from imgbuild.render.lower import BuildInputs, lower
@@ -21,7 +22,8 @@ RECORD_FORMAT = 1
 
 def record(plan: Plan) -> bytes:
     """Return the resolved recipe, as /.imgbuild/recipe.json holds it."""
-    return json.dumps({"format": RECORD_FORMAT, **describe(plan, portable=True)}, indent=1).encode() + b"\n"
+    described = describe(with_current_commits(plan, strict=False), portable=True)
+    return json.dumps({"format": RECORD_FORMAT, **described}, indent=1).encode() + b"\n"
 
 
 def inputs(plan: Plan, recorded: bytes) -> str:

@@ -1,18 +1,22 @@
-"""`imgbuild lock`: each base's digest as it is now, and the environment that baking finds on it."""
+"""`imgbuild lock`: the bases, commits and packages as they are now, and the environment that baking finds."""
 
 import functools
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline.build import preview
+from imgbuild.pipeline.checkouts import with_current_commits
 from imgbuild.pipeline.image import ImageBuilder
 from imgbuild.pipeline.matrix import local_base
 from imgbuild.pipeline.options import BuildOptions
-from imgbuild.plan import Plan
+from imgbuild.pipeline.recording import Recording
+from imgbuild.plan import Git, Plan, Run
 from imgbuild.progress import Progress
 from imgbuild.recipe.lock import Entry, Lock, captured_entry, key_of, lock_path, read_lock, write_lock
+from imgbuild.recipe.pins import git_key, keys_of
 from imgbuild.registry.repository import Repository
 from imgbuild.system import cache
 
@@ -22,7 +26,7 @@ def lock(
 ) -> dict[Path, Lock]:
     """Write the lock files and return them. Entries of variants that are no longer `known` are dropped.
 
-    With `capture`, each plan is built, to record the environment that baking finds.
+    With `capture`, each plan is built, to record its packages and the environment that baking finds.
     """
     locks = {path: read_lock(path) for path in map(lock_path, plans)}
     options = replace(options.for_plans(plans), locked=True)
@@ -30,23 +34,34 @@ def lock(
         preview(plans, options)
 
     @functools.cache
-    def pin(base: str) -> str:
-        if (reference := parse_reference(base)).local:
-            return local_base(base, options).contents
-        return Repository(reference, options.access, progress).digest()
+    def digest(base: str) -> str:
+        return Repository(parse_reference(base), options.access, progress).digest()
 
-    pinned = [replace(plan, pins=tuple((base, pin(base)) for base in plan.bases)) for plan in plans]
-    builder = ImageBuilder(options, progress) if capture else None
+    def pin(plan: Plan, base: str) -> str:
+        return local_base(plan, base, options).contents if parse_reference(base).local else digest(base)
+
+    pinned = [replace(plan, pins=tuple((base, pin(plan, base)) for base in plan.bases)) for plan in plans]
     for plan in pinned:
-        entry = Entry(dict(plan.pins))
-        if builder:
-            with cache.scratch() as scratch:
-                _, report = builder.build(plan, progress, sif=scratch / "image.sif")
-            entry = captured_entry(plan, report.baked)
-        locks[lock_path(plan)].setdefault(key_of(plan), {})[str(plan.platform)] = entry
+        platforms, current = locks[lock_path(plan)].setdefault(key_of(plan), {}), with_current_commits(plan, progress)
+        entry = _captured(plan, current, options, progress) if capture else Entry(dict(plan.pins))
+        commits = {git_key(step): step.commit for step in current.every_step if isinstance(step, Git)}
+        if (old := platforms.get(str(plan.platform))) and (old.packages, old.others) == (entry.packages, entry.others):
+            entry = replace(entry, time=old.time)
+        platforms[str(plan.platform)] = replace(entry, commits=commits)
     names = {plan.name for plan in plans}
     for path, entries in locks.items():
         for key in [key for key in entries if key not in known and key.partition(":")[0] in names]:
             del entries[key]
         write_lock(path, entries)
     return locks
+
+
+def _captured(plan: Plan, at_commits: Plan, options: BuildOptions, progress: Progress) -> Entry:
+    # A cached step would have the packages of the day on which it ran.
+    installs = bool(keys_of(plan)) or any(isinstance(step, Run) for step in plan.every_step)
+    builder, recording = ImageBuilder(replace(options, no_cache=installs), progress), Recording(at_commits)
+    with cache.scratch() as scratch:
+        image, report = builder.build(recording.plan, progress, sif=scratch / "image.sif")
+        packages, others = recording.read(builder.engine, image)
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    return replace(captured_entry(plan, report.baked), packages=packages, others=others, time=now)

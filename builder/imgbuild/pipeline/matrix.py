@@ -9,6 +9,7 @@ from imgbuild.oci.image import Config
 from imgbuild.oci.manifest import NoSuchPlatform
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline import labels
+from imgbuild.pipeline.bases import peek_at_base
 from imgbuild.pipeline.find import engines_for
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Plan
@@ -31,8 +32,10 @@ def changed_plans(plans: Sequence[Plan], options: BuildOptions, progress: Progre
     return [plan for plan in plans if plan.variant in variants]
 
 
-def local_base(name: str, options: BuildOptions) -> Config:
-    """Return the config of a `localhost/` base, from the first engine that has it."""
+def local_base(plan: Plan, name: str, options: BuildOptions) -> Config:
+    """Return the config of a .sqsh or SIF, or of a `localhost/` base from the first engine that has it."""
+    if source := dict(plan.base_files).get(name):
+        return peek_at_base(source, plan.platform, options)
     if config := next(filter(None, (engine.config(name) for engine in engines_for(options))), None):
         return config
     raise Error(f"no engine has the base {name}, and localhost is no registry")
@@ -51,7 +54,7 @@ def _why_changed(plan: Plan, options: BuildOptions, bases: Once[Config], progres
 
     def current(name: str) -> Config:
         if (reference := parse_reference(plan.pinned(name))).local:
-            return local_base(name, options)
+            return local_base(plan, name, options)
         return Repository(reference, options.access, progress).image(plan.platform).config
 
     bootstrapped = {n for n in plan.bases if options.bootstrap and distribution_of(parse_reference(n), plan.platform)}

@@ -54,6 +54,8 @@ class BuildOptions:
     """Where the built-in engine runs steps."""
     summary: Path | None = None
     """The file that the command line appends its table to, which `copy` leaves out."""
+    snapshot: str | None = None
+    """The URL of a dated copy of Debian's archive, which apt uses in place of today's."""
 
     def for_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)

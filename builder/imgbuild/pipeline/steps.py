@@ -15,7 +15,7 @@ from imgbuild.engines.steplog import StepFailed, StepLog
 from imgbuild.engines.trace import Trace
 from imgbuild.errors import Error, hide
 from imgbuild.oci.reference import parse_reference
-from imgbuild.pipeline.advice import advice_for
+from imgbuild.pipeline.advice import advice_for, advice_on_pins
 from imgbuild.pipeline.bases import Base
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.reasons import Reasons
@@ -155,9 +155,14 @@ def _reporting(plan: Plan, log: Path, engine: Engine) -> Iterator[None]:
     try:
         yield
     except StepFailed as failure:
+        origin, summary = failure.origin, f"the build of {plan.variant} failed"
+        if origin:
+            inside = f", in {origin.file.rpartition('/')[2]}:{origin.at.line}" if origin.used_at else ""
+            summary = f"this step of {plan.variant} failed{inside}"
+        advice = advice_on_pins(failure.output, plan) or advice_for(failure.output, engine.name, origin)
         raise Error(
-            f"this step of {plan.variant} failed" if failure.origin else f"the build of {plan.variant} failed",
-            at=failure.origin.at if failure.origin else None,
+            summary,
+            at=origin.own_place if origin else None,
             details=failure.output,
-            advice=f"{advice_for(failure.output, engine.name)}The whole log is in {log}",
+            advice=f"{advice}The whole log is in {log}",
         ) from None

@@ -71,16 +71,16 @@ def drop_faulty(node: Node, faults: Container[Place | None]) -> bool:
     return faulty
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """Read a small UTF-8 or UTF-16 file, and normalise its line endings."""
     name = shown(path)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise bad_input(f"cannot read {name}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise bad_input(f"{name} is over the limit of {MAX_BYTES >> 20} MiB")
+    if len(data) > limit:
+        raise bad_input(f"{name} is over the limit of {limit >> 20} MiB")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -115,7 +115,8 @@ class _Reader:
         except RecursionError:
             raise bad_input(f"{self.name} is nested deeper than the limit of {MAX_DEPTH} levels") from None
         if root is None:
-            raise bad_input(f"{self.name} is empty", advice="`imgbuild init` writes a recipe to start from.")
+            advice = "" if "environment" in self.name else "`imgbuild init` writes a recipe to start from."
+            raise bad_input(f"{self.name} is empty", advice=advice)
         return self._convert(root, 0)
 
     def _compose(self) -> yaml.Node | None:

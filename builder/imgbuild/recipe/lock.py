@@ -1,11 +1,13 @@
 """imgbuild.lock, which is JSON:
 
-    {"version": 2, "variants": {"NAME:VARIANT": {PLATFORM: ENTRY}}}
+    {"version": 3, "variants": {"NAME:VARIANT": {PLATFORM: ENTRY}}}
 
-`Entry` describes an ENTRY. Version 1 has neither `own_inputs` nor `baking`, and is read as if both were null.
+`Entry` describes an ENTRY. Version 2 has none of its fields after `baking`, and version 1 none after `environment`.
+What they lack is read as null.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,21 +15,22 @@ from pathlib import Path
 from imgbuild import environment, shell
 from imgbuild.errors import Error, Place, bad_input, shown
 from imgbuild.oci.reference import DIGEST
-from imgbuild.plan import Plan
-from imgbuild.plan.describe import describe, describe_own_parts, fingerprint
+from imgbuild.plan import Git, Plan
+from imgbuild.plan.describe import describe, describe_own_parts, fingerprint, without_code
 from imgbuild.progress import SILENT, Progress
 from imgbuild.recipe.blocks import bundled_directory
 from imgbuild.recipe.document import read_text
+from imgbuild.recipe.pins import Pinned, git_key, keys_of, with_commits, with_pins
 from imgbuild.system import atomic
 
 NAME = "imgbuild.lock"
-VERSION = 2
+VERSION = 3
 RELOCK = "Run `imgbuild lock` with the same --set, --base and --platform, and commit the file."
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One variant on one platform. After `lock --bases-only`, all but `bases` is null."""
+    """One variant on one platform. After `lock --bases-only`, all but `bases` and `commits` is null."""
 
     bases: dict[str, str]  # A digest for each base.
     inputs: str | None = None  # A digest of the whole plan, bundled blocks included.
@@ -35,6 +38,10 @@ class Entry:
     # A digest of what the user wrote. If `inputs` changes and this does not, imgbuild was upgraded.
     own_inputs: str | None = None
     baking: str | None = None  # A digest of the scripts that found the variables.
+    commits: dict[str, str] | None = None  # For each "URL REF" of a `git` step.
+    packages: list[Pinned] | None = None
+    others: list[str] | None = None  # What `run` steps have installed, as "MANAGER PREFIX NAME VERSION".
+    time: str | None = None  # When the packages were pinned, as snapshot archives write it.
 
 
 Lock = dict[str, dict[str, Entry]]
@@ -44,11 +51,15 @@ def captured_entry(plan: Plan, baked: Mapping[str, str]) -> Entry:
     """Return the entry for a pinned plan whose baking found these variables."""
     return Entry(
         bases=dict(plan.pins),
-        inputs=fingerprint(describe(plan, portable=True)),
+        inputs=_inputs(plan),
         environment=dict(baked),
         own_inputs=fingerprint(describe_own_parts(plan)),
         baking=_baking_digest(),
     )
+
+
+def _inputs(plan: Plan) -> str:
+    return fingerprint(describe(without_code(plan), portable=True))
 
 
 def _baking_digest() -> str:
@@ -92,6 +103,13 @@ def _entry(fields: Mapping[str, object]) -> Entry:
     for name, value in (entry.environment or {}).items():
         if not shell.NAME.fullmatch(name) or b"\0" in value.encode():
             raise ValueError("a variable is not valid")
+    if not all(re.fullmatch("[0-9a-f]{7,64}", commit) for commit in (entry.commits or {}).values()):
+        raise ValueError("a commit is not valid")
+    if entry.packages is not None:
+        entry = replace(entry, packages=[Pinned(**found) for found in entry.packages])  # type: ignore[arg-type]
+    pins = [pin for found in entry.packages or () for pin in list.copy(found.pins)]
+    if not all(re.fullmatch(r"\w.*", pin) for pin in pins) or any(line.count(" ") != 3 for line in entry.others or ()):
+        raise ValueError("a package's pin is not valid")
     return entry
 
 
@@ -101,14 +119,23 @@ def write_lock(path: Path, lock: Lock) -> None:
         file.write(json.dumps({"version": VERSION, "variants": variants}, indent=2, sort_keys=True).encode() + b"\n")
 
 
-def apply_lock(plans: Sequence[Plan], locked: bool = False, progress: Progress = SILENT) -> list[Plan]:
-    """Return the plans with what their lock files pin. With `locked`, a file that is missing or stale is an error."""
+def apply_lock(
+    plans: Sequence[Plan], locked: bool = False, progress: Progress = SILENT, *, bootstrap: bool = False
+) -> list[Plan]:
+    """Return the plans with what their lock files pin. With `locked`, a file that is missing or stale is an error.
+
+    With `bootstrap` the base is another, so only the pins of git, pip and conda apply.
+    """
     locks = {path: read_lock(path) for path in map(lock_path, plans)}
     pinned = []
     for plan in plans:
         path = lock_path(plan)
         if entry := locks[path].get(key_of(plan), {}).get(str(plan.platform)):
-            plan = _apply(entry, plan, shown(path), locked, progress)
+            if bootstrap:
+                plan = with_commits(plan, entry.commits or {})
+                plan = with_pins(plan, [found for found in entry.packages or () if found.manager != "apt"], ())
+            else:
+                plan = _with_packages(entry, _apply(entry, plan, shown(path), locked, progress), locked, progress)
         elif locked and path.exists():
             raise Error(f"{shown(path)} is stale: it has no {plan.variant} for {plan.platform}", advice=RELOCK)
         elif locked:
@@ -117,9 +144,27 @@ def apply_lock(plans: Sequence[Plan], locked: bool = False, progress: Progress =
     return pinned
 
 
+def _with_packages(entry: Entry, plan: Plan, locked: bool, progress: Progress) -> Plan:
+    file, plan = shown(lock_path(plan)), with_commits(plan, entry.commits or {})
+    if loose := next((step for step in plan.every_step if isinstance(step, Git) and not step.commit), None):
+        stale = f"{file} is stale: it has no commit for {git_key(loose)}"
+        if locked:
+            raise Error(stale, at=loose.origin.own_place, advice=RELOCK)
+        progress.warn(stale)
+    if entry.packages is None:
+        if locked:
+            progress.warn(f"{file} pins no packages, so newer ones may be installed. Run `imgbuild lock` to pin them")
+        return plan
+    known = {(found.stage, found.manager, found.wanted) for found in entry.packages}
+    if missed := [step for key, step in keys_of(plan).items() if key not in known]:
+        places = ", ".join(dict.fromkeys(f"{(at := step.origin.own_place).file}:{at.line}" for step in missed))
+        progress.warn(f"{file} does not pin the packages of {places}. Run `imgbuild lock` to renew it")
+    return replace(with_pins(plan, entry.packages, entry.others or ()), locked_at=entry.time or "")
+
+
 def _apply(entry: Entry, plan: Plan, file: str, locked: bool, progress: Progress) -> Plan:
     pinned = replace(plan, pins=tuple((base, entry.bases[base]) for base in plan.bases if base in entry.bases))
-    changed = entry.inputs is not None and entry.inputs != fingerprint(describe(plan, portable=True))
+    changed = entry.inputs is not None and entry.inputs != _inputs(plan)
     stale = ""
     if missing := [base for base in plan.bases if base not in entry.bases]:
         stale = f"{plan.variant} now has the base {missing[0]}"

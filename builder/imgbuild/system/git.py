@@ -11,6 +11,11 @@ def revision(directory: Path) -> str:
     return _ask(directory, "rev-parse", "--verify", "--quiet", "HEAD")
 
 
+def description(directory: Path) -> str:
+    """Return TAG-COUNT-gCOMMIT, for the last tag that holds a number."""
+    return _ask(directory, "describe", "--tags", "--long", "--match", "*[0-9]*")
+
+
 def web_address(directory: Path) -> str:
     """Return the origin as a web URL without credentials, or "" if it is a local path."""
     remote = _ask(directory, "config", "remote.origin.url")

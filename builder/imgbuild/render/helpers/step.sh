@@ -33,6 +33,10 @@ if [ -n "$_apt_method" ] && [ -d /usr/lib/apt/methods ]; then
         _apt_conf="$_apt_conf Dir::Bin::Methods::$_scheme \"$_scratch/$_scheme\";"
     done
 fi
+# What imgbuild.lock says that `run` steps have installed.
+_locked=/.imgbuild/build/locked
+[ ! -f "$_locked-apt" ] || [ "$1" != recipe ] || _apt_conf="$_apt_conf Dir::Etc::Preferences \"$_locked-apt\";"
+[ ! -f "$_locked-pip" ] || export PIP_CONSTRAINT="${PIP_CONSTRAINT-} $_locked-pip" UV_CONSTRAINT="${UV_CONSTRAINT-$_locked-pip}"
 printf '%s\n' "$_apt_conf" >"$_scratch/apt.conf"
 [ ! -f "${APT_CONFIG-}" ] || cat "$APT_CONFIG" >>"$_scratch/apt.conf"
 export APT_CONFIG="$_scratch/apt.conf"

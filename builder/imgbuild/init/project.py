@@ -1,0 +1,152 @@
+"""A project's own files, such as pyproject.toml or CMakeLists.txt, as a short recipe."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from imgbuild.errors import Place, bad_input, shown
+from imgbuild.init.draft import Draft, Harmless, Translation
+from imgbuild.recipe.document import read_text
+from imgbuild.recipe.files import SourceDirectory, is_product
+from imgbuild.recipe.projects.conda import package_name, read_environment
+from imgbuild.recipe.projects.pyproject import Project, is_project, read_project
+from imgbuild.recipe.projects.requirements import Requirements
+
+BASE, BASES_PYTHON = "debian:trixie-slim", "3.13.5"
+PYTHONS = [f"3.{minor}" for minor in (13, 12, 11, 10, 14, 9, 8)]
+# What a directory is searched for, in this order.
+FILES = (
+    *("Dockerfile", "Containerfile", "Singularity", "*.def", "environment.yml", "environment.yaml"),
+    *("pyproject.toml", "setup.py", "requirements.txt", "CMakeLists.txt", "configure", "configure.ac"),
+)
+KINDS = {
+    r"pyproject\.toml|setup\.py|uv\.lock": "project",
+    r"CMakeLists\.txt": "cmake",
+    r"configure(\.ac)?": "autotools",
+    r"(?i)(?!.*(docker|container)file).*\.ya?ml": "conda",
+    r"(?i)(?!.*(docker|container)file)(.*requirements.*|.*\.(txt|in))": "requirements",
+}
+COMPILES = re.compile(r"(?i)cython|scikit.build|meson|pybind11|nanobind|\bExtension\(|ext.modules")
+RENDERS = {"mujoco", "dm-control", "pyopengl", "pyrender", "vtk", "pyvista", "robosuite"}
+
+
+def found_in(directory: Path) -> list[Path]:
+    """Return the files that `init --from` could start from, the best first."""
+
+    def fits(path: Path) -> bool:
+        if path.suffix == ".def":  # Also the ending of other kinds of file.
+            return b"bootstrap:" in path.read_bytes().lower()
+        return path.name != "pyproject.toml" or bool(re.search(rb"\[\0?(p\0?r|b\0?u|tool\.poetry)", path.read_bytes()))
+
+    return [path for name in FILES for path in sorted(directory.glob(name)) if path.is_file() and fits(path)]
+
+
+def source_file(source: Path) -> Path:
+    if not source.is_dir():
+        return source
+    if not (found := found_in(source)):
+        names = ", ".join(name for name in FILES if name != "environment.yaml")
+        raise bad_input(f"{shown(source)} has nothing to start from", advice=f"imgbuild looks for {names}.")
+    return found[0]
+
+
+def kind_of(source: Path) -> str | None:
+    """Return None for a Dockerfile or a definition file."""
+    return next((kind for pattern, kind in KINDS.items() if re.fullmatch(pattern, source.name)), None)
+
+
+def from_project(source: Path, recipe_directory: Path, *, whole_directory: bool) -> Draft:
+    """With `whole_directory`, the files beside `source` count too."""
+    read_text(source)  # One that cannot be read gets the same error, whatever its kind.
+    draft, kind, source = Draft(Place(shown(source)), base=BASE), kind_of(source), source.absolute()
+    reader = _Reader(source, SourceDirectory(recipe_directory.resolve(), Path("/"), ""), draft)
+    steps = reader.compiled(kind) if kind in ("cmake", "autotools") else reader.python(kind, whole_directory)
+    draft.add(draft.steps, draft.at, [{"use": "cluster-defaults"}, *steps])
+    return draft
+
+
+class _Reader:
+    def __init__(self, source: Path, recipe: SourceDirectory, draft: Draft) -> None:
+        self._source, self._directory, self._recipe, self._draft = source, source.parent, recipe, draft
+
+    def _relative(self, path: Path) -> str:
+        return os.path.relpath(path.parent.resolve() / path.name, self._recipe.path)
+
+    def compiled(self, block: str) -> Translation:
+        names = ("CMakeLists.txt", "*/CMakeLists.txt") if block == "cmake" else ("configure.ac",)
+        text = "".join(path.read_text(errors="replace") for name in names for path in self._directory.glob(name))
+        needs = {
+            "libmpich-dev": r"(?i)find_package\s*\(\s*MPI|A\w+_MPI\b|\bmpicc\b",
+            "gfortran": r"(?i)(project|enable_language)\s*\([^)]*Fortran|AC_PROG_F(C|77)",
+        }
+        packages = tuple(name for name, pattern in needs.items() if re.search(pattern, text))
+        runtime = {"libgfortran5": "gfortran" in packages, "libgomp1": "OPENMP" in text.upper()}
+        yield from [{"use": "mpich"}] if "libmpich-dev" in packages else []
+        given = {"packages": tuple(filter(runtime.get, runtime)), "build_packages": packages}
+        yield _use(block, {"source": self._relative(self._directory), **given})
+
+    def python(self, kind: str | None, whole_directory: bool) -> Translation:
+        source, at, given = self._source, self._draft.at, dict[str, Any]()
+        pip, project, names = Requirements(self._recipe), None, set[str]()
+        if kind == "conda":
+            environment = read_environment(source)
+            pip.read(environment.pip, self._directory)
+            given["file"], names = self._relative(source), set(map(package_name, environment.specs))
+            yield from (Harmless(text.partition(": ")[2]) for text in environment.warnings)
+        elif kind == "requirements":
+            pip.read_file(source, at)
+            given["requirements"] = (self._relative(source),)
+        has_python = kind != "conda" or bool({"python", "pip"} & names or pip.lines)
+        if kind == "project" or (whole_directory and has_python and not pip.projects and is_project(self._directory)):
+            project = read_project(self._directory, (), at)
+            given["project"] = self._relative(self._directory)
+            listed = self._directory / "requirements.txt"
+            if whole_directory and kind == "project" and not project.requirements and listed.is_file():
+                pip.read_file(listed, at)
+                given["requirements"] = (self._relative(listed),)
+        projects = [project] if project else [read_project(self._recipe.path / path, (), at) for path in pip.projects]
+        wanted = pip.names | {found.name.lower() for one in projects for found in one.requirements}
+        version = self._python_version(projects) if kind != "conda" else ""
+        block = "conda" if kind == "conda" or version else "python"
+        given = ({"packages": (f"python={version}", "pip")} if version else {}) | given
+        if any(map(_compiles, projects)):
+            given["build_packages"] = ("g++", "python3-dev") if block == "python" else ("g++",)
+        yield from [{"use": "mpich"}] if "mpi4py" in wanted - names else []
+        yield _use(block, given)
+        if renders := sorted((wanted | names) & RENDERS):
+            self._draft.hints.append(f"For {renders[0]} to render, add `- use: osmesa`, or `- use: glvnd` for a GPU.")
+        if not any(one.is_package for one in projects) or any(self._scripts()):
+            yield from self._code()
+
+    def _python_version(self, projects: list[Project]) -> str:
+        """Return "" if the base's own Python will do."""
+        pinned = self._directory / ".python-version"
+        if pinned.is_file() and (match := re.search(r"(?m)^(?:\D*)(3\.\d+)", read_text(pinned))):
+            return "" if BASES_PYTHON.startswith(f"{match[1]}.") else match[1]
+        if all(BASES_PYTHON in project.python for project in projects):
+            return ""
+        for version in PYTHONS:
+            if any(all(f"{version}.{patch}" in one.python for one in projects) for patch in range(30)):
+                return version
+        raise bad_input(f"no Python from 3.8 to 3.14 is {projects[0].python}", self._draft.at)
+
+    def _scripts(self) -> Iterator[Path]:
+        paths = (path for pattern in ("*.py", "scripts/*") for path in self._directory.glob(pattern))
+        return (path for path in paths if path.name not in ("setup.py", "conftest.py", "noxfile.py"))
+
+    def _code(self) -> Translation:
+        products = (path for path in sorted(self._directory.iterdir()) if is_product(path, path.is_dir()))
+        exclude = tuple(dict.fromkeys(["__pycache__", *(f"/{path.name}" for path in products)]))
+        copy = {"from": self._relative(self._directory), "to": "/app", "gitignore": True, "late": True}
+        yield from ({"copy": copy | {"exclude": exclude}}, {"workdir": "/app"})
+
+
+def _use(block: str, given: dict[str, Any]) -> dict[str, Any]:
+    return {"use": block, "with": {name: value for name, value in given.items() if value}}
+
+
+def _compiles(project: Project) -> bool:
+    texts = [path.read_text(errors="replace") for path in project.directory.glob("setup.py")]
+    return any(map(COMPILES.search, [*project.build_requires, *texts, *re.findall("ext-modules", str(project.files))]))

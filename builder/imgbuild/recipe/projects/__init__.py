@@ -1,0 +1,1 @@
+"""The files in which projects say what they need: requirements files, pyproject.toml and environment.yml."""

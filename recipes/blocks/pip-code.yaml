@@ -1,0 +1,16 @@
+description: Part of the python and conda blocks. Builds the project itself, and installs it under /staged
+
+params:
+  prefix: {}
+  exclude: {type: list, default: []}
+  compiles: {type: bool, default: false}
+
+steps:
+  # Copy the project's code.
+  - sources: {paths: "${{ wanted.code }}", to: /src/project, exclude: "${{ params.exclude }}"}
+  - {env: {SETUPTOOLS_SCM_PRETEND_VERSION: "${{ wanted.version }}"}, when: wanted.version != ""}
+  # Build the project.
+  - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py code /src/pip.json
+  - use: needed-libraries
+    with: {of: "/staged${{ params.prefix }}", to: "/staged${{ params.prefix }}/share/imgbuild/libraries.sh"}
+    when: params.compiles
