@@ -8,8 +8,10 @@ params:
     description: cuda-libraries has them all, and cuda-nvcc is the compiler
   architectures:
     type: list
-    default: [8.0, 8.6, 8.9, 9.0]
-    description: Code that is compiled for none that fits the GPU is compiled again as the job starts
+    default: >-
+      ${{ ["8.0", "8.6", "8.9", "9.0"]
+      + (["10.0", "12.0"] if params.version.split(".") | map("int") | list >= [12, 8] else []) }}
+    description: On a GPU that is newer than all of these, the last one's PTX is compiled as the job starts
 
 steps:
   - use: conda
@@ -25,14 +27,19 @@ steps:
       echo /usr/local/cuda/lib >/etc/ld.so.conf.d/cuda.conf
       ldconfig
   - use: nvidia
+  # CMake keeps PTX for newer GPUs by default. PyTorch does so only after +PTX, which CMake rejects.
   - env:
       CUDA_HOME: /usr/local/cuda
-      CUDAARCHS: ${{ params.architectures | join(";") | replace(".", "") }}
-      TORCH_CUDA_ARCH_LIST: ${{ params.architectures }}
+      CUDAARCHS: ${{ params.architectures | join(";") | replace(".", "") | replace("+PTX", "") }}
+      TORCH_CUDA_ARCH_LIST: >-
+        ${{ params.architectures | join(" ") }}${{
+        "+PTX" if params.architectures and "+PTX" not in params.architectures[-1] else "" }}
   # Called through a link, nvcc does not find its headers.
   - run: |
+      mkdir -p /usr/local/cuda/bin
       rm -f /usr/local/cuda/bin/nvcc
-      printf '#!/bin/sh\nexec /opt/cuda/bin/nvcc "$@"\n' | install -D /dev/stdin /usr/local/cuda/bin/nvcc
+      printf '#!/bin/sh\nexec /opt/cuda/bin/nvcc "$@"\n' >/usr/local/cuda/bin/nvcc
+      chmod 755 /usr/local/cuda/bin/nvcc
     when: '"cuda-nvcc" in params.packages'
   - env: {PATH: {append: /opt/cuda/bin}}
     when: '"cuda-nvcc" in params.packages'

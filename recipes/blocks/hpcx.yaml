@@ -23,6 +23,7 @@ build:
       HPCX_HOME: /opt/hpcx
       HPCX_DIR: /opt/hpcx
       OPAL_PREFIX: /opt/hpcx/ompi
+      PMIX_INSTALL_PREFIX: /opt/hpcx/ompi
       PATH: {prepend: [/opt/mpi/hpcx/bin, /opt/hpcx/ompi/bin, /opt/hpcx/ucx/bin, /opt/hpcx/ucc/bin]}
       LD_LIBRARY_PATH:
         prepend: [/opt/hpcx/ompi/lib, /opt/hpcx/ucx/lib, /opt/hpcx/ucc/lib, /opt/hpcx/hcoll/lib, /opt/hpcx/sharp/lib]

@@ -9,7 +9,7 @@ params:
 steps:
   - packages: {apt: [g++, make]}
   - fetch: {url: "${{ params.url }}", sha256: "${{ params.sha256 }}", to: /src/imb, unpack: true, strip: 1}
-  # Its makefile ends with -Werror, and a newer compiler has more to say; -w wins wherever it stands.
+  # Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
   - run: |
       cd /src/imb
       make CC='mpicc -w' CXX='mpicxx -w' IMB-MPI1

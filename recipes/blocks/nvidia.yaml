@@ -2,7 +2,7 @@ description: Asks the runtime for NVIDIA's driver, with CUDA, graphics and nvidi
 once: true
 
 steps:
-  # NVIDIA's hook reads these before any shell runs.
+  # NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
   - env:
       NVIDIA_VISIBLE_DEVICES: all
-      NVIDIA_DRIVER_CAPABILITIES: compute,graphics,utility
+      NVIDIA_DRIVER_CAPABILITIES: {append: [compute, graphics, utility], separator: ","}

@@ -8,6 +8,10 @@ int MPI_Init(int *argc, char ***argv)
 {
     pmix_value_t *value;
 
+#ifdef CUDA
+    extern int cuInit(unsigned flags);
+    cuInit(0);
+#endif
     if (PMIx_Init(&self, NULL, 0))
         exit(1);
     PMIX_LOAD_PROCID(&job, self.nspace, PMIX_RANK_WILDCARD);
