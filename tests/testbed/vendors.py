@@ -95,10 +95,10 @@ def isaaclab_wheels(base):
         [
             wheel("isaaclab", "3.0.0", isaaclab, ["torch==2.0", "omegaconf>=2", "hydra-core"]),
             wheel("torch", "2.0", {"torch/__init__.py": "__version__ = '2.0'"}),
-            wheel("omegaconf", "2.0", {}),
-            wheel("omegaconf", "3.0", {}),
+            *(wheel("antlr", version, {}) for version in ("2.0", "3.0")),
+            *(wheel("omegaconf", version, {}, [f"antlr=={version}"]) for version in ("2.0", "3.0")),
             wheel("hydra_core", "1.0", {"hydra.py": "raise ImportError('too old for this Python')"}),
-            wheel("hydra_core", "1.3", {"hydra.py": ""}, ["omegaconf<3"]),
+            wheel("hydra_core", "1.3", {"hydra.py": ""}, ["antlr==2.0"]),
             (Path(pip).name, docker_run(base, pip, options=["--entrypoint=cat"], text=False).stdout),
         ]
     )
