@@ -22,7 +22,8 @@ CONFIG = {
 @pytest.mark.parametrize("kind", ["sqsh", "sif"])
 def test_files_and_config_come_back_from_our_own_file(dockerd, kind):
     capability = {"SCHILY.xattr.security.capability": "\x01\0\0\x02\0 \0\0" + "\0" * 12}
-    files = ["srv/", entry("srv/owned=text", uid=7, gid=8, mode=0o4750), "srv/hard => srv/owned", "srv/soft -> owned"]
+    owned = (entry(text, uid=7, gid=8, mode=0o4750) for text in ("srv/owned=text", "srv/hard => srv/owned"))
+    files = ["srv/", *owned, "srv/soft -> owned"]
     layout("image", [[*files, entry("srv/ping", bytes(300_000), pax_headers=capability)]], CONFIG)
     imgbuild("convert", "image", f"--{kind}", f"a.{kind}", "--keep-owners", "--tag", "localhost/first:1")
     imgbuild("convert", f"a.{kind}", "--tag", "localhost/second:1", "--engine", "docker")
@@ -30,7 +31,9 @@ def test_files_and_config_come_back_from_our_own_file(dockerd, kind):
     assert {key: second[key] for key in CONFIG} | {"Env": set(second["Env"])} == CONFIG | {"Env": set(first["Env"])}
     before, after = docker_files("localhost/first:1"), docker_files("localhost/second:1")
     assert all(path in before for path in ("srv/hard", "srv/ping"))
-    assert {path: after.get(path) for path in before if path.startswith("srv/")}.items() <= before.items()
+    assert [
+        (before[path], after.get(path)) for path in before if "srv/" in path and after.get(path) != before[path]
+    ] == []
 
 
 def test_a_damaged_file_is_named():

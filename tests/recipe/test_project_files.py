@@ -80,7 +80,7 @@ def test_an_environment_keeps_its_channels_and_gains_pip():
         ("pyproject.toml", PYPROJECT + "requires-python = >=3\n", 5, "not valid TOML"),
         ("pyproject.toml", PYPROJECT.replace('"numpy"', '\n"six",\n"numpy=2"'), 6, "not a requirement"),
         ("pyproject.toml", PYPROJECT.replace('["numpy"]', '"numpy"'), 4, "must be a list"),
-        ("pyproject.toml", "\n[tool.ruff]\n", 2, "describes no project"),
+        ("pyproject.toml", "# Lint\n[tool.ruff]\n", 2, "describes no project"),
         ("pyproject.toml", REQUIREMENTS, 2, "not valid TOML"),
         ("environment.yml", "dependencies:\n  - a\n  - numpy=>1\n", 3, "not a conda package"),
         ("environment.yml", "dependencies:\n  - a\n  - pip:\n    - b\n    - c=1\n", 5, "not a requirement"),

@@ -135,6 +135,8 @@ def _section(section: _Section, draft: Draft, base: str, given: Given) -> Transl
             if re.search(r"\$\{?(APPTAINER|SINGULARITY)_LABELS", text):
                 yield Harmless("labels that %post writes are left out: add a `labels` step, and take them out of it")
                 text = f"APPTAINER_LABELS=/dev/null SINGULARITY_LABELS=/dev/null\n{text}"
+            if re.search(r"sh\b", interpreter or "sh"):
+                text = f"umask 002  # as in `apptainer build`\n{text}"
             yield {"run": f"{text}\n", "shell": (*(interpreter or "/bin/sh -e").split(), "-c")}
         case "environment":
             yield from _environment(text, draft, given.config(draft.value_of(base)))

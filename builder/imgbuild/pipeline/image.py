@@ -21,7 +21,7 @@ from imgbuild.pipeline.entrypoint import note_entrypoint
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import exposures, without_files
 from imgbuild.pipeline.steps import StepRunner
-from imgbuild.plan import Fetch, Git, Labels, Origin, Plan
+from imgbuild.plan import Env, Fetch, Git, Labels, Origin, Plan, Step, Variable
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs
 from imgbuild.system import limits, threads
@@ -65,6 +65,7 @@ class ImageBuilder:
         checkouts = {step: self._downloads.get(step, checkout, step, progress) for step in repositories}
         bases = self.bases.provide(plan)
         base = bases[plan.base]
+        plan = _without_repeats(plan, base.config.runtime.env if base.config else {})
         with self._adjusting:
             if self._adjustment != (adjustment := self.engine.adjust_to(base.name)):
                 self._adjustment = adjustment
@@ -123,3 +124,19 @@ class ImageBuilder:
                 raise Error(stale, advice="Run `imgbuild lock`, and commit the file.")
             progress.warn(stale)
         return report
+
+
+def _without_repeats(plan: Plan, in_base: Mapping[str, str]) -> Plan:
+    """Add nothing to a base's comma-separated list that it has. Older NVIDIA hooks fail on "all" with anything else."""
+
+    def new_items(variable: Variable) -> str:
+        present = in_base.get(variable.name, "").split(",")
+        return ",".join(item for item in variable.value.split(",") if not {item, "all"} & set(present))
+
+    def change(step: Step) -> Step:
+        if not isinstance(step, Env):
+            return step
+        found = (replace(one, value=new_items(one)) if one.separator == "," else one for one in step.variables)
+        return replace(step, variables=tuple(one for one in found if one.value or one.separator != ","))
+
+    return replace(plan, steps=tuple(map(change, plan.steps)))
