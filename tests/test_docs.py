@@ -30,6 +30,7 @@ def test_every_recipe_and_block_generates(page, text, work):
         write("blocks/solver/Makefile", "")
         text = "name: example\nbase: debian:trixie-slim\nsteps: [use: example]"
     write("hello.c", "")
+    write("pyproject.toml", "[project]\nname = 'example'")
     recipe = imgbuild.Recipe(write("imgbuild.yaml", text))
     jsonschema.validate(yaml.safe_load(text), json.loads(schema_text()))
     for variant in recipe.variants:

@@ -43,6 +43,7 @@ WORKDIR /opt/mpi/hpcx/bin
 ENV HPCX_HOME=/opt/hpcx \
     HPCX_DIR=/opt/hpcx \
     OPAL_PREFIX=/opt/hpcx/ompi \
+    PMIX_INSTALL_PREFIX=/opt/hpcx/ompi \
     PATH="/opt/mpi/hpcx/bin:/opt/hpcx/ompi/bin:/opt/hpcx/ucx/bin:/opt/hpcx/ucc/bin${PATH:+:$PATH}" \
     LD_LIBRARY_PATH="/opt/hpcx/ompi/lib:/opt/hpcx/ucx/lib:/opt/hpcx/ucc/lib:/opt/hpcx/hcoll/lib:/opt/hpcx/sharp/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 RUN mpicc -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c \
@@ -114,6 +115,7 @@ ENV OMPI_MCA_plm="^slurm" \
 ENV HPCX_HOME=/opt/hpcx \
     HPCX_DIR=/opt/hpcx \
     OPAL_PREFIX=/opt/hpcx/ompi \
+    PMIX_INSTALL_PREFIX=/opt/hpcx/ompi \
     PATH="/opt/mpi/hpcx/bin:/opt/hpcx/ompi/bin:/opt/hpcx/ucx/bin:/opt/hpcx/ucc/bin${PATH:+:$PATH}" \
     LD_LIBRARY_PATH="/opt/hpcx/ompi/lib:/opt/hpcx/ucx/lib:/opt/hpcx/ucc/lib:/opt/hpcx/hcoll/lib:/opt/hpcx/sharp/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 LABEL imgbuild.srun-mpi="pmix"
@@ -124,7 +126,7 @@ RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec OMPI_ALLOW_RUN_AS_ROOT \
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM OMPI_MCA_plm OMPI_MCA_ras PRTE_MCA_plm PRTE_MCA_ras \
-        HPCX_HOME HPCX_DIR OPAL_PREFIX
+        HPCX_HOME HPCX_DIR OPAL_PREFIX PMIX_INSTALL_PREFIX
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -15,62 +15,41 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 
-FROM base AS build-python
-# recipes/blocks/python.yaml
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates python3-venv \
- && apt-get clean \
- && rm -rf /var/lib/apt/lists/*
-COPY --chmod=644 inline/python/requirements.txt /src/requirements.txt
-ENV VIRTUAL_ENV=/opt/rattler
-RUN python3 -m venv "$VIRTUAL_ENV" \
- && "$VIRTUAL_ENV/bin/pip" install --no-cache-dir --requirement /src/requirements.txt
-
 FROM base AS build-conda
-# recipes/blocks/python.yaml
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates python3 \
- && apt-get clean \
- && rm -rf /var/lib/apt/lists/*
-COPY --from=build-python /opt/rattler /opt/rattler
-ENV VIRTUAL_ENV=/opt/rattler \
-    PATH="/opt/rattler/bin${PATH:+:$PATH}"
-
 # recipes/blocks/conda.yaml
-COPY --chmod=644 blocks/conda/install.py /src/install.py
-COPY --chmod=644 inline/conda/wanted.json /src/wanted.json
-RUN python /src/install.py /src/wanted.json
-
-FROM base AS build-isaaclab-slim
-# recipes/blocks/wheel.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates python3-pip \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
-COPY --chmod=644 isaaclab-slim/inline/wheel/wanted /opt/wheels/wanted
-RUN python3 -m pip download --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python \
-        --require-hashes --requirement /opt/wheels/wanted --dest /opt/wheels
+COPY --chmod=644 blocks/conda/install.py /src/conda/install.py
+# What conda is asked for.
+COPY --chmod=644 inline/conda/conda.json /src/conda.json
+# Make the conda environment.
+RUN python3 /src/conda/install.py /src/conda.json 0.30.0
 
+# recipes/blocks/pip-dependencies.yaml
+COPY --chmod=644 blocks/python/install.py /src/python/install.py
+# What pip is asked for.
+COPY --chmod=644 inline/pip-dependencies/pip.json /src/pip.json
+# The project's pyproject.toml.
+COPY --chmod=644 inline/pip-dependencies/manifests.json /src/manifests.json
+# Install uv.
+RUN /opt/conda/bin/python /src/python/install.py prepare /src/pip.json 0.13.15
+# Install the dependencies.
+RUN /opt/conda/bin/python /src/python/install.py dependencies /src/pip.json
+
+FROM base AS build-isaaclab-slim
 # recipes/blocks/conda.yaml
 COPY --from=build-conda /opt/conda /opt/conda
+# With no lower bound, pip takes a hydra-core that is too old.
 ENV CONDA_PREFIX=/opt/conda \
     PATH="/opt/conda/bin${PATH:+:$PATH}"
 # Packages set further variables here. Baking reads them, like any other start-up file.
 COPY --chmod=644 inline/conda/conda-packages.sh /etc/profile.d/conda-packages.sh
 
 # recipes/blocks/isaaclab-slim.yaml
-COPY --chmod=644 blocks/isaaclab/requirements.py /src/requirements.py
-ENV LEFT_OUT="open3d torch torchvision"
-# The constraints keep pip from replacing that PyTorch. With no lower bound, it takes a hydra-core that is too old.
-RUN pip install --no-cache-dir --no-deps /opt/wheels/isaaclab-*.whl \
- && python /src/requirements.py >/src/requirements.txt \
- && pip list --format=freeze >/src/installed.txt \
- && sed -n '/^torch/p' /src/installed.txt >/src/constraints.txt \
- && pip install --no-cache-dir -r /src/requirements.txt -c /src/constraints.txt 'hydra-core>=1.3' \
- && rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
+RUN rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
 
 FROM base AS image
 # recipes/blocks/cluster-defaults.yaml

@@ -59,6 +59,14 @@ COPY --from=build-isaaclab /opt/wheels /opt/wheels
 ENV ACCEPT_EULA=Y \
     OMNI_KIT_ACCEPT_EULA=YES \
     OMNI_KIT_ALLOW_ROOT=1
+# Run through python.sh, pip would remove bundled packages that Isaac Sim's extensions reach by symlink.
+# With no lower bound, it takes a hydra-core that is too old.
+RUN /isaac-sim/kit/python/bin/python3 -m venv --without-pip /opt/isaaclab-venv \
+ && /isaac-sim/kit/python/bin/python3 -m pip --python /opt/isaaclab-venv/bin/python install --no-cache-dir \
+        pip /opt/wheels/isaaclab-*.whl 'hydra-core>=1.3'
+# Isaac Sim's own python.sh starts this interpreter.
+ENV PYTHONEXE=/opt/isaaclab-venv/bin/python
+COPY --chmod=755 blocks/isaaclab/python.sh /usr/local/libexec/isaac-python.sh
 # On a cluster the user is neither root nor the base's own. Kit writes to three directories inside itself.
 COPY --chmod=644 inline/isaaclab.sh /.imgbuild/build/isaaclab.sh
 RUN "$(PATH=/bin:$PATH; command -v bash || echo /bin/sh)" -e /.imgbuild/build/isaaclab.sh
@@ -78,19 +86,23 @@ ENV WARP_CACHE_PATH=/var/cache/imgbuild/warp \
 COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # recipes/blocks/nvidia.yaml
-# NVIDIA's hook reads these before any shell runs.
+# NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
 ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
+    NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:+$NVIDIA_DRIVER_CAPABILITIES,}compute,graphics,utility"
 
 # recipes/blocks/isaaclab.yaml
+# A base's own aliases for python.sh would win over the commands below.
+COPY --chmod=644 inline/isaaclab-2.sh /.imgbuild/build/isaaclab-2.sh
+RUN "$(PATH=/bin:$PATH; command -v bash || echo /bin/sh)" -e /.imgbuild/build/isaaclab-2.sh
 COPY --chmod=755 imgbuild/bake/alias.sh /.imgbuild/alias.sh
 COPY --chmod=755 imgbuild/bake/make-command.sh /.imgbuild/make-command.sh
-RUN /.imgbuild/make-command.sh isaaclab '/isaac-sim/python.sh -m isaaclab' \
- && /.imgbuild/make-command.sh python /isaac-sim/python.sh \
- && /.imgbuild/make-command.sh python3 /isaac-sim/python.sh \
- && /.imgbuild/make-command.sh pip '/isaac-sim/python.sh -m pip' \
- && /.imgbuild/make-command.sh pip3 '/isaac-sim/python.sh -m pip' \
- && /.imgbuild/make-command.sh tensorboard '/isaac-sim/python.sh -m tensorboard.main'
+RUN /.imgbuild/make-command.sh isaaclab '/usr/local/libexec/isaac-python.sh -m isaaclab' \
+ && /.imgbuild/make-command.sh python /usr/local/libexec/isaac-python.sh \
+ && /.imgbuild/make-command.sh python3 /usr/local/libexec/isaac-python.sh \
+ && /.imgbuild/make-command.sh pip '/opt/isaaclab-venv/bin/python -m pip' \
+ && /.imgbuild/make-command.sh pip3 '/opt/isaaclab-venv/bin/python -m pip' \
+ && /.imgbuild/make-command.sh tensorboard \
+        '/usr/local/libexec/isaac-python.sh -m tensorboard.main'
 ENV PATH="/opt/imgbuild/bin${PATH:+:$PATH}"
 
 # Give every way into the container the same environment.
@@ -98,8 +110,8 @@ SHELL ["/bin/sh", "-c"]
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --declared CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH \
         MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM ACCEPT_EULA OMNI_KIT_ACCEPT_EULA \
-        OMNI_KIT_ALLOW_ROOT WARP_CACHE_PATH XDG_CACHE_HOME XDG_DATA_HOME NVIDIA_VISIBLE_DEVICES \
-        NVIDIA_DRIVER_CAPABILITIES
+        OMNI_KIT_ALLOW_ROOT PYTHONEXE WARP_CACHE_PATH XDG_CACHE_HOME XDG_DATA_HOME \
+        NVIDIA_VISIBLE_DEVICES
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

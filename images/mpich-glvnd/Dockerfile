@@ -134,9 +134,9 @@ COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
 COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # recipes/blocks/nvidia.yaml
-# NVIDIA's hook reads these before any shell runs.
+# NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
 ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
+    NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:+$NVIDIA_DRIVER_CAPABILITIES,}compute,graphics,utility"
 
 # recipes/blocks/glvnd.yaml
 # Without these, MuJoCo and PyOpenGL look for a display.
@@ -148,7 +148,7 @@ COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec HYDRA_LAUNCHER NVIDIA_VISIBLE_DEVICES \
-        NVIDIA_DRIVER_CAPABILITIES MUJOCO_GL PYOPENGL_PLATFORM
+        MUJOCO_GL PYOPENGL_PLATFORM
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -87,7 +87,7 @@ RUN apt-get update \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-imb /.imgbuild/fetched /src/imb
-# Its makefile ends with -Werror, and a newer compiler has more to say; -w wins wherever it stands.
+# Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
 COPY --chmod=644 inline/imb.sh /.imgbuild/build/imb.sh
 RUN /bin/bash -e /.imgbuild/build/imb.sh
 
@@ -113,6 +113,7 @@ WORKDIR /opt/mpi/hpcx/bin
 ENV HPCX_HOME=/opt/hpcx \
     HPCX_DIR=/opt/hpcx \
     OPAL_PREFIX=/opt/hpcx/ompi \
+    PMIX_INSTALL_PREFIX=/opt/hpcx/ompi \
     PATH="/opt/mpi/hpcx/bin:/opt/hpcx/ompi/bin:/opt/hpcx/ucx/bin:/opt/hpcx/ucc/bin${PATH:+:$PATH}" \
     LD_LIBRARY_PATH="/opt/hpcx/ompi/lib:/opt/hpcx/ucx/lib:/opt/hpcx/ucc/lib:/opt/hpcx/hcoll/lib:/opt/hpcx/sharp/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 RUN mpicc -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c \
@@ -218,9 +219,9 @@ COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
 COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # recipes/blocks/nvidia.yaml
-# NVIDIA's hook reads these before any shell runs.
+# NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
 ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
+    NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:+$NVIDIA_DRIVER_CAPABILITIES,}compute,graphics,utility"
 
 # recipes/blocks/glvnd.yaml
 # Without these, MuJoCo and PyOpenGL look for a display.
@@ -233,7 +234,7 @@ RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec OMPI_ALLOW_RUN_AS_ROOT \
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM OMPI_MCA_plm OMPI_MCA_ras PRTE_MCA_plm PRTE_MCA_ras \
-        NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES MUJOCO_GL PYOPENGL_PLATFORM
+        NVIDIA_VISIBLE_DEVICES MUJOCO_GL PYOPENGL_PLATFORM
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -87,7 +87,7 @@ RUN apt-get update \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-imb /.imgbuild/fetched /src/imb
-# Its makefile ends with -Werror, and a newer compiler has more to say; -w wins wherever it stands.
+# Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
 COPY --chmod=644 inline/imb.sh /.imgbuild/build/imb.sh
 RUN /bin/bash -e /.imgbuild/build/imb.sh
 
@@ -113,6 +113,7 @@ WORKDIR /opt/mpi/hpcx/bin
 ENV HPCX_HOME=/opt/hpcx \
     HPCX_DIR=/opt/hpcx \
     OPAL_PREFIX=/opt/hpcx/ompi \
+    PMIX_INSTALL_PREFIX=/opt/hpcx/ompi \
     PATH="/opt/mpi/hpcx/bin:/opt/hpcx/ompi/bin:/opt/hpcx/ucx/bin:/opt/hpcx/ucc/bin${PATH:+:$PATH}" \
     LD_LIBRARY_PATH="/opt/hpcx/ompi/lib:/opt/hpcx/ucx/lib:/opt/hpcx/ucc/lib:/opt/hpcx/hcoll/lib:/opt/hpcx/sharp/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 RUN mpicc -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c \

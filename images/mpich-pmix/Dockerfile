@@ -81,7 +81,7 @@ RUN apt-get update \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-imb /.imgbuild/fetched /src/imb
-# Its makefile ends with -Werror, and a newer compiler has more to say; -w wins wherever it stands.
+# Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
 COPY --chmod=644 inline/imb.sh /.imgbuild/build/imb.sh
 RUN /bin/bash -e /.imgbuild/build/imb.sh
 

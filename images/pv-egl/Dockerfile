@@ -81,7 +81,7 @@ RUN apt-get update \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-imb /.imgbuild/fetched /src/imb
-# Its makefile ends with -Werror, and a newer compiler has more to say; -w wins wherever it stands.
+# Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
 COPY --chmod=644 inline/imb.sh /.imgbuild/build/imb.sh
 RUN /bin/bash -e /.imgbuild/build/imb.sh
 
@@ -170,9 +170,9 @@ COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
 COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # recipes/blocks/nvidia.yaml
-# NVIDIA's hook reads these before any shell runs.
+# NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
 ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
+    NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:+$NVIDIA_DRIVER_CAPABILITIES,}compute,graphics,utility"
 
 # recipes/blocks/glvnd.yaml
 # Without these, MuJoCo and PyOpenGL look for a display.
@@ -182,27 +182,30 @@ ENV MUJOCO_GL=egl \
 # recipes/blocks/paraview.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        libgomp1 libx11-6 libxcursor1 libxext6 libxrender1 libxt6 \
+        libgl1 libgomp1 libx11-6 libxcursor1 libxext6 libxrender1 libxt6 \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-paraview /.imgbuild/fetched /opt/paraview
 COPY --chmod=644 blocks/paraview/pv-selftest.py /usr/local/share/pv-selftest.py
+COPY --chmod=755 blocks/paraview/system-mpi.sh /usr/local/libexec/system-mpi.sh
 # Last, because that directory has an mpiexec for the MPICH that ParaView comes with.
 ENV PATH="${PATH:+$PATH:}/opt/paraview/bin" \
     VTK_DEFAULT_OPENGL_WINDOW=vtkEGLRenderWindow
 # That MPICH has no PMIx: under srun, every rank would run alone.
 COPY --chmod=755 imgbuild/bake/alias.sh /.imgbuild/alias.sh
 COPY --chmod=755 imgbuild/bake/make-command.sh /.imgbuild/make-command.sh
-RUN /.imgbuild/make-command.sh pvbatch '/opt/paraview/bin/pvbatch --system-mpi' \
- && /.imgbuild/make-command.sh pvserver '/opt/paraview/bin/pvserver --system-mpi'
+RUN /.imgbuild/make-command.sh pvbatch '/usr/local/libexec/system-mpi.sh pvbatch' \
+ && /.imgbuild/make-command.sh pvserver '/usr/local/libexec/system-mpi.sh pvserver' \
+ && /.imgbuild/make-command.sh pvdataserver '/usr/local/libexec/system-mpi.sh pvdataserver' \
+ && /.imgbuild/make-command.sh pvrenderserver '/usr/local/libexec/system-mpi.sh pvrenderserver'
 ENV PATH="/opt/imgbuild/bin${PATH:+:$PATH}"
 
 # Give every way into the container the same environment.
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
-        UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec NVIDIA_VISIBLE_DEVICES \
-        NVIDIA_DRIVER_CAPABILITIES MUJOCO_GL PYOPENGL_PLATFORM VTK_DEFAULT_OPENGL_WINDOW
+        UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec NVIDIA_VISIBLE_DEVICES MUJOCO_GL \
+        PYOPENGL_PLATFORM VTK_DEFAULT_OPENGL_WINDOW
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

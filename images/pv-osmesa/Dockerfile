@@ -81,7 +81,7 @@ RUN apt-get update \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-imb /.imgbuild/fetched /src/imb
-# Its makefile ends with -Werror, and a newer compiler has more to say; -w wins wherever it stands.
+# Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
 COPY --chmod=644 inline/imb.sh /.imgbuild/build/imb.sh
 RUN /bin/bash -e /.imgbuild/build/imb.sh
 
@@ -179,19 +179,22 @@ ENV MUJOCO_GL=osmesa \
 # recipes/blocks/paraview.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        libgomp1 libx11-6 libxcursor1 libxext6 libxrender1 libxt6 \
+        libgl1 libgomp1 libx11-6 libxcursor1 libxext6 libxrender1 libxt6 \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=fetch-paraview /.imgbuild/fetched /opt/paraview
 COPY --chmod=644 blocks/paraview/pv-selftest.py /usr/local/share/pv-selftest.py
+COPY --chmod=755 blocks/paraview/system-mpi.sh /usr/local/libexec/system-mpi.sh
 # Last, because that directory has an mpiexec for the MPICH that ParaView comes with.
 ENV PATH="${PATH:+$PATH:}/opt/paraview/bin" \
     VTK_DEFAULT_OPENGL_WINDOW=vtkOSOpenGLRenderWindow
 # That MPICH has no PMIx: under srun, every rank would run alone.
 COPY --chmod=755 imgbuild/bake/alias.sh /.imgbuild/alias.sh
 COPY --chmod=755 imgbuild/bake/make-command.sh /.imgbuild/make-command.sh
-RUN /.imgbuild/make-command.sh pvbatch '/opt/paraview/bin/pvbatch --system-mpi' \
- && /.imgbuild/make-command.sh pvserver '/opt/paraview/bin/pvserver --system-mpi'
+RUN /.imgbuild/make-command.sh pvbatch '/usr/local/libexec/system-mpi.sh pvbatch' \
+ && /.imgbuild/make-command.sh pvserver '/usr/local/libexec/system-mpi.sh pvserver' \
+ && /.imgbuild/make-command.sh pvdataserver '/usr/local/libexec/system-mpi.sh pvdataserver' \
+ && /.imgbuild/make-command.sh pvrenderserver '/usr/local/libexec/system-mpi.sh pvrenderserver'
 ENV PATH="/opt/imgbuild/bin${PATH:+:$PATH}"
 
 # Give every way into the container the same environment.

@@ -11,9 +11,9 @@ steps:
   - copy: {from: python/install.py, to: /src/python/}
   # What pip is asked for.
   - file: {path: /src/pip.json, content: "${{ wanted.pip }}\n", pins: pip}
-  # The project's pyproject.toml and uv.lock.
+  # The project's pyproject.toml.
   - file: {path: /src/manifests.json, content: "${{ wanted.manifests }}\n"}
-  # Dependencies that are files of the project.
+  # Its uv.lock, and dependencies that are its files.
   - sources: {paths: "${{ wanted.local }}", to: /src/project, exclude: "${{ params.exclude }}"}
   # Install uv.
   - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py prepare /src/pip.json ${{ params.uv }}

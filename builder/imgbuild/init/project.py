@@ -149,4 +149,4 @@ def _use(block: str, given: dict[str, Any]) -> dict[str, Any]:
 
 def _compiles(project: Project) -> bool:
     texts = [path.read_text(errors="replace") for path in project.directory.glob("setup.py")]
-    return any(map(COMPILES.search, [*project.build_requires, *texts, *re.findall("ext-modules", str(project.files))]))
+    return any(map(COMPILES.search, [*project.build_requires, *texts, *re.findall("ext-modules", project.manifest)]))

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from imgbuild import plan as p
-from imgbuild.environment.credentials import HEAD, holds_credential
+from imgbuild.environment.credentials import HEAD, holds_credential, holds_password
 from imgbuild.environment.rules import is_secret
 from imgbuild.errors import Error, bad_input, hidden, shown
 from imgbuild.progress import Progress
@@ -55,6 +55,9 @@ def exposures(plan: p.Plan, *, generated: bool = False) -> Iterator[str]:
         at = step.origin.own_place
         if isinstance(step, p.Copy) and not step.source.is_relative_to(bundled_directory().resolve()):
             yield from (f"{at}: {text}" for text in _copied(step, plan.recipe.resolve().parent))
+        elif isinstance(step, p.File) and step.origin.used_at:
+            if generated and holds_password(step.content.encode()):
+                yield f"{at}: the generated files hold a password from this step. `imgbuild build` keeps it out."
         elif isinstance(step, p.File) and holds_credential(step.path, step.content.encode()[:HEAD]):
             yield f"{at}: {step.path} looks like a credential. {READABLE} it. {USE_A_SECRET}"
         elif isinstance(step, p.Env):

@@ -102,7 +102,11 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
         case p.CopyFromStage():
             return {"copy": {"stage": step.stage, "from": step.source, **_target(step)}}
         case p.File():
-            return {"file": {"path": step.path, "content": step.content, "mode": f"{step.mode:04o}"}}
+            # A bundled block passes the user's URLs to a build stage, and the image must not keep their passwords.
+            content = (
+                re.sub(r"(?<=://)[^/\s\"]+@", "", step.content) if portable and step.origin.used_at else step.content
+            )
+            return {"file": {"path": step.path, "content": content, "mode": f"{step.mode:04o}"}}
         case p.Run():
             mounts = [{key: value for key, value in mount._asdict().items() if value} for mount in step.mounts]
             return {"run": step.script} | ({"mounts": mounts} if mounts else {})

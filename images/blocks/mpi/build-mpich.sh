@@ -11,6 +11,10 @@ if [ "$cuda" = true ]; then
     from=embedded
     set -- "$@" --with-cuda="$CUDA_HOME" --with-cuda-sm="$(echo "$CUDAARCHS" | tr ';' ,)"
     export LIBRARY_PATH="$CUDA_HOME/lib64/stubs"
+    # libmpi will need the driver's libcuda.so.1, and mpicc does not name it. ldconfig gives the stubs their sonames,
+    # for the linker and for the programs that configure scripts run. None of this leaves the build stage.
+    echo "$LIBRARY_PATH" >/etc/ld.so.conf.d/cuda-stubs.conf
+    ldconfig
 else
     set -- "$@" --without-cuda
 fi

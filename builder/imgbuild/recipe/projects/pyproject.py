@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,8 @@ class Project:
     extras: Sequence[str]
     python: SpecifierSet
     build_requires: Sequence[str]
-    files: Mapping[str, str]  # The text of pyproject.toml and uv.lock, where they exist.
+    manifest: str  # The text of pyproject.toml, if there is one.
+    lock: str  # That of uv.lock.
     local: Sequence[Path]  # Other directories and files that it depends on.
     indexes: Sequence[str]
     declaration: object  # All that its dependencies follow from.
@@ -104,10 +105,8 @@ def read_project(directory: Path, extras: Sequence[str], at: Place) -> Project:
                 f'{name} has no extra "{extra}"', getattr(extra, "at", at), suggest(extra, groups, "Extras")
             )
     required = toml.requirements("project/dependencies")
-    files = {toml.path.name: toml.text} if toml.text else {}
-    if is_static and (lock := _Toml(directory / "uv.lock", MAX_LOCK_BYTES)).text:
+    if (lock := _Toml(directory / "uv.lock", MAX_LOCK_BYTES)).text and is_static:
         _check_lock(lock, name, [*required, *(found for group in groups.values() for found in group)])
-        files[lock.path.name] = lock.text
     indexes = [index for index in toml.get("tool/uv/index", []) if isinstance(index, dict) and "url" in index]
     declared = [toml.get("project/dependencies", []), toml.get("project/optional-dependencies", {})]
     return Project(
@@ -119,10 +118,11 @@ def read_project(directory: Path, extras: Sequence[str], at: Place) -> Project:
         extras=list(map(str, extras)),
         python=_python(toml),
         build_requires=list(map(str, toml.requirements("build-system/requires"))) or DEFAULT_BUILD,
-        files=files,
+        manifest=toml.text,
+        lock=lock.text if is_static else "",
         local=list(_local_sources(directory, toml)),
         indexes=[str(index["url"]) for index in indexes],
-        declaration=[declared, toml.get("tool/uv", {}), files.get("uv.lock")] if is_static else _setup_texts(directory),
+        declaration=[declared, toml.get("tool/uv", {}), lock.text] if is_static else _setup_texts(directory),
     )
 
 

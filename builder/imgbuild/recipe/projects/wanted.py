@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild import shell
-from imgbuild.errors import Place, bad_input, check_choice, hidden, shown
+from imgbuild.errors import Place, bad_input, check_choice, shown
 from imgbuild.plan.describe import fingerprint
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.files import SourceDirectory
@@ -93,10 +93,6 @@ def _for_pip(given: Given, pip: Requirements, projects: Sequence[Project]) -> di
     indexes = [f"--index-url={url}" for url in given.words("index")]
     indexes = indexes or [option for option in pip.options if option.startswith("--index-url=")][-1:]
     options = [*(option for option in pip.options if not option.startswith("--index-url=")), *indexes]
-    for option in options:
-        if option.startswith(("--index-url", "--extra-index-url")) and hidden(option) != option and "${" not in option:
-            advice = "Write ${NAME} for the password, and pass --secret id=NAME,env=NAME. Or set PIP_INDEX_URL."
-            raise bad_input("this index's password would be kept in the image", given.at, advice)
     request = {
         "prefix": given.params["prefix"],
         "requirements": pip.lines,
@@ -105,14 +101,15 @@ def _for_pip(given: Given, pip: Requirements, projects: Sequence[Project]) -> di
         "without": given.words("without"),
         "projects": [_described(project, in_stage(relative(project))) for project in projects],
     }
-    texts = [*pip.lines, *(text for project in projects for text in project.files.values())]
+    texts = [*pip.lines, *(text for project in projects for text in (project.manifest, project.lock))]
+    locks = [os.path.normpath(f"{relative(project)}/uv.lock") for project in projects if project.lock]
     return {
         "pip": json.dumps(request, indent=1) if pip.lines or projects else "",
-        # The files themselves are not copied, because uv reads neither a byte-order mark nor UTF-16 in them.
+        # These are not copied, because uv does not read UTF-16.
         "manifests": json.dumps(
-            {in_stage(f"{relative(p)}/{name}"): text for p in projects for name, text in p.files.items()}
+            {in_stage(f"{relative(p)}/pyproject.toml"): p.manifest for p in projects if p.manifest}
         ),
-        "local": list(dict.fromkeys(map(str, pip.local))),
+        "local": list(dict.fromkeys(map(str, [*pip.local, *locks]))),
         "code": [relative(project) for project in projects if project.is_package],
         "unread": [relative(project) for project in projects if not project.is_static],
         "needs_git": any(re.search(r"git\+\w+://|\bgit *=", text) for text in texts),

@@ -60,8 +60,13 @@ launch() {
 }
 
 # program MPI NAME: prints the path of a benchmark. One that was built from source beats one that came bundled.
+# HPC-X's build for CUDA, which needs a driver, comes last.
 program() {
-    find -H "/opt/mpi/$1"/{benchmarks,bundled} -type f -executable -name "$2" 2>/dev/null | head -n 1 | grep .
+    local wanted=(-type f -executable -name "$2")
+    {
+        find -H "/opt/mpi/$1"/{benchmarks,bundled} "${wanted[@]}" ! -path '*-cuda/*'
+        find -H "/opt/mpi/$1/bundled" "${wanted[@]}"
+    } 2>/dev/null | head -n 1 | grep .
 }
 
 # run_benchmark MPI PROGRAM ARGUMENT...
