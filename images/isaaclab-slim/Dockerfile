@@ -49,6 +49,7 @@ ENV CONDA_PREFIX=/opt/conda \
 COPY --chmod=644 inline/conda/conda-packages.sh /etc/profile.d/conda-packages.sh
 
 # recipes/blocks/isaaclab-slim.yaml
+# hadolint ignore=DL3059
 RUN rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
 
 FROM base AS image
