@@ -36,7 +36,7 @@ test: lint
 
 test-heavy:
 	@scripts/setup.sh test
-	$(AS_ROOT) $(BIN)/python -B -m pytest -m heavy $(PYTEST)
+	$(AS_ROOT) $(BIN)/python -B -m pytest $(WORKERS) -m heavy $(PYTEST)
 
 bench:
 	@scripts/setup.sh test

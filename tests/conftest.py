@@ -25,6 +25,7 @@ settings.load_profile("repeatable")
 SHARE_A_WORKER = {
     **dict.fromkeys(("test_launchers", "test_mpi_sites", "test_mpich_glvnd", "test_install"), "test_job"),
     **dict.fromkeys(("test_doctor", "test_routes", "test_cluster_blocks", "test_verify"), "test_baking"),
+    "test_examples": "test_projects",
 }
 
 

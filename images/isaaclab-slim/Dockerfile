@@ -37,6 +37,7 @@ COPY --chmod=644 inline/pip-dependencies/manifests.json /src/manifests.json
 # Install uv.
 RUN /opt/conda/bin/python /src/python/install.py prepare /src/pip.json 0.13.15
 # Install the dependencies.
+# hadolint ignore=DL3059
 RUN /opt/conda/bin/python /src/python/install.py dependencies /src/pip.json
 
 FROM base AS build-isaaclab-slim
@@ -49,7 +50,6 @@ ENV CONDA_PREFIX=/opt/conda \
 COPY --chmod=644 inline/conda/conda-packages.sh /etc/profile.d/conda-packages.sh
 
 # recipes/blocks/isaaclab-slim.yaml
-# hadolint ignore=DL3059
 RUN rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
 
 FROM base AS image

@@ -24,7 +24,6 @@ build:
         - ${{ params.cpu_warp if params.slim and not params.cuda else [] }}
       pip: ["isaaclab==${{ params.version }} --hash=sha256:${{ params.sha256 }}", hydra-core>=1.3]
       without: ${{ params.without + ([] if params.cuda else ["torch", "torchvision"]) }}
-  # hadolint ignore=DL3059
   - run: rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
   - run: |
       cd /opt/conda/lib/python${{ params.python }}/site-packages

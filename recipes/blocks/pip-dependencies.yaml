@@ -21,6 +21,7 @@ steps:
     with: {prefix: "${{ params.prefix }}", exclude: "${{ params.exclude }}"}
     when: wanted.unread
   # Install the dependencies.
+  # hadolint ignore=DL3059
   - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py dependencies /src/pip.json
   - use: needed-libraries
     with: {of: "${{ params.prefix }}", to: "${{ params.prefix }}/share/imgbuild/libraries.sh"}

@@ -64,8 +64,9 @@ def label(origin: Origin | None) -> str:
     if origin is None:
         return "baking"
     # A bundled step that is mostly expressions says more by its comment.
-    is_opaque = origin.used_at and origin.comment and "\n" not in origin.comment and "${{" in origin.at.source
-    text = origin.comment if is_opaque else origin.at.source
+    comment = origin.comment.partition("\nhadolint ")[0]
+    is_opaque = origin.used_at and comment and "\n" not in comment and "${{" in origin.at.source
+    text = comment if is_opaque else origin.at.source
     source = "".join(filter(str.isprintable, hidden(text).strip()))
     shortened = source if len(source) <= MAX_SOURCE else f"{source[: MAX_SOURCE - 3]}..."
     return f"{origin.at.file.rpartition('/')[2]}:{origin.at.line}  {shortened}"

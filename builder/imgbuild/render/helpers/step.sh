@@ -33,6 +33,8 @@ if [ -n "$_apt_method" ] && [ -d /usr/lib/apt/methods ]; then
         _apt_conf="$_apt_conf Dir::Bin::Methods::$_scheme \"$_scratch/$_scheme\";"
     done
 fi
+# A step needs no translated descriptions, and one that is cut short is thrown away, so dpkg need not wait for the disk.
+[ "$1" = recipe ] || _apt_conf="$_apt_conf Acquire::Languages \"none\"; Dpkg::Options { \"--force-unsafe-io\"; };"
 # What imgbuild.lock says that `run` steps have installed.
 _locked=/.imgbuild/build/locked
 [ ! -f "$_locked-apt" ] || [ "$1" != recipe ] || _apt_conf="$_apt_conf Dir::Etc::Preferences \"$_locked-apt\";"
