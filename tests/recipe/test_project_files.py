@@ -74,6 +74,7 @@ def test_an_environment_keeps_its_channels_and_gains_pip():
         ("requirements.txt", "six\n-r missing.txt\n", 2, "there is no missing.txt"),
         ("requirements.txt", "-r requirements.txt\n", 1, "includes itself"),
         ("requirements.txt", "# made by conda\nzlib=1.2=h5_0\n", 2, "conda's syntax"),
+        ("requirements.txt", "six @ file:///home/conda/build_artifacts/six_1/work\n", 1, "built a conda package"),
         ("requirements.txt", ENVIRONMENT, 1, "looks like a conda environment"),
         ("requirements.txt", PYPROJECT, 1, "looks like TOML"),
         ("requirements.txt", "six\nnumpy\u00a0>=2\n", 2, "invisible character"),

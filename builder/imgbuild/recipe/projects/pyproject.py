@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from imgbuild.errors import Place, bad_input, shown, suggest
-from imgbuild.recipe.document import Text, read_text
+from imgbuild.recipe.document import INVISIBLE, Text, read_text
 from imgbuild.recipe.projects.requirements import parse_requirement
 
 DEFAULT_BUILD = ["setuptools>=40.8.0"]
@@ -46,6 +46,8 @@ class _Toml:
             number, column = (int(line[1]), int(line[2])) if line else (self.text.rstrip().count("\n") + 1, 1)
             at = Place(shown(path), number, column, source=self.text.split("\n")[number - 1])
             advice = "It has curly quotes. Use straight ones." if re.search("[\u2018-\u201d]", at.source) else ""
+            if INVISIBLE.search(at.source):
+                advice = "It has an invisible character, as text from web pages does. Type the line again."
             raise bad_input(f"this is not valid TOML: {str(error).partition(' (at ')[0]}", at, advice) from None
 
     def place(self, text: str) -> Place:
@@ -93,6 +95,8 @@ def read_project(directory: Path, extras: Sequence[str], at: Place) -> Project:
     name = canonicalize_name(toml.get("project/name", "") or toml.get("tool/poetry/name", ""))
     if "project" in toml.data and not name:
         raise bad_input('[project] needs "name"', toml.place("[project"))
+    if not re.fullmatch(r"([a-z0-9]([a-z0-9-]*[a-z0-9])?)?", name):
+        raise bad_input('a project\'s name has only ASCII letters, digits, "-", "_" and "."', toml.place("name"))
     dynamic = {"dependencies", "optional-dependencies"} & set(map(str, toml.get("project/dynamic", [])))
     is_static = "project" in toml.data and not dynamic
     groups = {

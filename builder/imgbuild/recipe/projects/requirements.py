@@ -97,6 +97,9 @@ class Requirements:
         """Return the line for a path, or "" if that is the user's own code."""
         if not (match := PATH.fullmatch(text)):
             raise bad_input(f'"{text}" is not a path', text.at)
+        if re.search("/(build_artifacts|conda-bld|croot)/", match["path"]):
+            advice = "`pip freeze` writes that in a conda environment. Use `pip list --format=freeze`."
+            raise bad_input("this is a directory on the machine that built a conda package", text.at, advice)
         if match["path"].startswith("/"):
             return str(text)  # It is in the image.
         # pip starts at its working directory, which is mostly the project's, and sometimes the file's.
