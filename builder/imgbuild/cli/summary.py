@@ -15,6 +15,8 @@ from imgbuild.runtimes import enroot
 from imgbuild.shell import quote
 from imgbuild.sources import engine_source
 
+LARGE = 100e6
+
 
 @contextlib.contextmanager
 def summarised(summary: Path | None, variants: list[str]) -> Iterator[list[Built]]:
@@ -79,6 +81,9 @@ def _summary(built: Built) -> Iterator[str]:
     yield from image_lines(built.image, built.digest, built.pushed)
     yield from (f"  {name}" for name in built.artifacts)
     yield from file_lines(built.sqsh, built.sif, built.sbom)
+    if (file := built.sqsh or built.sif) and file.stat().st_size > LARGE:
+        source = engine_source(built.engine, built.image) if built.engine and built.image else str(file)
+        yield f"    for where the bytes are: imgbuild size {quote(source)}"
     yield "Run it:"
     yield from run_lines(built.sqsh, built.sif, gpu=built.gpu, engine=built.engine, image=built.image)
     for name in built.artifacts:
