@@ -2,10 +2,11 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from imgbuild.convert.outputs import REVISION, Outputs
+from imgbuild.progress import Progress
 from imgbuild.system import cache
 
 
@@ -25,6 +26,19 @@ def kept_file(name: str, version: str, *, kind: str, compression: str, write: Ca
         if old != path:
             old.unlink(missing_ok=True)
     return path
+
+
+@contextlib.contextmanager
+def held(convert: Callable[[], Path], progress: Progress) -> Iterator[Path]:
+    """Yield a hard link to a file that `convert` keeps in the cache, which no pruning removes during the block."""
+    with cache.scratch() as scratch:
+        with cache.pruned_afterwards(progress):
+            file = convert()
+            if cache.holds(file):
+                with contextlib.suppress(OSError):  # Some filesystems have no hard links.
+                    (scratch / file.name).hardlink_to(file)
+                    file = scratch / file.name
+        yield file
 
 
 def _digest(text: str) -> str:

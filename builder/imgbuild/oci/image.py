@@ -33,6 +33,7 @@ class RuntimeConfig:
     workdir: str = ""
     user: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    volumes: tuple[str, ...] = ()  # Only read: `document` leaves them out, so they stay as the base has them.
 
     @property
     def gpu(self) -> bool:
@@ -131,6 +132,7 @@ def parse_config(data: bytes) -> Config:
             workdir=_text(section.get("WorkingDir") or ""),
             user=_text(section.get("User") or ""),
             labels=dict(zip(_texts(list(labels)), _texts(list(labels.values())), strict=True)),
+            volumes=_texts(list(section.get("Volumes") or ())),
         )
         diff_ids = _texts(document["rootfs"].get("diff_ids"))
         if not all(map(DIGEST.fullmatch, diff_ids)):

@@ -121,8 +121,10 @@ def write_record(part: str, key: str, value: object) -> None:
 
 
 def holds(path: Path) -> bool:
-    """Whether this is one of the converted files."""
-    return path.parent == root() / "converted"
+    """Whether this is one of the converted files, or a hard link of the same name that holds one."""
+    with contextlib.suppress(OSError):
+        return path.samefile(root() / "converted" / path.name)
+    return False
 
 
 def is_ours(entry: BinaryIO) -> bool:
