@@ -4,6 +4,8 @@ import gzip
 import hashlib
 import io
 import json
+import re
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -90,3 +92,10 @@ def layout(directory, layers, *arguments, **options):
 def manifest_of(directory):
     descriptor = json.loads(Path(directory, "index.json").read_text())["manifests"][0]
     return json.loads(blob_path(directory, descriptor).read_text())
+
+
+def host_programs(*paths):
+    """Entries for some of this machine's programs, and for the libraries that they need."""
+    linked = subprocess.run(["ldd", *paths], capture_output=True, text=True, check=False).stdout
+    files = dict.fromkeys([*paths, *re.findall(r"(/\S+) \(0x", linked)])
+    return [entry(path.lstrip("/"), Path(path).read_bytes(), mode=0o755) for path in files]

@@ -2,11 +2,13 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
 from testbed.bases import derive
-from testbed.machine import imgbuild_json, new_directory, write
+from testbed.layouts import entry, host_programs, layout, tar
+from testbed.machine import imgbuild_json, new_directory, run, write
 
 # A command line of its own, so that it is not mistaken for one of another worker's.
 SIMULATOR = f"sleep 1000.{os.getpid()}"
@@ -82,3 +84,59 @@ def bake(name, base, recipe=""):
 @pytest.fixture(scope="session")
 def baked_debian(debian):
     return bake("baked", trapped("debian", debian), "checks: [{run: trainer, expect: '[trainer][--fast]'}]")
+
+
+@pytest.fixture(scope="session")
+def handmade(busybox_root):
+    """Gives `handmade(files, config)`: a layout with busybox, and with this machine's bash and setpriv."""
+    root = run("tar", "-C", busybox_root, "-cf", "-", ".", text=False).stdout
+    programs = tar([*host_programs("/bin/bash", "/usr/bin/setpriv"), entry("bin/.wh.setpriv")])
+
+    def make(files, config, *layers):
+        members = [entry(path, text.encode(), mode=0o755) for path, text in files.items()]
+        env = dict(item.split("=", 1) for item in ["PATH=/usr/bin:/bin", *config.get("Env", ())])
+        settings = {**config, "Env": [f"{name}={value}" for name, value in env.items()]}
+        return layout(new_directory("handmade") / "image", [root, programs, members, *layers], settings, "")
+
+    return make
+
+
+def python_layer():
+    """This machine's Python, with as little of the standard library as it needs to start."""
+    [library] = [path.parent for path in Path("/usr/lib").glob("python3*/os.py")]
+    modules = [library / "os.py", *(library / f"encodings/{name}.py" for name in ("__init__", "aliases", "utf_8"))]
+    modules += [*library.glob("importlib/*.py"), library / "warnings.py", library / "types.py"]
+    modules += [
+        library / f"{name}.py"
+        for name in ("contextlib", "functools", "operator", "keyword", "reprlib", "collections/__init__")
+    ]
+    members = [entry(str(path)[1:], path.read_bytes()) for path in modules]
+    members += [entry(f"{str(library)[1:]}/lib-dynload/"), entry("usr/lib/python3/dist-packages/numpy.py=V='image'")]
+    return [*host_programs("/usr/bin/python3"), *members]
+
+
+def glvnd(glibc=b"GLIBC_2."):
+    """A real library to stand in for libGLdispatch.so.0, which needs this series of glibc."""
+    return next(Path("/usr/lib").glob("*/libz.so.1")).read_bytes().replace(b"GLIBC_2.", glibc)
+
+
+@pytest.fixture(scope="session")
+def vendors_image(handmade):
+    """A layout with one trap of each kind that a job can meet."""
+    files = {
+        "start": '#!/bin/bash\nwords=("$@")\nexport SPARK_HOME=/opt/spark\nexec "${words[@]}"\n',
+        "root/.bashrc": "export __GLX_VENDOR_LIBRARY_NAME=nvidia _JAVA_OPTIONS=-Xmx1g\n",
+        "usr/lib/libvulkan.so.1": "",
+    }
+    more = [
+        entry("opt/aligner/", mode=0o750),
+        entry("opt/aligner/bin/align", b"#!/bin/sh\necho aligned\n", mode=0o700),
+        entry("opt/aligner/.netrc=machine a password b", mode=0o644),
+        entry("var/lib/aligner/", mode=0o777),
+        entry("var/lib/aligner/index=seeded"),
+        entry("var/lib/owned/", uid=1000),
+        entry("usr/lib/libGLdispatch.so.0", glvnd(), mode=0o755),
+    ]
+    config = {"Entrypoint": ["/start"], "Volumes": {"/var/lib/aligner": {}, "/var/lib/owned": {}}}
+    config["Env"] = ["PATH=/opt/aligner/bin:/usr/bin:/bin", "CUDA_VERSION=13.0", "NVIDIA_VISIBLE_DEVICES=all"]
+    return handmade(files, config, python_layer(), more)

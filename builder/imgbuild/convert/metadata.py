@@ -7,6 +7,7 @@ from pathlib import Path
 from imgbuild import shell
 from imgbuild.convert.blocks import Content
 from imgbuild.environment import APPTAINER_KEEPS
+from imgbuild.environment.writable import with_volumes, writable_in
 from imgbuild.oci.image import DEFAULT_PATH, Config, RuntimeConfig
 from imgbuild.oci.merge import Tree
 from imgbuild.oci.tar import Entry
@@ -15,6 +16,8 @@ from imgbuild.progress import Progress
 SOURCE_LABEL = "imgbuild.source.digest"
 CONVERTED = "# Converted by imgbuild from the image"
 APPTAINER_ENV = "/.singularity.d/env/10-docker2singularity.sh"
+# As `enroot import` writes it: the directory stays writable when the root is not.
+ENROOT_VOLUME = "${{ENROOT_ROOTFS}}{0} {0} none x-create=dir,bind,rw,nosuid,nodev"
 # Where the runtimes mount things. Without an overlay they cannot create these themselves.
 MOUNT_DIRECTORIES = {
     **dict.fromkeys(["dev", "etc", "home", "proc", "root", "sys", "var"], 0o755),
@@ -27,10 +30,12 @@ MOUNT_FILES = ("etc/hosts", "etc/resolv.conf", "etc/hostname", ".singularity.d/e
 def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
     """Add the runtimes' scripts and mount points to the tree, as a top layer."""
     runtime = config.runtime
+    writable = writable_in(runtime.labels, runtime.volumes)
+    directories = dict.fromkeys((path.strip("/") or "tmp" for path in (runtime.workdir, *writable)), 0o755)
     files = {
         **{path: "" for path in MOUNT_FILES if not tree.find(path.encode())},
         "etc/environment": _enroot_environment(runtime),
-        "etc/fstab": "",
+        "etc/fstab": _script(*(ENROOT_VOLUME.format(path) for path in writable)),
         "etc/rc": _enroot_rc(config),
         "etc/rc.local": "# /etc/rc reads this file. pyxis mounts its own over it, to skip the entrypoint.\n",
         APPTAINER_ENV: apptainer_environment(runtime),
@@ -40,7 +45,7 @@ def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
     }
     layer: list[tuple[Entry, Content | None]] = [
         (Entry(path.encode(), stat.S_IFDIR, mode, mtime=time), None)
-        for path, mode in ({runtime.workdir.strip("/") or "tmp": 0o755} | MOUNT_DIRECTORIES).items()
+        for path, mode in (directories | MOUNT_DIRECTORIES).items()
         if not tree.find(path.encode())
     ]
     for path, text in files.items():
@@ -54,7 +59,7 @@ def add_metadata(tree: Tree[Content], config: Config, time: int) -> None:
 
 
 def labels(config: Config) -> dict[str, str]:
-    return {**config.runtime.labels, SOURCE_LABEL: config.digest}
+    return {**with_volumes(config.runtime.labels, config.runtime.volumes), SOURCE_LABEL: config.digest}
 
 
 def warn_of_unsupported_variables(runtime: RuntimeConfig, progress: Progress) -> None:

@@ -22,7 +22,7 @@ from imgbuild.progress import SILENT, Progress
 from imgbuild.system import atomic, cache, places, threads
 
 # Increment this when the same image would convert to different bytes, so that older outputs are rewritten.
-REVISION = 2
+REVISION = 3
 
 
 @dataclass(frozen=True)

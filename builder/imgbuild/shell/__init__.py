@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -35,5 +36,9 @@ def runscript(entrypoint: Sequence[str], cmd: Sequence[str], workdir: str) -> li
     enter = [f"cd {quote(workdir)} || exit"] if workdir not in ("", "/") else []
     if entrypoint:
         default = [f'[ "$#" -gt 0 ] || set -- {join(cmd)}'] if cmd else []
-        return [*enter, *default, f'exec {join(entrypoint)} "$@"']
+        stay = []
+        if enter:  # A tool is given files from the directory in which it is started.
+            stay = Path(__file__).with_name("stay.sh").read_text().splitlines()[1:]
+            stay.append(f'imgbuild_stay {quote(workdir)} {len(entrypoint)} {join(entrypoint)} "$@"')
+        return [*stay, *enter, *default, f'exec {join(entrypoint)} "$@"']
     return ['[ "$#" -eq 0 ] || exec "$@"', *enter, f"exec {join(cmd or ['/bin/sh'])}"]
