@@ -9,6 +9,7 @@ outputs: [/usr/local/bin/gl-selftest]
 steps:
   - packages: {apt: [libglvnd0, libegl1, libgl1, libglx0, libopengl0, libgles2]}
   - use: egl-vendor
+  - use: vulkan-icd
   - use: nvidia
   # Without these, MuJoCo and PyOpenGL look for a display.
   - env: {MUJOCO_GL: egl, PYOPENGL_PLATFORM: egl}

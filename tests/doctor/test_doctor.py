@@ -20,6 +20,7 @@ PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SYSTEM = {"bin/sh": "", "bin/ls": "", "etc/profile": "PATH=/usr/bin:/bin\nexport PATH", "opt/app/bin/run": ""}
 CUDA, EGL = {"usr/local/lib/libcudart.so.12": "x"}, {"usr/lib/libEGL.so.1": "x", "usr/lib/libGL.so.1": "x"}
 VENDOR = {"usr/share/glvnd/egl_vendor.d/10_nvidia.json": '{"ICD": {"library_path": "libEGL_nvidia.so.0"}}'}
+VULKAN = {"usr/lib/libvulkan.so.1": "x"}
 GPU = ["NVIDIA_VISIBLE_DEVICES=all", "CUDA_CACHE_PATH=/scratch/cuda"]
 CONDA_INIT = """__conda_setup="$('/opt/conda/bin/conda' 'shell.bash' 'hook' 2> /dev/null)"
 if [ $? -eq 0 ]; then eval "$__conda_setup"; fi"""
@@ -43,9 +44,11 @@ def diagnose(source):
         return examine(examined)
 
 
-def image(files=(), env=(), entrypoint=None, more=(), **options):
+def image(files=(), env=(), entrypoint=None, more=(), config=None, **options):
     members = [entry(name, text.encode(), mode=0o755) for name, text in {**SYSTEM, **dict(files)}.items()]
-    return layout("image", [[*members, *more]], {"Env": [PATH, *env], "Entrypoint": entrypoint}, **options)
+    return layout(
+        "image", [[*members, *more]], {"Env": [PATH, *env], "Entrypoint": entrypoint, **(config or {})}, **options
+    )
 
 
 def script(text):
@@ -74,7 +77,12 @@ def bashrc(text, **more):
         ),
         ({"entrypoint": ["python", "app.py"]}, "warning entrypoint"),
         ({"entrypoint": ["/bin/sh", "-c", "/opt/app/bin/run"]}, "error entrypoint"),
-        (script('# exec "$@"\nexec /opt/app/bin/run "$@"'), "error entrypoint"),
+        (script('# exec "$@"\nexec /opt/app/bin/run "$@"'), "warning entrypoint"),
+        (script('if [ $# -gt 0 ]; then words=("$@"); else words=(bash); fi\nexec "${words[@]}"'), ""),
+        (script('words=(gosu app)\nwords+=("$@")\nexec "${words[@]}"'), ""),
+        (script('wc -l "$1"'), "warning entrypoint"),
+        ({"entrypoint": ["/bin/bash", "-l", "-c"]}, ""),
+        ({"entrypoint": ["python", "app.py"], "config": {"ExposedPorts": {"80/tcp": {}}}}, "error entrypoint"),
         (script('Xvfb :1 &\nexec "$@"'), "error entrypoint"),
         (script('service ssh start\nexec "$@"'), "error entrypoint"),
         (bashrc(TERMINAL_ONLY), ""),
@@ -112,6 +120,22 @@ def bashrc(text, **more):
         ({"files": {"stubs/libcuda.so.1": ""}, "env": ["LD_LIBRARY_PATH=/stubs"]}, "error gpu-vars"),
         ({"files": EGL, "env": ["LIBGL_ALWAYS_SOFTWARE=1"]}, "warning gl-shadow"),
         ({"files": EGL, "env": ["LIBGL_ALWAYS_SOFTWARE=1", "LD_LIBRARY_PATH=/usr/lib"]}, ""),
+        (bashrc("export __GLX_VENDOR_LIBRARY_NAME=nvidia"), "warning bashrc-env"),
+        ({"files": {"etc/profile.d/java.sh": "export _JAVA_OPTIONS=-Xmx1g"}}, "warning bashrc-env"),
+        ({"files": {"usr/bin/python3": ""}}, "warning home-packages"),
+        ({"files": {"usr/bin/python3": ""}, "env": ["PYTHONNOUSERSITE=1"]}, ""),
+        ({"files": {"usr/bin/Rscript": ""}}, "warning home-packages"),
+        ({"env": ["APP=/opt/app/bin"], "more": [entry("opt/app/", mode=0o750)]}, "warning closed-files"),
+        ({"env": ["APP=/app"], "more": [entry("app/run", mode=0o700)]}, "warning closed-files"),
+        ({"env": ["APP=/app", "API_KEY_FILE=/app/k"], "more": [entry("app/k=x", mode=0o600)]}, ""),
+        ({"env": ["CONFIG=/etc"], "more": [entry("etc/shadow", mode=0o600), entry("usr/bin/su", mode=0o4750)]}, ""),
+        ({"config": {"Volumes": {"/data": {}}}, "more": [entry("data/", mode=0o777)]}, "warning volume"),
+        ({"config": {"Volumes": {"/tmp": {}}}}, ""),
+        ({"files": {"usr/bin/mpiexec.hydra": ""}}, "warning mpiexec"),
+        ({"files": {"usr/bin/mpiexec.hydra": ""}, "env": ["HYDRA_LAUNCHER=fork"]}, ""),
+        ({"files": VULKAN, "env": GPU}, "warning gpu-vars, warning vulkan-icd"),
+        ({"files": VULKAN}, "note gpu-vars, note vulkan-icd"),
+        ({"files": {"usr/lib64/libGLdispatch.so.0": "x"}}, "warning host-glvnd"),
         ({"compression": "+zstd"}, "warning format"),
         ({"architecture": "arm64"}, "warning format"),
         ({"architecture": "386"}, "error format"),
@@ -173,7 +197,7 @@ def ids(source):
 
 def test_converted_files_show_what_their_image_does(vendor):
     expected = ids(f"docker://{vendor}")
-    assert expected == {"entrypoint", "bashrc-env", "bashrc-alias", "path-reset"}
+    assert expected == {"entrypoint", "bashrc-env", "bashrc-alias", "path-reset", "home-packages"}
     imgbuild("convert", f"docker://{vendor}", "--sqsh", "a.sqsh", "--sif", "a.sif")
     run("apptainer", "build", "--no-https", "stock.sif", f"docker://{vendor}")
     assert ids("a.sqsh") == ids("a.sif") == ids("stock.sif") == expected

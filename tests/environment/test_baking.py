@@ -169,9 +169,10 @@ def test_a_kept_entrypoint_gets_its_arguments_untouched_in_both_formats(wrapped)
     assert apptainer("run", "out/app-latest.sif", "echo", "`id` $A").stdout == "`id` $A\n"
 
 
-def test_an_entrypoint_that_takes_over_cannot_be_baked(busybox):
-    base = derive("takeover", f'FROM {busybox}\nENTRYPOINT ["/bin/sh", "-c", "sleep 1000"]')
-    assert "did not run the command that it was given" in build(base, "entrypoint: bake", status=1)
+def test_a_server_is_watched_and_not_left_running(busybox):
+    line = json.dumps(["/bin/sh", "-c", "export A=1; sleep 1000"])
+    said = build(derive("takeover", f"FROM {busybox}\nENTRYPOINT {line}"), "entrypoint: bake")
+    assert variables()["A"] == "1" and "waited for `sleep 1000`" in said
 
 
 PIECES = [

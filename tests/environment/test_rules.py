@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("work")
 IGNORED = ["PS1", "HISTSIZE", "LS_COLORS", "SSH_AUTH_SOCK", "HOME", "IMGBUILD_ENV"]
 SECRET = {"WANDB_API_KEY": "a", "hf_token": "a", "DB_PASS": "a", "MY_SECRET_2": "a", "INDEX": "https://ada:word@host/"}
 ORDINARY = {"TOKENIZERS_PARALLELISM": "false", "KEYBOARD": "us", "TOKEN_FILE": "/t", "PS5": "a", "SITE": "http://h:80/"}
+ORDINARY |= {"__GLX_VENDOR_LIBRARY_NAME": "nvidia", "_JAVA_OPTIONS": "-Xmx1g", "HISTOGRAM_BINS": "9"}
 PROGRAMS = {"/bin/ls": True, "/usr/bin/egrep": True, "/opt/app/bin/ls": False, "/bin/tar": False}
 
 
@@ -49,7 +50,7 @@ def test_both_take_the_same_aliases_for_cosmetic(program, cosmetic):
 def test_both_take_the_same_entrypoints_for_wrappers(script, wrapper):
     start = write("start.sh", f"#!/bin/sh\n{script}\n", 0o755).absolute()
     layout("image", [["bin/sh", entry("start.sh", start.read_bytes(), mode=0o755)]], {"Entrypoint": ["/start.sh"]})
-    doctor_agrees = imgbuild("doctor", "image", status=None).returncode == 0
+    doctor_agrees = not re.search("is a tool|never runs", imgbuild("doctor", "image", status=None).stdout)
     assert baking_says("is_wrapper", start) == doctor_agrees == wrapper
 
 

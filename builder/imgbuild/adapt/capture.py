@@ -36,6 +36,7 @@ TIMEOUT_SECONDS = 600
 class Written:
     mode: int
     content: bytes | None  # None for a directory.
+    link: str = ""  # The target, if it is a symbolic link.
 
 
 def capture(
@@ -54,9 +55,9 @@ def capture(
         with local.scratch() as scratch, contextlib.closing(Rootfs(scratch / "root")) as rootfs:
             with progress.task("Unpacking the image") as task:
                 rootfs.unpack(files, in_full if round_number < PARTIAL_ROUNDS else None, task.advance)
-            sandbox = _first_working(sandboxes, rootfs.directory)
+            sandbox, request = _first_working(sandboxes, Request(str(rootfs.directory), (), user=(*image.ids, ())))
             with progress.task(f"Baking in a sandbox ({sandbox.name})"):
-                result = sandbox.run(Request(str(rootfs.directory), ["/bin/sh", "-c", script]), TIMEOUT_SECONDS)
+                result = sandbox.run(request._replace(argv=["/bin/sh", "-c", script]), TIMEOUT_SECONDS)
             if not (missed := rootfs.opened_placeholders()):
                 _check(result)
                 return dict(_read_back(image, rootfs, added))
@@ -65,11 +66,14 @@ def capture(
     raise AssertionError("the last round unpacks every file in full")
 
 
-def _first_working(sandboxes: Sequence[Sandbox], root: Path) -> Sandbox:
+def _first_working(sandboxes: Sequence[Sandbox], wanted: Request) -> tuple[Sandbox, Request]:
+    """Where the sandbox cannot become the image's user, it stays root."""
     reasons = []
     for sandbox in sandboxes:
-        if not (trial := sandbox.run(Request(str(root), ["/bin/sh", "-c", ":"]), TIMEOUT_SECONDS)).status:
-            return sandbox
+        for user in dict.fromkeys([wanted.user, (0, 0, ())]):
+            request = wanted._replace(argv=["/bin/sh", "-c", ":"], user=user)
+            if not (trial := sandbox.run(request, TIMEOUT_SECONDS)).status:
+                return sandbox, request
         reasons.append(f"  {sandbox.name}: {trial.last_line}")
     summary = "cannot run the image's /bin/sh, to find out what its start-up files set"
     advice = f"An image for another processor needs qemu-user-static.\n{ASK_THE_ADMINISTRATOR}"
@@ -94,7 +98,7 @@ def _add_files(files: MergedFiles, program: Program) -> list[str]:
 
 def bake_script(image: ExaminedImage, program: Program, *, env: Mapping[str, str], entrypoint: Sequence[str]) -> str:
     """Return a script that runs the program's steps, then bakes the start-up files and `entrypoint`."""
-    # The sandbox has only the caller's uid, so HOME alone stands in for the image's user.
+    # The sandbox has one uid, which is the image's user's and owns every file.
     # user.sh would replace a HOME that is exactly /root.
     variables = {**env, "HOME": "/root/" if image.home == "/root" else image.home}
     clean = ["-i", *(f"{name}={value}" for name, value in variables.items() if shell.NAME.fullmatch(name))]
@@ -120,6 +124,7 @@ def _read_back(image: ExaminedImage, rootfs: Rootfs, added: list[str]) -> Iterat
     points = [line for _, _, text in rootfs.entries(MOUNT_POINTS) for line in (text or b"").decode().split()]
     for root in (*KEPT_PATHS, *added, *(point for point in points if not image.files.find(point))):
         yield from ((path, Written(mode, content)) for path, mode, content in rootfs.entries(root))
+    yield from ((path, Written(0o777, b"", target)) for path, target in rootfs.links(environment.GLVND_DIRECTORY))
     for name in (*SYSTEM_FILES, *(posixpath.join(image.home, name) for name in (*LOGIN_FILES, ".bashrc"))):
         for path, mode, content in rootfs.entries(name):
             if content is not None and content != image.files.read(path, len(content) + 1):

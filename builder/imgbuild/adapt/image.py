@@ -1,25 +1,28 @@
 """From an `Image` to a new one that works on a cluster."""
 
+import fnmatch
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from imgbuild import environment
+from imgbuild import environment, shell
 from imgbuild import plan as p
-from imgbuild.adapt.capture import bake_script, capture
+from imgbuild.adapt.capture import Written, bake_script, capture
 from imgbuild.adapt.layer import made_private, made_readable, new_layer
-from imgbuild.adapt.repairs import declared_variables, entrypoint_mode, repair_plan
+from imgbuild.adapt.repairs import declared_variables, repair_plan
 from imgbuild.convert.merged import open_files
-from imgbuild.doctor.entrypoint import read_entrypoint
+from imgbuild.doctor.entrypoint import Entrypoint, read_entrypoint
 from imgbuild.doctor.finding import listed
-from imgbuild.doctor.homes import exposed_by, unreadable, used_in_homes
+from imgbuild.doctor.homes import exposed_by, unreadable, used_paths
 from imgbuild.doctor.image import of_image
 from imgbuild.doctor.startup import read_startup
+from imgbuild.doctor.volumes import unwritable
 from imgbuild.environment.report import Report, announce, parse_report
+from imgbuild.environment.writable import with_volumes
 from imgbuild.errors import Error, check_choice
 from imgbuild.oci.image import Config, Image, Layer, RuntimeConfig, config_from_document, timestamp
 from imgbuild.progress import SILENT, Progress
-from imgbuild.render.lower import BuildInputs, lower
+from imgbuild.render.lower import DEFAULT_COMMAND, BuildInputs, lower
 from imgbuild.runtimes import sandbox
 
 MODES: dict[str, p.Entrypoint | None] = {"auto": None, "strip": "strip", "keep": "keep", "bake": "bake"}
@@ -42,9 +45,11 @@ class AdaptOptions:
 @dataclass(frozen=True)
 class Changes:
     entrypoint: list[str]  # The one that was removed.
+    entrypoint_command: str | None  # The command that still starts it.
+    writable: list[str]
     variables: list[str]
     commands: list[str]
-    opened: list[str]  # The home directories in which files were made world-readable.
+    opened: list[str]  # The directories in which files were made world-readable.
     files: list[str]
     layer_size: int
 
@@ -56,36 +61,54 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
         examined, before = of_image(image, files), image.config.runtime
         if not files.is_file("/bin/sh"):
             raise Error("the image has no /bin/sh, which enroot, Apptainer and baking all need")
-        startup, mode = read_startup(examined), MODES[options.entrypoint] or entrypoint_mode(examined)
-        if mode == "strip" and (found := read_entrypoint(examined)).is_wrapper and found.settings:
+        startup, found = read_startup(examined), read_entrypoint(examined)
+        mode = MODES[options.entrypoint] or ("bake" if any(before.entrypoint) else "strip")
+        removed = before.entrypoint if mode != "keep" and any(before.entrypoint) else ()
+        if mode == "strip" and found.settings:
             lost = listed(name for name, _ in found.settings)
             progress.warn(f"the entrypoint set {lost}, now lost; --entrypoint bake keeps what it sets")
         bake = p.Bake(enabled=options.bake, exclude=tuple(options.exclude))
         plan = repair_plan(examined, startup, entrypoint=mode, bake=bake)
         program, env = lower(plan, BuildInputs(base=before)), examined.env | declared_variables(plan)
-        wrapper = before.entrypoint if mode == "bake" and any(before.entrypoint) else ()
+        if removed and environment.ALIAS_DIRECTORY not in env["PATH"].split(":"):
+            env["PATH"] = f"{environment.ALIAS_DIRECTORY}:{env['PATH']}"
 
-        script = bake_script(examined, program, env=env, entrypoint=wrapper)
+        script = bake_script(examined, program, env=env, entrypoint=removed if mode == "bake" else ())
         sandboxes = sandbox.installed(options.sandbox)
         written = capture(examined, files, program, script=script, sandboxes=sandboxes, progress=progress)
         report = parse_report(written[files.realpath(f"{environment.HOME}/report")].content or b"")
-        announce(Report(complaints=report.complaints, skipped=report.skipped), progress)
-        env |= report.baked
+        announce(Report(complaints=report.complaints, skipped=report.skipped, entrypoint=report.entrypoint), progress)
+        env |= report.baked | report.defaults
         env[environment.MARKER] = "baked" if report.baked else env.get(environment.MARKER, "declared")
-        runtime = replace(before, env=env, labels={**before.labels, ADAPTED_LABEL: image.config.digest})
+        if mode == "bake" and (lost := listed(_not_seen(found, report, env, options.exclude))):
+            progress.warn(f"the entrypoint may also set {lost}, but did not while it was watched")
+        labels = {**with_volumes(before.labels, before.volumes), ADAPTED_LABEL: image.config.digest}
+        labels |= {environment.ENTRYPOINT_LABEL: json.dumps(removed)} if removed else {}
+        runtime = replace(before, env=env, labels=labels)
         if mode != "keep":
-            runtime = replace(runtime, entrypoint=(), cmd=program.runtime.cmd)
+            # Unless it is a wrapper, the image's CMD was only the entrypoint's arguments.
+            is_program = before.cmd and (
+                examined.program(before.cmd[0], env["PATH"]) or before.cmd[0] in report.commands
+            )
+            is_command = not removed or ("wrapper" in report.entrypoint and is_program)
+            runtime = replace(runtime, entrypoint=(), cmd=program.runtime.cmd if is_command else DEFAULT_COMMAND)
 
-        after, homes = replace(examined, runtime=runtime), []
-        for home, paths in used_in_homes(after, startup).items():
+        after, homes = replace(examined, runtime=replace(runtime, entrypoint=before.entrypoint)), []
+        for home, paths in used_paths(after, startup).items():
             if readable := made_readable(files, unreadable(after, home, paths), written):
                 written |= readable | made_private(files, exposed_by(after, home, readable))
                 homes.append(home)
+        for volume in examined.volumes:
+            opened = made_readable(files, unwritable(after, volume), written, writable=True)
+            written |= opened | made_private(files, exposed_by(after, volume, opened))
+            written |= {} if files.find(volume) else {files.realpath(volume): Written(0o777, None)}
         # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
         read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))
         layer = new_layer(files, written, max([image.config.created, *read]))
     changes = Changes(
-        entrypoint=[] if mode == "keep" else list(filter(None, before.entrypoint)),
+        entrypoint=list(filter(None, removed)),
+        entrypoint_command=environment.ENTRYPOINT_COMMAND if removed else None,
+        writable=list(examined.volumes),
         variables=[name for name, value in env.items() if examined.env.get(name) != value] + list(report.per_user),
         commands=list(report.commands),
         opened=homes,
@@ -93,6 +116,13 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
         layer_size=layer.size or 0,
     )
     return Image(_config(image.config, runtime, layer, mode=mode), (*image.layers, layer)), changes
+
+
+def _not_seen(found: Entrypoint, report: Report, env: Mapping[str, str], exclude: Sequence[str]) -> list[str]:
+    """The variables that the entrypoint's text sets, and that baking has neither kept nor mentioned."""
+    seen = {*env, *report.per_user, *report.skipped}
+    names = [name for name, _ in found.settings if shell.NAME.fullmatch(name) and name not in seen]
+    return [name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in exclude)]
 
 
 def _config(source: Config, runtime: RuntimeConfig, layer: Layer, *, mode: p.Entrypoint) -> Config:

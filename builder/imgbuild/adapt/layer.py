@@ -16,12 +16,15 @@ from imgbuild.oci.tar import XATTR
 MAX_CHMOD_BYTES = 64 << 20  # To change a file's mode, a layer must hold the whole file again.
 
 
-def made_readable(files: Files, nodes: Mapping[str, Node[Any]], written: Mapping[str, Written]) -> dict[str, Written]:
-    """Return these paths as after `chmod a+rX`. If the files exceed MAX_CHMOD_BYTES, return only the directories."""
+def made_readable(
+    files: Files, nodes: Mapping[str, Node[Any]], written: Mapping[str, Written], *, writable: bool = False
+) -> dict[str, Written]:
+    """Return these paths as after `chmod a+rX`, or `a+rwX`. Beyond MAX_CHMOD_BYTES, return only the directories."""
     fits = sum(node.entry.size for node in nodes.values()) <= MAX_CHMOD_BYTES
     found = {}
     for path, node in nodes.items():
         mode = node.entry.mode | (0o555 if node.entry.mode & 0o111 or node.children is not None else 0o444)
+        mode |= 0o222 if writable else 0
         if node.children is not None:
             found[path] = Written(mode, None)
         elif fits and files.is_file(path):
@@ -47,6 +50,8 @@ def new_layer(files: Files, written: Mapping[str, Written], time: int) -> Layer:
             new = written.get(path) or Written(node.entry.mode if node else 0o755, None)
             member, content = tarfile.TarInfo(path.lstrip("/")), new.content or b""
             member.type = tarfile.DIRTYPE if new.content is None else tarfile.REGTYPE
+            if new.link:
+                member.type, member.linkname = tarfile.SYMTYPE, new.link
             member.mode, member.mtime, member.size = new.mode, time, len(content)
             if node:
                 member.uid, member.gid = node.entry.uid, node.entry.gid

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from imgbuild import plan as p
 from imgbuild.doctor import gpu
-from imgbuild.doctor.entrypoint import read_entrypoint
 from imgbuild.doctor.homes import lost_packages
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.startup import SYSTEM_FILES, Startup, aliases, bake_options, settings
@@ -16,18 +15,14 @@ from imgbuild.recipe.resolve import Overrides, Recipe
 RECIPE = Path(__file__).with_name("repairs.yaml")
 
 
-def entrypoint_mode(image: ExaminedImage) -> p.Entrypoint:
-    """Bake a wrapper, to keep what it sets. Strip any other entrypoint without running it."""
-    return "bake" if any(image.runtime.entrypoint) and read_entrypoint(image).is_wrapper else "strip"
-
-
 def declared_variables(plan: p.Plan) -> dict[str, str]:
     return {v.name: v.value for step in plan.steps if isinstance(step, p.Env) for v in step.variables}
 
 
 def repair_plan(image: ExaminedImage, startup: Startup, *, entrypoint: p.Entrypoint, bake: p.Bake) -> p.Plan:
-    warned = {found.id for found in (*gpu.gpu_vars(image), *gpu.egl_vendor(image)) if found.severity == "warning"}
+    warned = {found.id for found in (*gpu.gpu_vars(image), *gpu.driver_files(image)) if found.severity == "warning"}
     wanted = {"defaults": PER_USER not in image.env, "egl_vendor": "egl-vendor" in warned, "gpu": "gpu-vars" in warned}
+    wanted["vulkan_icd"] = "vulkan-icd" in warned
     plan = Recipe(RECIPE).plan("latest", Overrides({name: str(value) for name, value in wanted.items()}))
     declared = declared_variables(plan)
     earlier = bake_options(image)

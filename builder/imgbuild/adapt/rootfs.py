@@ -68,6 +68,13 @@ class Rootfs:
     def _link_at(self, path: str) -> str | None:
         return str(link.readlink()) if (link := Path(f"{self.directory}{path}")).is_symlink() else None
 
+    def links(self, directory: str) -> Iterator[tuple[str, str]]:
+        """Yield the path and the target of each symbolic link in a directory."""
+        inside = resolve(directory, self._link_at) or "/nonexistent"
+        for child in Path(f"{self.directory}{inside}").glob("*"):
+            if child.is_symlink():
+                yield f"{inside}/{child.name}", str(child.readlink())
+
     def entries(self, path: str) -> Iterator[tuple[str, int, bytes | None]]:
         """Yield the path, mode and content of each file and directory at or below `path`."""
         # Links are resolved inside the root, since the image's scripts may have changed them.

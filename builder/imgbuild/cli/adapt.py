@@ -13,7 +13,7 @@ def adapt(
     tag: options.Tag = None,
     push: Annotated[bool, option("push", "Send it to the registry of --tag instead.")] = False,
     entrypoint: Annotated[
-        str, option("entrypoint", "auto bakes a wrapper, and strips any other.", "auto|strip|keep|bake")
+        str, option("entrypoint", "auto bakes what it sets, and removes it.", "auto|strip|keep|bake")
     ] = "auto",
     exclude: Annotated[list[str] | None, option("exclude", "Do not bake this variable or alias.", "GLOB")] = None,
     no_bake: Annotated[bool, option("no-bake", "Do not read the image's start-up files.")] = False,
@@ -44,9 +44,11 @@ def adapt(
         return
     changes = {
         "removed the entrypoint": join(adapted.changes.entrypoint),
+        "kept it as the command": adapted.changes.entrypoint_command,
         "set": ", ".join(adapted.changes.variables),
         "made commands of": ", ".join(adapted.changes.commands),
         "made readable what jobs need in": ", ".join(adapted.changes.opened),
+        "made writable in jobs": ", ".join(adapted.changes.writable),
         "added a layer of": f"{size(adapted.changes.layer_size)}, with {len(adapted.changes.files)} files",
     }
     print(f"\nAdapted {source}", *(printable(f"  {what} {text}") for what, text in changes.items() if text), sep="\n")

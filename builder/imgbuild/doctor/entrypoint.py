@@ -1,6 +1,7 @@
 """The rule entrypoint: what an entrypoint does with the command that it is given."""
 
 import functools
+import json
 import posixpath
 import re
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ SHELL = re.compile(r"(ba|da|a|k|z)?sh")
 INIT = re.compile(r"tini(-static)?|dumb-init|catatonit|docker-init|env")
 # `NAME run COMMAND` starts the command in an environment.
 RUNNERS = ("conda", "mamba", "micromamba", "pixi", "uv", "poetry")
+READS_ARGUMENTS = re.compile(rb"\$\{?[1@*]|\bgetopts\b")
 RUNTIMES = ("docker", "enroot", "apptainer")
 MAX_SCRIPTS = 5
 
@@ -24,7 +26,7 @@ MAX_SCRIPTS = 5
 @dataclass(frozen=True)
 class Entrypoint:
     is_wrapper: bool  # It runs the command that it is given.
-    own_command_at: str | None = None  # Where it runs something else instead, if it does.
+    own_command_at: str | None = None  # Where it runs something else, and passes the command on to nothing.
     settings: tuple[tuple[str, str], ...] = ()  # What it sets that ENV lacks, and where.
     background: tuple[Event, ...] = ()
 
@@ -42,6 +44,9 @@ def read_entrypoint(image: ExaminedImage) -> Entrypoint:
                 found.append((f"what `{join(words)}` sets", source))
             is_wrapper = True
             break
+        if _runs_a_line(words):
+            is_wrapper = True
+            break
         name, script, words = _script(image, words)
         if script is None:
             break
@@ -51,14 +56,21 @@ def read_entrypoint(image: ExaminedImage) -> Entrypoint:
         if not any(rules.runs_arguments(event.value, ARGUMENTS) for event in commands):
             # Its last command may pass the arguments on to another script.
             *words, last = commands[-1].value.split(" ") if commands else [""]
-            if last != ARGUMENTS or not any(image.files.read(image.program(word), 2) == b"#!" for word in words[:2]):
-                own_command_at = commands[-1].place if commands else name
+            words = words[1:] if words[:1] == ["exec"] else words
+            if last != ARGUMENTS or not words or _script(image, words)[1] is None:
+                if not READS_ARGUMENTS.search(re.sub(rb"(?m)^\s*#.*", b"", script)):
+                    own_command_at = commands[-1].place if commands else name
                 break
     else:
         return Entrypoint(is_wrapper=False)
     found += ((name, event.place) for name, event in settings(image, shell.events, skip_packaged=False))
     background = tuple(event for event in shell.events if event.kind == "background")
     return Entrypoint(is_wrapper, own_command_at, settings=tuple(found), background=background)
+
+
+def _runs_a_line(words: list[str]) -> bool:
+    """Whether it is like `bash -lc`, which takes the command for its script."""
+    return bool(SHELL.fullmatch(posixpath.basename(words[0])) and re.fullmatch(r"(--?\w+ )*-\w*c", " ".join(words[1:])))
 
 
 def _script(image: ExaminedImage, words: list[str]) -> tuple[str, bytes | None, list[str]]:
@@ -77,20 +89,30 @@ def _script(image: ExaminedImage, words: list[str]) -> tuple[str, bytes | None, 
     return path, text if re.match(rf"#!.*\b{SHELL.pattern}\b".encode(), text) else None, rest
 
 
+def _serves(image: ExaminedImage) -> bool:
+    """Whether the image says that it is a server: it has a port or a health check."""
+    settings = (json.loads(image.oci.config.data).get("config") or {}) if image.oci else {}
+    check = settings.get("Healthcheck")
+    return bool(settings.get("ExposedPorts") or (isinstance(check, dict) and check.get("Test") not in (None, ["NONE"])))
+
+
 def entrypoint(image: ExaminedImage) -> Iterator[Finding]:
     found, source = read_entrypoint(image), image.entrypoint_source
     shown = f"The entrypoint ({join(image.runtime.entrypoint)[:200]})"
-    finding = functools.partial(Finding, "entrypoint", fix=f"{ADAPT} removes it.", runtimes=RUNTIMES)
+    fix = f"{ADAPT} removes it, and keeps it as the command `entrypoint`."
+    finding = functools.partial(Finding, "entrypoint", fix=fix, runtimes=RUNTIMES)
     if found.own_command_at is not None:
         message = f"{shown} starts something of its own, and your command never runs."
         yield finding("error", message, evidence=tuple(dict.fromkeys(filter(None, [source, found.own_command_at]))))
-        return
-    if not found.is_wrapper:
-        message = f"{shown} takes over: your command becomes its arguments. pyxis and `apptainer exec` skip it."
-        yield finding("warning", message, evidence=(source,))
     elif found.background:
         message = f"{shown} starts {listed(f'`{event.name[:60]}`' for event in found.background)} beside your job."
         yield finding("error", message, evidence=tuple(event.place for event in found.background))
+    elif not found.is_wrapper and _serves(image):
+        message = f"{shown} starts a server, and your command only becomes its arguments."
+        yield finding("error", message, evidence=(source,))
+    elif not found.is_wrapper:
+        message = f"{shown} is a tool: your command becomes its arguments. pyxis and `apptainer exec` skip it."
+        yield finding("warning", message, evidence=(source,))
     if found.settings:
         lost = listed(name for name, _ in found.settings)
         yield finding(

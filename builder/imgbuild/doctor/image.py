@@ -14,6 +14,7 @@ from imgbuild import environment
 from imgbuild.convert import recorded
 from imgbuild.convert.merged import open_files
 from imgbuild.convert.readback import open_converted
+from imgbuild.environment.writable import writable_in
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import DEFAULT_PATH, Image, RuntimeConfig
@@ -40,12 +41,26 @@ class ExaminedImage:
     def env(self) -> dict[str, str]:
         return {"PATH": DEFAULT_PATH, **self.runtime.env}
 
+    def _account(self, file: str, name: str) -> list[str]:
+        rows = (line.split(":") for line in self.files.text(file).splitlines())
+        return next((row for row in rows if len(row) >= 4 and name in (row[0], row[2])), [])
+
     @cached_property
     def home(self) -> str:
-        user = self.runtime.user.partition(":")[0] or "0"
-        accounts = (line.split(":") for line in self.files.text("/etc/passwd").splitlines())
-        homes = (fields[5] for fields in accounts if len(fields) == 7 and user in (fields[0], fields[2]))
-        return posixpath.normpath(self.env.get("HOME") or next(homes, "") or "/root")
+        account = self._account("/etc/passwd", self.runtime.user.partition(":")[0] or "0")
+        return posixpath.normpath(self.env.get("HOME") or "".join(account[5:6]) or "/root")
+
+    @cached_property
+    def ids(self) -> tuple[int, int]:
+        """The uid and the gid of the image's user, as Docker finds them."""
+        user, _, group = self.runtime.user.partition(":")
+        uid, gid = self._account("/etc/passwd", user or "0")[2:4] or (user, "0")
+        gid = "".join(self._account("/etc/group", group)[2:3]) or group if group else gid
+        return int(uid) if uid.isdecimal() else 0, int(gid) if gid.isdecimal() else 0
+
+    @cached_property
+    def volumes(self) -> tuple[str, ...]:
+        return writable_in({}, self.runtime.volumes)
 
     @cached_property
     def homes(self) -> list[str]:

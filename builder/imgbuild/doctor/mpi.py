@@ -1,9 +1,10 @@
-"""The rule mpi-launch: how an image's MPI is started, and which transport it has."""
+"""The rules mpi-launch and mpiexec: how an image's MPI is started, and which transport it has."""
 
 from collections.abc import Iterator
 
-from imgbuild.doctor.finding import Finding
+from imgbuild.doctor.finding import ADAPT, Finding
 from imgbuild.doctor.image import ExaminedImage
+from imgbuild.environment import HOME
 from imgbuild.runtimes.mpi import mpi_of
 
 TRANSPORTS = {
@@ -23,3 +24,13 @@ def mpi_launch(image: ExaminedImage) -> Iterator[Finding]:
             if mpi.launch == "pmi2":  # enroot's PMI hook gives all tasks of a node one rank.
                 fix += " Under pyxis, your own srun also needs --container-env=PMI_RANK,PMI_FD."
             yield Finding("mpi-launch", "note", f"{message} {TRANSPORTS[mpi.transport]}", fix=fix, evidence=(path,))
+
+
+def mpiexec(image: ExaminedImage) -> Iterator[Finding]:
+    """MPICH's and Intel MPI's launcher, Hydra, calls srun wherever it sees Slurm's variables."""
+    hydra = image.program("mpiexec.hydra") or image.program("hydra_pmi_proxy")
+    chosen = {"HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"} & set(image.env)
+    if hydra and not (chosen or image.program("srun") or image.files.is_file(f"{HOME}/mpiexec.sh")):
+        message = "Inside a Slurm job the image's mpiexec starts its ranks with srun, which the image does not have."
+        fix = f"{ADAPT} and `imgbuild job` make it start them itself, as HYDRA_LAUNCHER=fork does."
+        yield Finding("mpiexec", "warning", message, fix=fix, evidence=(hydra,))

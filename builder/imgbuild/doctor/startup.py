@@ -19,7 +19,7 @@ SYSTEM_DIRECTORIES = {*DEFAULT_PATH.split(":"), "/usr/local/games", "/usr/games"
 PACKAGED_VARIABLES = re.compile(
     r"LANG\w*|LC_\w+|CHARSET|DEBUGINFOD_\w+|XDG_\w+|MANPATH|INFOPATH|MODULE\w*|LOADEDMODULES|LMOD_\w+|BASH_ENV|ENV|FPATH"
     r"|CPU|HOST\w*|OSTYPE|MACHTYPE|MORE|MINICOM|PYTHONSTARTUP|CONFIG_SITE|G_\w+|XKEYSYMDB|XNLSPATH|MANPATHISSET|PROFILEREAD"
-    r"|_.*|\w*COLOR\w*|LESS\w*|PAGER|EDITOR|VISUAL|SSH_\w+|TMOUT|IGNOREEOF|INPUTRC"
+    r"|_+(LMOD|LMFILES|MODULES|Module)\w*|\w*COLOR\w*|LESS\w*|PAGER|EDITOR|VISUAL|SSH_\w+|TMOUT|IGNOREEOF|INPUTRC"
 )
 # Stock files add ~/bin and the like to PATH, even where it does not exist.
 USUAL_ON_PATH = re.compile(rf"/(root|home/\w+)/(\.local/)?bin|{UNKNOWN}")

@@ -12,6 +12,9 @@ SCRIPTS = Path(__file__).with_name("scripts")
 BAKING_SCRIPTS = tuple(path for path in sorted(SCRIPTS.glob("*.sh")) if path.name != "survey.sh")
 HOME = "/.imgbuild"  # Where the scripts live in an image.
 ALIAS_DIRECTORY = "/opt/imgbuild/bin"
+ENTRYPOINT_COMMAND = f"{ALIAS_DIRECTORY}/entrypoint"  # Starts the entrypoint that was removed.
+ENTRYPOINT_LABEL = "imgbuild.adapted-entrypoint"  # The one that `adapt` removed, as JSON.
+GLVND_DIRECTORY = f"{HOME}/glvnd"
 # Apptainer chooses HOME itself, and the other two cannot be assigned in its shell.
 APPTAINER_KEEPS = ("HOME", "UID", "GID")
 # Names the variables whose directories the image moves to a private place for each user.

@@ -85,7 +85,7 @@ class ImageBuilder:
         image = self._steps.run(plan, bases, replace(inputs, record=recorded), progress)
         report, config = self._read_report(image, plan, progress), self.engine.config(image)
         all_labels = self._labels(plan, bases, recorded, created=config.created if config else 0)
-        image = self._steps.finish(image, plan, variables=report.baked, labels=all_labels)
+        image = self._steps.finish(image, plan, variables=report.baked | report.defaults, labels=all_labels)
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
             note_entrypoint(self.engine, image, plan, base=inputs.base, report=report, progress=progress)
         return image, report

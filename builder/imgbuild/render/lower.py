@@ -50,6 +50,8 @@ class BuildInputs:
 def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
     lowering = _Lowering(plan, inputs)
     image = _StageLowering(lowering, None).add_steps(plan.steps)
+    if inputs.base:
+        image.keep_from_base(inputs.base)
     scripts = {f"/{path.name}": script_file(path, private=inputs.private) for path in environment.BAKING_SCRIPTS}
     image.instructions.append(Copy(None, lowering.source("imgbuild/bake", scripts), f"{environment.HOME}/", mode=0o755))
     image.finish("image")
@@ -58,7 +60,9 @@ def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
         source = lowering.source("imgbuild/recipe.json", {"": ContextFile(inputs.record)})
         after_bake.append(Copy(None, source, RECORD, mode=0o644))
     runtime = _runtime(plan, inputs.base or RuntimeConfig())
-    return Program(tuple(lowering.stages), _bake(plan, runtime), tuple(after_bake), runtime, private=inputs.private)
+    return Program(
+        tuple(lowering.stages), _bake(plan, runtime, inputs.base), tuple(after_bake), runtime, private=inputs.private
+    )
 
 
 def script_file(path: Path, *, private: bool) -> ContextFile:
@@ -73,16 +77,19 @@ def _runtime(plan: p.Plan, base: RuntimeConfig) -> RuntimeConfig:
     cmd = plan.cmd or ()
     if not cmd and plan.entrypoint in ("strip", "bake"):
         # Under a stripped entrypoint, the base's CMD was only that program's arguments.
-        cmd = (base.cmd if plan.entrypoint == "bake" or not base.entrypoint else ()) or DEFAULT_COMMAND
+        is_command = not base.entrypoint or (plan.entrypoint == "bake" and not "".join(base.cmd).startswith("-"))
+        cmd = (base.cmd if is_command else ()) or DEFAULT_COMMAND
     user, workdir = [base.user or ROOT, *users][-1], plan.workdir or base.workdir or "/"
     return RuntimeConfig(entrypoint=entrypoint, cmd=cmd, user=user, workdir=workdir)
 
 
-def _bake(plan: p.Plan, runtime: RuntimeConfig) -> Exec:
+def _bake(plan: p.Plan, runtime: RuntimeConfig, base: RuntimeConfig | None) -> Exec:
     variables = [variable for step in plan.steps if isinstance(step, p.Env) for variable in step.variables]
     argv = ["/bin/sh", f"{environment.HOME}/bake.sh"]
     if runtime.user != ROOT:
         argv += ["--user", runtime.user]
+    if plan.entrypoint == "bake" and base and base.workdir:
+        argv += ["--workdir", base.workdir]
     argv += [word for name in plan.bake.files for word in ("--file", name)] if plan.bake.enabled else ["--no-files"]
     argv += [word for name in plan.bake.exclude for word in ("--exclude", name)]
     if declared := dict.fromkeys(variable.name for variable in variables if variable.how == "set"):
@@ -156,6 +163,16 @@ class _StageLowering:
         for number, step in enumerate(steps):
             self._add(step, steps[number + 1 :])
         return self
+
+    def keep_from_base(self, base: RuntimeConfig) -> None:
+        """Keep a removed entrypoint as a command."""
+        plan = self._lowering.plan
+        if any(base.entrypoint) and plan.entrypoint in ("strip", "bake"):
+            origin = p.Origin(Place(str(plan.recipe)))
+            text = "\n".join(["#!/bin/sh", *shell.runscript(base.entrypoint, base.cmd, base.workdir), ""])
+            source = self._lowering.source("imgbuild/entrypoint", {"": ContextFile(text.encode())})
+            self.instructions.append(Copy(origin, source, environment.ENTRYPOINT_COMMAND, mode=0o755))
+            self._put_aliases_first(origin)
 
     def _add(self, step: p.Step, later: Sequence[p.Step]) -> None:
         origin, add = step.origin, self.instructions.append
@@ -270,9 +287,12 @@ class _StageLowering:
         self._helper(step.origin, "alias.sh")
         make = self._helper(step.origin, "make-command.sh")
         self._system(step.origin, *(plain.rows([make, name, text]) for name, text in step.commands))
+        self._put_aliases_first(step.origin)
+
+    def _put_aliases_first(self, origin: p.Origin) -> None:
         if not self._aliases_come_first:
             self._aliases_come_first = True
-            self.instructions.append(p.Env(step.origin, (p.Variable("PATH", environment.ALIAS_DIRECTORY, "prepend"),)))
+            self.instructions.append(p.Env(origin, (p.Variable("PATH", environment.ALIAS_DIRECTORY, "prepend"),)))
 
     def _workdir(self, step: p.Workdir, later: Sequence[p.Step]) -> None:
         # Builders differ in whom WORKDIR makes its directory for, and buildah makes it only when a command runs there.

@@ -27,6 +27,7 @@ ACTIVATES = re.compile(
 NOT_FOLLOWED = re.compile(r"complet|/\.imgbuild/|/00-imgbuild\.sh|/[Mm]odules/init/|/lmod/")
 STARTS_A_SERVICE = re.compile(r"(\S*/)?(service \S+ (re)?start|init\.d/\S+ start|sshd|supervisord|start-stop-daemon)\b")
 _BARE_VARIABLE = re.compile(rb"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*|\\.|\$\$|\$([A-Za-z_]\w*)""")
+_WHOLE_ARRAY = re.compile(r"\$\{(\w+)\[[@*]\]\}")
 _BASH = Language(tree_sitter_bash.language())
 
 
@@ -95,7 +96,9 @@ class Shell:
         text = _text(node)
         if len(text) > MAX_VALUE:
             return UNKNOWN
-        word = expand(re.sub(r"^~(?=/|$)", "${HOME}", text), self._lookup)
+        if node and node.type == "array":
+            return " ".join(map(self._word, node.named_children))[:MAX_VALUE]
+        word = expand(re.sub(r"^~(?=/|$)", "${HOME}", _WHOLE_ARRAY.sub(r"${\1}", text)), self._lookup)
         return word if len(word) <= MAX_VALUE else UNKNOWN
 
     def _record(self, kind: str, node: Node, *, name: str | None = None, value: str = "") -> None:
@@ -200,7 +203,11 @@ class Shell:
     def _assign(self, node: Node) -> None:
         name, value = _text(node.child_by_field_name("name")), self._word(node.child_by_field_name("value"))
         appends = any(child.type == "+=" for child in node.children)
-        self.variables[name] = self.variables.get(name, "") + value if appends else value
+        earlier, is_array = self.variables.get(name, ""), any(child.type == "array" for child in node.children)
+        if appends:
+            value = f"{earlier} {value}".lstrip() if is_array else earlier + value
+        # What replaces a copy of "$@" is the default for when there are no arguments.
+        self.variables[name] = earlier if ARGUMENTS in earlier and ARGUMENTS not in value else value
         if name in self.exported or self._all_exported:
             self._record("export", node, name=name, value=self.variables[name])
 

@@ -2,7 +2,7 @@
 # Reports what baking would find in this container, and changes nothing. It runs from a temporary directory,
 # in any image and as any user.
 #
-#   survey.sh all|entrypoint USER HOME [ENTRYPOINT...]
+#   survey.sh all|entrypoint USER HOME WORKDIR [ENTRYPOINT...]
 set -eu
 _path=${PATH-}
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$_path
@@ -18,14 +18,16 @@ as_user() { "$(command -v env)" PATH="$_path" "$@"; }
 
 make_command() { :; }
 
+isolate() { :; }
+
 # shellcheck source=/dev/null
 [ ! -r /.imgbuild/options.sh ] || . /.imgbuild/options.sh
-[ "$1" = all ] || _files='' _read_files=''
+# Every build asks what a stripped entrypoint set, so it starts no tool and does not wait for a server.
+[ "$1" = all ] || _files='' _read_files='' _in_a_hurry=yes
 _home=${3:-$(grep -s -e "^$2:" -e "^[^:]*:[^:]*:$2:" /etc/passwd | head -n 1 | cut -d: -f6)}
 _home=${_home%/}
-shift 3
-# Only a wrapper is run, never an entrypoint that starts something of its own.
-is_wrapper "$@" || set --
+_workdir=$4
+shift 4
 
 start_work
 start_judging
