@@ -23,7 +23,9 @@ settings.load_profile("repeatable")
 
 # Files that need the same slow images, which each worker would have to build.
 SHARE_A_WORKER = {
-    **dict.fromkeys(("test_launchers", "test_mpi_sites", "test_mpich_glvnd", "test_install"), "test_job"),
+    **dict.fromkeys(
+        ("test_launchers", "test_mpi_sites", "test_mpich_glvnd", "test_install", "test_vendor_jobs"), "test_job"
+    ),
     **dict.fromkeys(("test_doctor", "test_routes", "test_cluster_blocks", "test_verify"), "test_baking"),
     "test_examples": "test_projects",
 }

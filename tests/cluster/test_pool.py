@@ -68,3 +68,10 @@ def test_condor_ssh_to_job_gets_the_images_environment_back(pool, sif):
         assert shown == f"baked job /opt/app {USER} /bin/busybox\n"
     finally:
         run(*pool, "condor_rm", number)
+
+
+def test_a_job_writes_to_a_volume_and_finds_what_the_image_has_there(pool, handmade):
+    imgbuild("convert", handmade({"data/index": "seeded"}, {"Volumes": {"/data": {}}}), "--sif", "a.sif")
+    number = queue(pool, "a.sif", "--", "sh", "-c", "echo ' more' >>/data/index && cat /data/index")
+    finish(pool, number)
+    assert Path(f"job-{number}.0.out").read_text() == "seeded more\n", Path(f"job-{number}.0.err").read_text()

@@ -1,3 +1,4 @@
+import contextlib
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -63,13 +64,13 @@ def submit(
     plan = subject.plan(platform) if name is None else None
     source = subject.source(platform, progress) if name is not None else None
 
-    with remote.connected(to.host) as login_node:
+    with remote.connected(to.host) as login_node, contextlib.ExitStack() as stack:
         site = survey(login_node, to.remote_dir)
         site.runtime(asked.runtime, None)  # Fail before the build.
         platform = platform or str(site.platform)
         source = source or subject.source(platform, progress)
         runtime = site.runtime(asked.runtime, file_kind(source))
-        image, label = _image(source, subject, runtime=runtime, platform=platform, progress=progress)
+        image, label = _image(source, subject, stack, runtime=runtime, platform=platform, progress=progress)
         job.runtime_for(image, "slurm", runtime)
         request = asked.request(image, command, runtime=runtime, others=others, resolve=site.path)
         request = job.with_image_needs(request, "slurm", asked.mpi, progress, platform=platform)
@@ -105,18 +106,18 @@ def _check(asked: JobOptions, command: list[str], stage: Path | None) -> None:
 
 
 def _image(
-    source: str, subject: Subject, *, runtime: str, platform: str, progress: "Progress"
+    source: str, subject: Subject, stack: contextlib.ExitStack, *, runtime: str, platform: str, progress: "Progress"
 ) -> "tuple[JobImage, str]":
     """Return the image as the job takes it, and a name for its file. The nodes pull one that is in a registry."""
     from imgbuild.cluster.image import locate
+    from imgbuild.convert.kept import held
     from imgbuild.sources import file_kind
-    from imgbuild.system import cache
 
     if source.startswith("docker://") or file_kind(source):
         image = locate(source)
         return image, image.name
-    cache.prune(cache.limit())  # Not afterwards, when the file itself could go.
-    file = subject.conversion(platform).file(source, "sqsh" if runtime == "pyxis" else "sif", progress)
+    kind = "sqsh" if runtime == "pyxis" else "sif"
+    file = stack.enter_context(held(lambda: subject.conversion(platform).file(source, kind, progress), progress))
     return locate(str(file)), source.rpartition("/")[2]
 
 

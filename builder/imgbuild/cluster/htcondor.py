@@ -12,6 +12,7 @@ from pathlib import Path
 from imgbuild import shell
 from imgbuild.cluster.image import apptainer_url
 from imgbuild.cluster.request import UNMOUNTABLE, Request, absolute
+from imgbuild.cluster.slurm import SEED, shipped
 from imgbuild.errors import bad_input
 from imgbuild.oci.reference import Reference
 
@@ -137,9 +138,10 @@ def _script(request: Request) -> str:
     for number, bind in enumerate(request.binds):
         steps.append(f"ln -s {_bash_word(str(bind.source))} {work}/{number}")
         mounts.append(bind.option(f"{work}/{number}"))
-    for number, directory in enumerate(request.image.writable):
-        steps.append(f"mkdir {work}/writable{number}")
-        mounts.append(f"{work}/writable{number}:{directory}")
+    for directory in image.writable:
+        steps.append(f"mkdir -p {work}/writable{directory}")
+        if all(bind.target != directory for bind in request.binds):
+            mounts.append(f"{work}/writable{directory}:{directory}")
     home_inside = "/home/job"
     if request.home:
         home = str(request.home)
@@ -147,7 +149,8 @@ def _script(request: Request) -> str:
         home_inside = home_inside if UNMOUNTABLE.search(home) else home
     gpu = request.resources.gpu_count or any(re.fullmatch(r"(?i)--request.gpus", name) for name, _ in request.options)
     words = [f"--bind={mount}" for mount in mounts]
-    words += image.apptainer_arguments if isinstance(location, Reference) else [f"./{location.name}"]
+    arguments = image.apptainer_arguments if isinstance(location, Reference) else [f"./{location.name}"]
+    words += arguments
     steps.append(f'export {{APPTAINER,SINGULARITY}}_CACHEDIR="$PWD/{work}/cache"')
     command = request.command_with_env("TMPDIR=/tmp")
     if request.resources.array:
@@ -155,6 +158,9 @@ def _script(request: Request) -> str:
         if image.id and isinstance(location, Path):
             command = ["/bin/sh", "-c", SAME_IMAGE, image.id, *command]
     start = f'"`command -v apptainer || echo singularity`" exec --home="$PWD"/{work}/home:{_bash_word(home_inside)}'
+    if image.writable:
+        seed = [f"--bind={work}/writable:{SEED}", *arguments, "/bin/sh", "-c", shipped("seed"), "seed", *image.writable]
+        steps.append(f"{start} {_bash_words(seed)}")
     if gpu:
         start += " `test -e /dev/kfd -a ! -e /dev/nvidiactl && echo --rocm || echo --nv `"
     variables = replace(request, command=("sh",)).command_with_env("TMPDIR=/tmp")[:-1]

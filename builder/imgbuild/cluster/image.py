@@ -1,13 +1,16 @@
 """What a job must know about its image, read from the image itself."""
 
+import contextlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.convert.metadata import APPTAINER_ENV, SOURCE_LABEL
-from imgbuild.convert.readback import Unreadable, open_converted
+from imgbuild.convert.readback import Squashfs, Unreadable, open_converted
 from imgbuild.convert.recorded import labels_of, platform_of
+from imgbuild.environment.writable import writable_in
 from imgbuild.errors import Error, bad_input
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.files import Files
@@ -18,8 +21,6 @@ from imgbuild.runtimes.mpi import MPI_LABEL, mpi_of
 from imgbuild.sources import ENGINE_PREFIXES
 from imgbuild.system.hosts import is_loopback
 
-WRITABLE_LABEL = "imgbuild.writable"
-WRITABLE_PATH = re.compile(r"(/(?!\.\.(/|$))[\w.-]+)+/?")
 MPI_WORD = re.compile(
     r"(?i)(?<![a-z])(open|o|lib|intel)?mpi(ch|exec|run|4py|cc)?(?![a-z])|mvapich|hpc-?x|\bosu_|\bIMB-"
 )
@@ -88,7 +89,7 @@ def inspect(image: JobImage, progress: Progress, *, required: bool, platform: Pl
     try:
         if isinstance(image.location, Path):
             with open_converted(image.location) as files:
-                return replace(_from_files(image, files), platform=platform_of(files))
+                return replace(_from_files(image, files), platform=platform_of(files), writable=writable_of(files))
         from imgbuild.registry.repository import Repository
 
         repository = Repository(image.location)
@@ -97,6 +98,7 @@ def inspect(image: JobImage, progress: Progress, *, required: bool, platform: Pl
             image,
             gpu="NVIDIA_DRIVER_CAPABILITIES" in runtime.env,
             hints_at_mpi=any(MPI_WORD.search(f"{name}={value}") for name, value in runtime.env.items()),
+            writable=writable_in(runtime.labels, runtime.volumes),
             by_digest=replace(image.location, tag="", digest=repository.digest()),
         )
         return _from_labels(image, runtime.labels)
@@ -123,9 +125,17 @@ def _from_files(image: JobImage, files: Files) -> JobImage:
 
 def _from_labels(image: JobImage, labels: Mapping[str, object]) -> JobImage:
     mpi = str(labels.get(MPI_LABEL, ""))
-    image = replace(image, id=str(labels.get(SOURCE_LABEL, "")), writable=writable_in(labels))
+    image = replace(image, id=str(labels.get(SOURCE_LABEL, "")))
     return replace(image, mpi=mpi if re.fullmatch(r"\w+", mpi) else image.mpi)
 
 
-def writable_in(labels: Mapping[str, object]) -> tuple[str, ...]:
-    return tuple(word for word in str(labels.get(WRITABLE_LABEL, "")).split() if WRITABLE_PATH.fullmatch(word))
+def _volumes_of(files: Squashfs) -> list[str]:
+    """Ours are in the label. `apptainer build` keeps the image's config, and `enroot import` writes them to fstab."""
+    found = re.findall(r"(?m)^\$\{ENROOT_ROOTFS\}(\S+) ", files.text("/etc/fstab"))
+    with contextlib.suppress(ValueError, AttributeError, TypeError, RecursionError):
+        found += map(str, json.loads(files.sif_object("oci-config.json") or b"").get("Volumes") or ())
+    return found
+
+
+def writable_of(files: Squashfs) -> tuple[str, ...]:
+    return writable_in(labels_of(files), _volumes_of(files))

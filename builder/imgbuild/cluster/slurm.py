@@ -1,19 +1,20 @@
 """A job for Slurm: a batch script made of the request's settings and the shipped scripts, or one srun line."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from imgbuild import shell
+from imgbuild import environment, shell
 from imgbuild.cluster.image import apptainer_url
 from imgbuild.cluster.request import JOB_DIRECTORIES, UNMOUNTABLE, Bind, Request
 from imgbuild.errors import bad_input
 from imgbuild.oci.reference import DOCKER_HUB, Reference
+from imgbuild.system import process
 
 SCRIPTS = Path(__file__).with_name("scripts")
 WARNING_SECONDS = 120
-# Variables that point to the host's software, which both runtimes would pass into the container.
-HOST_ONLY = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX LD_PRELOAD OPAL_PREFIX BASH_ENV LOADEDMODULES _LMFILES_"
+GLVND = "/job_glvnd"  # Where glvnd.sh makes its links.
+SEED = "/.imgbuild-seed"  # Where seed.sh copies to.
 # For one srun line. Only the node knows which program and which make of GPU it has.
 START_APPTAINER = 'exec "$(command -v apptainer || echo singularity)" exec "$@"'
 GPU_OPTION = 'if [ -e /dev/kfd ] && [ ! -e /dev/nvidiactl ]; then set -- --rocm "$@"; else set -- --nv "$@"; fi'
@@ -42,6 +43,7 @@ def batch_script(request: Request) -> str:
         "by_digest": _image_name(image.by_digest, request.runtime) if image.by_digest else "",
         "mpi": image.mpi or "",
         "sets_capabilities": "yes" if image.gpu else "",
+        "writes": "yes" if image.writable else "",
         "home": str(request.home or ""),
         "stage": str(request.stage or ""),
         "results": results_pattern(request.results) if request.results else "",
@@ -50,20 +52,28 @@ def batch_script(request: Request) -> str:
     }
     lists = {
         "binds": [word for bind in binds for word in bind],
-        "writable": image.writable,
+        # pyxis can make its own copy of the image writable, which saves a second start. Caches must outlast that copy.
+        "writable": image.writable if request.runtime != "pyxis" or request.keep_caches else (),
         "inherited": request.inherited,
-        "host_only": HOST_ONLY.split(),
         "command": request.command_with_env("TMPDIR=/tmp"),
     }
     lines += ["", *(f"{name}={shell.quote(value)}" for name, value in settings.items())]
     lines += (f"{name}=({shell.join(words)})" for name, words in lists.items())
-    lines += ["", "IFS= read -r -d '' task <<'END'", shipped("task"), "END"]
-    return "\n".join([*lines, *(f"\n{shipped(name)}" for name in (request.runtime, "node", "array", "slurm"))])
+    lines += [
+        "",
+        "IFS= read -r -d '' task <<'END'",
+        shipped("mpiexec", environment.SCRIPTS),
+        shipped("glvnd"),
+        shipped("task"),
+        "END",
+    ]
+    lines += ["", "IFS= read -r -d '' seed <<'END'", shipped("seed"), "END"]
+    return "\n".join([*lines, *(f"\n{shipped(name)}" for name in (request.runtime, "host", "node", "array", "slurm"))])
 
 
-def shipped(name: str) -> str:
+def shipped(name: str, directory: Path = SCRIPTS) -> str:
     """Return one of the scripts, without its directions for shellcheck."""
-    return re.sub(r"(?m)^ *# shellcheck.*\n", "", (SCRIPTS / f"{name}.sh").read_text()).rstrip()
+    return re.sub(r"(?m)^ *# shellcheck.*\n", "", (directory / f"{name}.sh").read_text()).rstrip()
 
 
 def results_pattern(results: Path) -> str:
@@ -90,6 +100,7 @@ def interactive_line(request: Request) -> str:
         words.append(f"--container-image={_image_name(image.location, request.runtime)}")
         if image.mpi == "pmix":
             words.append("--no-container-remap-root")
+        words += ["--container-writable"] if image.writable else []
         if home:
             mounts.append(f"{home}:{home}")
         # enroot's PMI hook would give one task's rank to all tasks of its node.
@@ -100,15 +111,28 @@ def interactive_line(request: Request) -> str:
     else:
         words += ["sh", "-c", f"{GPU_OPTION}; {START_APPTAINER}" if _wants_gpu(request) else START_APPTAINER, "sh"]
         words += (f"--bind={mount}" for mount in mounts)
+        words += ["--writable-tmpfs"] if image.writable else []
         if home:
             words.append(f"--home={home}")
         words += [*image.apptainer_arguments, *request.command_with_env()]
     if image.mpi == "pmix":
         variables.append("SLURM_PMIX_TMPDIR=/tmp")
+    elif image.mpi == "pmi2" and not any(name == "HYDRA_LAUNCHER" for name, _ in request.env):
+        variables.append("HYDRA_LAUNCHER=fork")
+    unset = [name for name in _host_variables(bind.source for bind in binds) if name not in request.inherited]
+    if isinstance(image.location, Reference):  # The runtime may need the host's certificates to pull it.
+        unset = [name for name in unset if not name.startswith("SSL_CERT_")]
+    variables = [*(word for name in unset for word in ("-u", name)), *variables]
     line = shell.join(["env", *variables, *words] if variables else words)
     directories = [str(path) for path in (request.results, home) if path]
     before = [f"eval {shell.quote(command)}" for command in request.setup]
     return " && ".join([*before, *([f"mkdir -p {shell.join(directories)}"] if directories else []), line])
+
+
+def _host_variables(mounted: Iterable[Path]) -> list[str]:
+    """Name those of our own variables that a batch script would unset."""
+    script = f'{shipped("host")}\nhost_variables "$PWD" "$@"'
+    return process.run(["bash", "-c", script, "bash", *map(str, mounted)]).text.split()
 
 
 def _options(request: Request) -> Iterator[tuple[str, str | None]]:

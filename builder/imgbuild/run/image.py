@@ -1,11 +1,13 @@
 """The image to run, in the form that each runtime needs. Each form is made when first asked for, and kept."""
 
 import contextlib
+import functools
 import hashlib
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from imgbuild.convert.kept import held
 from imgbuild.convert.readback import Squashfs, open_converted
 from imgbuild.engines.choose import stores
 from imgbuild.engines.protocol import Store
@@ -26,11 +28,13 @@ class RunImage:
         self.source, self._conversion, self._progress = source, conversion, progress
         self.engines: Sequence[str] = stored[0] if (stored := engine_name(source)) else ()
         self._files: dict[str, Path] = {}
+        self.holding = contextlib.ExitStack()  # Until it is closed, no file is pruned.
 
     def file(self, kind: str) -> Path:
         """Return a "sqsh" or a "sif". A source that is one of them serves as both."""
         if kind not in self._files:
-            self._files[kind] = self._conversion.file(self.source, kind, self._progress)
+            convert = functools.partial(self._conversion.file, self.source, kind, self._progress)
+            self._files[kind] = self.holding.enter_context(held(convert, self._progress))
         return self._files[kind]
 
     @contextlib.contextmanager

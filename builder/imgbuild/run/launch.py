@@ -8,10 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from imgbuild.cluster.image import writable_of
 from imgbuild.cluster.request import Bind
+from imgbuild.cluster.slurm import GLVND
+from imgbuild.convert.metadata import SOURCE_LABEL
+from imgbuild.convert.readback import Squashfs
 from imgbuild.convert.recorded import labels_of, runtime_of
 from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.docker import Docker
+from imgbuild.environment.writable import writable_in
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import DEFAULT_PATH, RuntimeConfig
 from imgbuild.run.image import RunImage
@@ -32,6 +37,11 @@ class Launch:
     argv: list[str]
     env: process.Variables = field(default_factory=dict)
     lacks: str = ""  # What this runtime would need to pass the GPU on.
+
+
+def _needs(files: Squashfs) -> tuple[str, tuple[str, ...]]:
+    """Return the image's ID, if it records one, and its writable directories."""
+    return labels_of(files).get(SOURCE_LABEL, ""), writable_of(files)
 
 
 def _docker(image: RunImage, session: Session) -> Launch:
@@ -71,9 +81,12 @@ def _podman(image: RunImage, session: Session) -> Launch:
 def _in_container(words: list[str], image: str, runtime: RuntimeConfig, session: Session, nvidia: list[str]) -> Launch:
     options = ["--rm", "--pull=never", "--no-healthcheck", "--interactive"]
     options.append("--shm-size=16g")  # MPI and PyTorch need more than the usual 64 MB. It is only a limit.
-    options += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+    options += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() and not session.seeding else []
     options += {"nvidia": nvidia, "amd": [f"--device={AMD}", "--device=/dev/dri"]}.get(gpu() or "", [])
-    options += (f"--volume={bind.option(bind.source)}" for bind in session.mounts(runtime.labels))
+    options += (
+        f"--volume={bind.option(bind.source)}"
+        for bind in session.mounts(image, writable_in(runtime.labels, runtime.volumes))
+    )
     program, *arguments = session.start()
     lacks = "the NVIDIA Container Toolkit" if gpu() == "nvidia" and not nvidia else ""
     return Launch([*words, *options, f"--entrypoint={program}", image, *arguments], lacks=lacks)
@@ -82,14 +95,15 @@ def _in_container(words: list[str], image: str, runtime: RuntimeConfig, session:
 def _apptainer(image: RunImage, session: Session) -> Launch:
     program = apptainer.program()
     with image.opened("sif") as files:
-        labels = labels_of(files)
+        needs = _needs(files)
     mountable = None if image.is_unpacked("sif") or not apptainer.may_mount() else image.file("sif")
     arguments = apptainer.mounted_arguments(mountable) if mountable else None
     if not arguments:
         arguments = ["--userns", str(image.unpacked("sif"))]
         if (trial := apptainer.try_starting(arguments)).status:
             raise Unavailable(f"{program} cannot start the image: {trial.last_line}")
-    mounts = session.mounts(labels)
+    (links := session.scratch / "glvnd").mkdir(exist_ok=True)
+    mounts = session.mounts(*needs, Bind(links, GLVND))
     home = next(bind for bind in mounts if bind.target == HOME)
     options = ["--home", f"{home.source}:{home.target}", "--no-mount", "cwd", "--pwd", "/"]
     options += {"nvidia": ["--nv"], "amd": ["--rocm"]}.get(gpu() or "", [])
@@ -100,12 +114,12 @@ def _apptainer(image: RunImage, session: Session) -> Launch:
 def _enroot(image: RunImage, session: Session) -> Launch:
     enroot.require()
     with image.opened("sqsh") as files:
-        labels, is_sif = labels_of(files), files.is_sif
+        needs, is_sif = _needs(files), files.is_sif
     has_toolkit = not enroot.gpu_hook_variables()
     visible = "all" if gpu() == "nvidia" and has_toolkit else "void"
     env = {"ENROOT_MOUNT_HOME": "n", "NVIDIA_VISIBLE_DEVICES": visible}
     options = ["--env", "NVIDIA_VISIBLE_DEVICES", "--env", f"HOME={HOME}"]
-    for bind in session.mounts(labels, Bind(session.file("rc.local", SKIP_ENTRYPOINT), "/etc/rc.local", True)):
+    for bind in session.mounts(*needs, Bind(session.file("rc.local", SKIP_ENTRYPOINT), "/etc/rc.local", True)):
         flags = f"x-create=auto,rbind,{'ro' if bind.read_only else 'rw'}"
         options += ["--mount", ":".join([str(bind.source), bind.target, flags]).replace(" ", r"\040")]
 
@@ -128,21 +142,24 @@ def _namespace(image: RunImage, session: Session) -> Launch:
     if "builtin" in image.engines and found.has_overlay:  # Its layers are unpacked already.
         engine, config = image.in_engine("builtin")
         assert isinstance(engine, Builtin)
+        needs = config.digest, writable_in(config.runtime.labels, config.runtime.volumes)
         files, overlay = engine.overlay(config.digest, session.scratch, with_owners=found.keeps_owners)
-        request = _request(files, config.runtime, session, overlay.root)._replace(overlay=overlay.overlay)
+        request = _request(files, config.runtime, session, overlay.root, needs)._replace(overlay=overlay.overlay)
     else:
         with image.opened("sqsh") as squashfs:
-            request = _request(squashfs, runtime_of(squashfs)[0], session, image.unpacked("sqsh"))
+            request = _request(squashfs, runtime_of(squashfs)[0], session, image.unpacked("sqsh"), _needs(squashfs))
     lacks = "NVIDIA's libraries, which Apptainer and enroot bring along" if gpu() == "nvidia" else ""
     return Launch(found.command(request, session.scratch), lacks=lacks)
 
 
-def _request(files: Files, runtime: RuntimeConfig, session: Session, root: Path) -> Request:
+def _request(
+    files: Files, runtime: RuntimeConfig, session: Session, root: Path, needs: tuple[str, tuple[str, ...]]
+) -> Request:
     uid, gid = os.getuid(), os.getgid()
     name = os.environ.get("USER") or "user"
     users = session.file("passwd", f"{name}:x:{uid}:{gid}::{HOME}:/bin/sh\n{files.text('/etc/passwd')}")
     host = [Bind(Path(path), path) for path in HOST_FILES if Path(path).exists()]
-    binds = session.mounts(runtime.labels, *host, Bind(users, "/etc/passwd", read_only=True))
+    binds = session.mounts(*needs, *host, Bind(users, "/etc/passwd", read_only=True))
     return Request(
         str(root),
         ["/bin/sh", "-c", START_UP, "sh", *session.start()],

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from imgbuild.cluster.request import Bind
+from imgbuild.cluster.slurm import shipped
 from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.progress import Progress
 from imgbuild.run.image import RunImage
@@ -36,9 +37,16 @@ def run(
     cache.prune(cache.limit())
     local.prune(cache.limit())
     # The runtime takes over our PID. So this directory counts as in use until it ends, and the next run removes it.
-    with local.scratch() as scratch:
+    with local.scratch() as scratch, image.holding:
         names = preferred(image) if runtime == "auto" else [ALIASES.get(runtime, runtime)]
-        name, launch = _first_that_works(names, image, Session(command, binds, env, scratch))
+        session = Session(command, binds, env, scratch, image.source)
+        name, launch = _first_that_works(names, image, session)
+        for stamp, directories in session.unseeded.items():
+            (scratch / "seed").mkdir(exist_ok=True)
+            copy = ["/bin/sh", "-c", shipped("seed"), "seed", *directories]
+            seeding = RUNTIMES[name](image, Session(copy, (), (), scratch / "seed", image.source, seeding=True))
+            process.run(seeding.argv, env=seeding.env).checked("cannot copy the image's writable directories")
+            stamp.touch()
         if launch.lacks:
             progress.warn(f"the command will not see the GPU: {name} lacks {launch.lacks}")
         process.become(launch.argv, launch.env)

@@ -1,13 +1,14 @@
 """What a command gets under every runtime: its directories, its variables and the GPU."""
 
+import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.cluster.image import writable_in
 from imgbuild.cluster.request import UNMOUNTABLE, Bind
+from imgbuild.cluster.slurm import GLVND, SEED, shipped
 from imgbuild.system import local
 
 HOME = "/home/imgbuild"
@@ -28,6 +29,9 @@ class Session:
     binds: Sequence[Bind]
     env: Sequence[tuple[str, str | None]]
     scratch: Path  # It lasts as long as this process, whatever program that becomes.
+    source: str = ""  # Each has writable directories of its own.
+    seeding: bool = False  # The writable directories are under SEED, so that the image's own can be copied there.
+    unseeded: dict[Path, Sequence[str]] = field(default_factory=dict)  # Filled by `mounts`: stamp to directories.
 
     @property
     def home(self) -> Path:
@@ -43,13 +47,17 @@ class Session:
         is_system |= here in ("/usr", "/opt", "/var", "/usr/local", "/usr/bin", "/usr/lib", "/home")
         return "/workdir" if is_system or UNMOUNTABLE.search(here) else here
 
-    def mounts(self, labels: Mapping[str, object], *more: Bind) -> list[Bind]:
+    def mounts(self, image_id: str, writable: Sequence[str], *more: Bind) -> list[Bind]:
         """Return what to mount, parents first. Each source is a link with a plain name, as the runtimes need."""
         binds = [Bind(Path.cwd(), self.workdir), Bind(self.home, HOME), *more]
         binds.append(Bind(self._start_script(), "/.imgbuild-start", read_only=True))
-        for directory in writable_in(labels):
-            (source := self.home / f".writable{directory}").mkdir(parents=True, exist_ok=True)
-            binds.append(Bind(source, directory))
+        kept = self.home / ".writable" / hashlib.sha256(os.fsencode(self.source)).hexdigest()[:16]
+        stamp = kept / f".seeded-{hashlib.sha256(os.fsencode(image_id)).hexdigest()[:16]}"
+        if writable and not stamp.exists():
+            self.unseeded[stamp] = writable
+        for directory in writable:
+            (source := Path(f"{kept}{directory}")).mkdir(parents=True, exist_ok=True)
+            binds.append(Bind(source, SEED + directory if self.seeding else directory))
         by_target = {os.path.normpath(bind.target): bind for bind in (*binds, *self.binds)}
         return [self._linked(by_target[target]) for target in sorted(by_target)]
 
@@ -64,7 +72,8 @@ class Session:
         """A file carries the values, since a runtime's options would alter them, and `ps` would show them."""
         asked = [*((name, None) for name in PASSED_ON), ("HOME", HOME), *self.env]
         values = {name: os.environ.get(name) if value is None else value for name, value in asked}
-        lines = [shell.export(name, value) for name, value in values.items() if value is not None]
+        lines = [f"if [ -d {GLVND} ]; then", shipped("glvnd"), "fi"]
+        lines += (shell.export(name, value) for name, value in values.items() if value is not None)
         lines.append(f"cd {shell.quote(self.workdir)} || exit")
         lines += ['[ "$#" -gt 0 ] || set -- "$(command -v bash || echo /bin/sh)"', 'exec "$@"']
         return self.file("start", "\n".join([*lines, ""]))

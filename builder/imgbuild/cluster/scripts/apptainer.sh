@@ -23,6 +23,6 @@ prepare_launch() {
         nvidia) launch+=(--nv) ;;
         amd) launch+=(--rocm) ;;
     esac
-    for mount in "${mounts[@]}"; do launch+=(--bind "$mount"); done
+    for mount in "${mounts[@]}" "$work/glvnd:/job_glvnd"; do launch+=(--bind "$mount"); done
     launch+=("$work/image")
 }

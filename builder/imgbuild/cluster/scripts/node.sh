@@ -32,7 +32,7 @@ prepare_node() {
         echo "job: warning: cannot read $caches, so the caches start empty" >&2
         find "$work" -mindepth 1 -delete
     fi
-    mkdir -p "$work"/{dataset,tmp_log,links,caches/{cuda,warp,nvidia-gl,mesa}} "$home" "$results" || return
+    mkdir -p "$work"/{dataset,tmp_log,links,glvnd,caches/{cuda,warp,nvidia-gl,mesa}} "$home" "$results" || return
     ln -s "$home" "$work/links/home" || return
     for i in "${writable[@]}"; do mkdir -p "$work/writable$i" || return; done
     for ((i = 0; i < ${#binds[@]}; i += 3)); do

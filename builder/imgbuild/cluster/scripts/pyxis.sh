@@ -18,9 +18,12 @@ prepare_launch() {
     # The real home's .profile would run in the container, and PMIx refuses a user who is remapped to root.
     launch=(--no-container-mount-home --no-container-remap-root)
     launch+=("--container-mounts=${mounts[*]}" "--container-workdir=$directory_inside")
+    [[ -z $writes ]] || launch+=(--container-writable)
     [[ $kind == reference ]] || image=$work/image
     launch+=("--container-image=$image")
     ((${#inherited[@]} == 0)) || launch+=("--container-env=${inherited[*]}")
+    export IMGBUILD_JOB_HOME=$home_inside
     host_only+=(LD_LIBRARY_PATH)
-    command=(env "HOME=$home_inside" "${command[@]}")
+    # pyxis may need the host's certificates to import a reference. task.sh unsets what the image lacks.
+    [[ $kind != reference ]] || host_only=("${host_only[@]/#SSL_CERT_*/LD_LIBRARY_PATH}")
 }

@@ -49,7 +49,9 @@ binds=("$results" /final_log rw "${binds[@]}")
 [[ $directory_inside == "$home_inside" ]] || binds=("$PWD" "$directory_inside" rw "${binds[@]}")
 mounts=("$work/tmp_log:/tmp_log" ${caches:+"$work/caches:/job_caches"})
 [[ " ${binds[*]} " == *" /dataset r"[ow]" "* ]] || mounts+=("$work/dataset:/dataset")
-for i in "${writable[@]}"; do mounts+=("$work/writable$i:$i"); done
+mounted=()
+for ((i = 0; i < ${#binds[@]}; i += 3)); do mounted+=("${binds[i]}" "${binds[i + 1]}"); done
+for i in "${writable[@]}"; do [[ " ${binds[*]} " == *" $i r"[ow]" "* ]] || mounts+=("$work/writable$i:$i"); done
 for ((i = 0; i < ${#binds[@]}; i += 3)); do mounts+=("$work/links/$i:${binds[i + 1]}:${binds[i + 2]}"); done
 
 # Prints a name or an address under which the other nodes reach the first one.
@@ -70,6 +72,30 @@ prepare_tasks() {
         [[ -z ${!name+set} ]] || export "IMGBUILD_VALUE_$name=${!name}" IMGBUILD_JOB_INHERITED+=" $name"
     done
 }
+
+# start OPTION... -- COMMAND...: becomes an srun that runs the command in the container.
+start() {
+    local srun options=() host_only
+    srun=$(command -v srun)
+    while [[ $1 != -- ]]; do options+=("$1") && shift; done
+    shift
+    mapfile -t host_only < <(host_variables "${mounted[@]}")
+    prepare_launch
+    unset "${host_only[@]}"
+    # Open MPI dies without a word if it cannot make the directory that Slurm names, and containers have only /tmp.
+    export SLURM_PMIX_TMPDIR=/tmp
+    unset -f module ml _module_raw
+    exec "$srun" --export=ALL "${options[@]}" "${launch[@]}" "$@"
+}
+
+# The directories that are mounted over the image's start with its files.
+seed_nodes() (
+    ((${#writable[@]})) || return 0
+    mounts=("$work/writable:/.imgbuild-seed" "$work/tmp_log:$directory_inside") gpu=
+    unset SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_TRES
+    start --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --overlap --mpi=none \
+        --quiet -- /bin/sh -c "$seed" seed "${writable[@]}" </dev/null
+)
 
 # Once a job is cancelled or out of time, Slurm starts no more steps, and only this node can be served.
 finish() {
@@ -94,16 +120,11 @@ trap 'ending=yes; wait; exit 143' TERM
 trap 'on_every_node collect_node; interrupted=yes' USR1
 
 on_every_node prepare_node || { echo "job: cannot copy the image and the data to $work" >&2 && exit 1; }
+seed_nodes || { echo "job: cannot copy the image's writable directories to $work" >&2 && exit 1; }
 prepare_tasks
-prepare_launch
 (
-    srun=$(command -v srun)
-    unset "${host_only[@]}"
-    # Open MPI dies without a word if it cannot make the directory that Slurm names, and containers have only /tmp.
-    export SLURM_PMIX_TMPDIR=/tmp
-    unset -f module ml _module_raw
-    exec "$srun" --export=ALL ${mpi:+"--mpi=$mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-        "${launch[@]}" /bin/sh -c "$task" job "${command[@]}"
+    start ${mpi:+"--mpi=$mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+        -- /bin/sh -c "$task" job "${command[@]}"
 ) &
 step=$!
 while interrupted=''; wait "$step"; status=$?; [[ -n $interrupted ]]; do :; done

@@ -36,6 +36,20 @@ if [ -n "${IMGBUILD_JOB_CACHES-}" ]; then
     export __GL_SHADER_DISK_CACHE_PATH=/job_caches/nvidia-gl MESA_SHADER_CACHE_DIR=/job_caches/mesa
 fi
 
+# Under pyxis the image's scripts have run with the real HOME. What they have derived from it moves along.
+if [ -n "${IMGBUILD_JOB_HOME-}" ]; then
+    # shellcheck disable=SC2317,SC2329
+    imgbuild_value() {
+        [ "$1" != home ] || eval "[ \"\${$2-}\" != \"\${HOME%/}\$3\" ] || export $2=\"\$IMGBUILD_JOB_HOME\$3\""
+    }
+    # shellcheck source=/dev/null
+    [ ! -r /.imgbuild/values.sh ] || . /.imgbuild/values.sh
+    export HOME="$IMGBUILD_JOB_HOME"
+fi
+
+[ -e "${SSL_CERT_FILE-/}" ] || unset SSL_CERT_FILE
+[ -e "${SSL_CERT_DIR-/}" ] || unset SSL_CERT_DIR
+
 # These came under other names, since the image's values would have replaced them.
 for imgbuild_name in ${IMGBUILD_JOB_INHERITED-}; do
     eval "export $imgbuild_name=\"\$IMGBUILD_VALUE_$imgbuild_name\"; unset IMGBUILD_VALUE_$imgbuild_name"
