@@ -38,7 +38,7 @@ def test_a_baked_image_agrees_on_every_route_of_this_machine(baked_debian, clust
         for name in absent
         if not ("pyxis" in name and not PLUGIN) and not ("enroot" in name and not shutil.which("enroot"))
     ] == []
-    assert verdict["ok"] and (verdict["compared"]["commands"], verdict["compared"]["checks"]) == (4, 1)
+    assert verdict["ok"] and (verdict["compared"]["commands"], verdict["compared"]["checks"]) == (5, 1)
 
 
 def test_the_same_image_unbaked_differs(debian, cluster):
@@ -58,8 +58,8 @@ def test_a_route_that_is_absent_is_not_run_and_a_failing_check_is_found(baked_de
     table = imgbuild("verify", baked_debian["sif"], "--variant", "latest", user=True, status=1).stdout
     rows = {line.split("  ")[0]: line for line in table.splitlines()}
     assert "not run: the source has no layers" in rows["docker run, root"]
-    assert rows["attach to apptainer"].split()[3:7] == ["ok", "ok", "ok", "FAIL"]
-    assert 'imgbuild.yaml:3:10: `echo no` did not print "yes"' in table and "0 agree, 5 differ, 10 not run" in table
+    assert rows["attach to apptainer"].split()[3:9] == ["ok", "ok", "ok", "ok", "ok", "FAIL"]
+    assert 'imgbuild.yaml:3:10: `echo no` did not print "yes"' in table and "0 agree, 5 differ, 13 not run" in table
 
 
 def test_bench_exposes_an_entrypoint_that_burns_cpu(busybox, registry):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from imgbuild.cli.display import printable, table
 from imgbuild.shell import quote
 from imgbuild.verify import world
-from imgbuild.verify.verify import Outcome, Verdict
+from imgbuild.verify.verify import GPU_SETTINGS, Outcome, Verdict
 
-COLUMNS = ("environment", "commands", "processes", "checks")
+COLUMNS = ("environment", "commands", "files", "host", "processes", "checks")
 CELL_WIDTH = 26
 
 
@@ -34,6 +34,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield f"For causes and fixes, run: imgbuild doctor {quote(verdict.source)}"
     counts = Counter(outcome.status for outcome in verdict.routes)
     yield f"Routes: {counts['passed']} agree, {counts['failed']} differ, {counts['not run']} not run."
+    yield printable(f"Not tried: {'; '.join(verdict.not_tried)}.")
 
 
 def _row(outcome: Outcome, verdict: Verdict) -> list[str]:
@@ -41,6 +42,9 @@ def _row(outcome: Outcome, verdict: Verdict) -> list[str]:
         return [outcome.route, f"not run: {outcome.reason}"]
     if outcome.route in world.RUNTIMES:
         return [outcome.route, "FAILED to form one world" if outcome.findings else "ok: ranks 0 and 1 of 2"]
+    if outcome.route == GPU_SETTINGS:
+        names = [finding.name for finding in outcome.findings]
+        return [outcome.route, f"FAIL: {', '.join(names)}" if names else "ok: read, and not run"]
     if any(finding.kind == "start" for finding in outcome.findings):
         return [outcome.route, "FAILED to run a command"]
     cells = []

@@ -4,8 +4,9 @@ import os
 import statistics
 from dataclasses import dataclass
 
+from imgbuild.verify.failure import RouteFailed
 from imgbuild.verify.probe import probe
-from imgbuild.verify.routes import Route, RouteFailed
+from imgbuild.verify.routes import Route
 
 STARTS = 3
 NO_LIMIT = 7 * 86400

@@ -14,7 +14,8 @@ from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
 from imgbuild.runtimes import Unavailable, apptainer, enroot
 from imgbuild.runtimes.docker import Daemon
-from imgbuild.system import cache
+from imgbuild.system import cache, local
+from imgbuild.verify.hostile import Planted, plant
 
 
 class TestedImage:
@@ -37,6 +38,11 @@ class TestedImage:
                 convert_image(self._image, Outputs(sif=path) if kind == "sif" else Outputs(sqsh=path))
             self.files[kind] = path
         return self.files[kind].absolute()
+
+    @functools.cached_property
+    def planted(self) -> Planted:
+        """On this machine's own disk, where a Docker daemon can read it."""
+        return plant(self._stack.enter_context(local.scratch()) / "planted")
 
     def plain_rc(self) -> Path:
         """Write a replacement for /etc/rc that makes enroot skip the entrypoint."""

@@ -9,7 +9,8 @@ from pathlib import Path
 from imgbuild import shell
 from imgbuild.environment.report import BEGIN, END, Record, records_in
 from imgbuild.system import process
-from imgbuild.verify.routes import Route, RouteFailed
+from imgbuild.verify.failure import RouteFailed
+from imgbuild.verify.routes import Route
 
 SCRIPT = Path(__file__).with_name("probe.sh").read_text()
 
@@ -36,6 +37,7 @@ def run_on(route: Route, argv: Sequence[str], timeout: float) -> ProbeOutput:
     """Run a command that prints records between BEGIN and END."""
     with route.enter() as launcher:
         words, stdin = ((), f"exec {shell.join(argv)}\n") if launcher.via_stdin else (argv, "")
+        words = launcher.carrying(words) if launcher.carrying else words
         started = time.monotonic()
         result = process.run([*launcher.argv, *words], env=launcher.env, stdin=stdin.encode(), timeout=timeout)
         seconds = time.monotonic() - started

@@ -2,7 +2,9 @@
 # What `imgbuild verify` runs inside a container, as `sh -c TEXT imgbuild-probe MODE ARGUMENT...`.
 # It prints records of three fields, each ended by NUL, between two marks.
 #
-#   look COMMANDS DIR-VARIABLES    the environment, where commands are, and other processes
+#   look COMMANDS DIR-VARIABLES DIRS PATH...
+#                                  the environment, where commands are, what can be written and read, what of the
+#                                  host's gets in, and other processes
 #   check DIR SECONDS SCRIPT...    each script's exit status and output
 #   bench DIR REPEATS SCRIPT       each run's start and end, and the CPU time of other processes
 #   start                             nothing
@@ -60,6 +62,46 @@ look() {
     done
     find_others
     for _pid in $_others; do say stray "$_pid" "$(command_line "$_pid")"; done
+    for _directory in $3; do
+        if _file=$(mktemp "$_directory/.imgbuild.XXXXXX" 2>/dev/null); then rm "$_file"; else say read-only "$_directory"; fi
+    done
+    shift 3
+    for _file; do
+        if [ ! -r "$_file" ] || { [ -d "$_file" ] && [ ! -x "$_file" ]; }; then say unreadable "$_file"; fi
+    done
+    [ ! -e "${HOME-}/.imgbuild-planted" ] || try_home
+    [ ! -e /.singularity.d/libs/libGLdispatch.so.0 ] || try_glvnd
+    [ -z "${SLURM_JOB_ID-}" ] || try_mpiexec
+}
+
+has() { PATH=$_path command -v "$1" >/dev/null; }
+
+try_home() {
+    for _name in python3 python; do
+        has "$_name" || continue
+        case $(run_script 20 "$_name -c 'import imgbuild_planted as p; print(p.__file__)'") in
+            *"$HOME"/.local/*) say home "$_name" ;;
+        esac
+        break
+    done
+    has Rscript || return 0
+    case $(run_script 20 "Rscript -e 'cat(Sys.getenv(\"R_LIBS_USER\"))'") in "$HOME"/* | \~/*) say home R ;; esac
+}
+
+# Says which glvnd the loader would take.
+try_glvnd() {
+    _rest=${LD_LIBRARY_PATH-}:
+    while [ -n "$_rest" ]; do
+        [ ! -e "${_rest%%:*}/libGLdispatch.so.0" ] || { say glvnd "${_rest%%:*}" && break; }
+        _rest=${_rest#*:}
+    done
+}
+
+try_mpiexec() {
+    has mpiexec || return 0
+    has mpiexec.hydra || has hydra_pmi_proxy || return 0
+    _output=$(run_script 10 'mpiexec -n 2 echo imgbuild-rank')
+    case $_output in *imgbuild-rank*imgbuild-rank*) ;; *) say mpiexec "$_output" ;; esac
 }
 
 check() {

@@ -12,6 +12,8 @@ from imgbuild.errors import Error
 from imgbuild.runtimes import Unavailable, apptainer, enroot, slurm
 from imgbuild.runtimes.container import contained_process, foreign_namespaces
 from imgbuild.system import process
+from imgbuild.verify import hostile, world
+from imgbuild.verify.failure import RouteFailed
 from imgbuild.verify.image import TestedImage
 
 OTHER_UID = "1457"
@@ -19,11 +21,8 @@ OTHER_HOME = "/tmp/another-home"
 # probe.sh recognises this process by the 86399.
 HOLD = ["/bin/sh", "-c", 'echo "imgbuild-holds $$" && exec sleep 86399']
 MARKER = "IMGBUILD_VERIFY=1"  # probe.sh kills only processes that have this variable.
+IN_SLURM = [word for pair in hostile.SLURM.items() for word in ("--env", "=".join(pair))]
 LOGIN = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -l -c \'exec "$@"\' login "$@"', "sh"]
-
-
-class RouteFailed(Exception):
-    """The route exists, but the command did not run."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Launcher:
     argv: Sequence[str]
     env: process.Variables = field(default_factory=dict)
     via_stdin: bool = False  # The command goes to standard input instead.
+    carrying: Callable[[Sequence[str]], Sequence[str]] | None = None  # Returns the words that stand for the command.
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,17 @@ class Route:
     entrypoint: bool = False
     scripts: bool = True  # Whether any of the image's start-up scripts runs.
     extra_seconds: float = 0  # Added to the timeout, for a runtime that queues.
+    read_only: bool = False  # Only /tmp and the volumes can be written, and no script moves the caches there.
+    volumes: bool = False  # Whether the image's volumes must be writable.
+    job: bool = False
 
 
 Holder = Callable[[], AbstractContextManager[int]]  # Keeps a container running, and yields the PID of its process.
 
 
 class Routes:
-    def __init__(self, image: TestedImage, timeout: float, srun_options: Sequence[str] = ()) -> None:
+    def __init__(self, image: TestedImage, timeout: float, srun_options: Sequence[str], *, has_glvnd: bool) -> None:
+        self._has_glvnd = has_glvnd
         self._image = image
         self._timeout = timeout
         self._srun_options = srun_options
@@ -58,15 +62,23 @@ class Routes:
         other = ["--user", f"{OTHER_UID}:{OTHER_UID}", "--env", f"HOME={OTHER_HOME}"]
         routes = [
             Route("docker run, root", lambda: self._docker_run(["--user", "0"]), entrypoint=True, scripts=False),
-            Route("docker run, other user", lambda: self._docker_run(other), entrypoint=True, scripts=False),
+            Route(
+                "docker run, other user", lambda: self._docker_run(other), entrypoint=True, scripts=False, volumes=True
+            ),
+            Route("docker run, read-only", self._docker_read_only, entrypoint=True, scripts=False, read_only=True),
             Route("docker exec", self._docker_exec, scripts=False),
-            Route("docker, login shell", lambda: self._docker_run([], LOGIN), entrypoint=True),
-            Route("enroot start", self._enroot, entrypoint=True),
+            Route("docker, login shell", lambda: self._docker_run(IN_SLURM, LOGIN), entrypoint=True),
+            Route("enroot start", lambda: self._enroot(self._enroot_planted()), entrypoint=True, volumes=True),
             Route("srun with pyxis", self._pyxis, extra_seconds=slurm.QUEUE_SECONDS + 240),
-            Route("apptainer exec", lambda: self._apptainer("exec")),
-            Route("apptainer run", lambda: self._apptainer("run"), entrypoint=True),
-            Route("apptainer shell", lambda: self._apptainer("shell")),
+            Route("apptainer exec", lambda: self._on_node("exec")),
+            Route("apptainer run", lambda: self._on_node("run"), entrypoint=True),
+            Route("apptainer shell", lambda: self._on_node("shell")),
         ]
+        for runtime in ("pyxis", "apptainer"):
+            seconds = slurm.QUEUE_SECONDS + 240
+            routes.append(
+                Route(f"job, {runtime}", partial(self._job, runtime), extra_seconds=seconds, volumes=True, job=True)
+            )
         holders: dict[str, Holder] = {
             "docker": self._docker_pid,
             "enroot": lambda: self._held(self._enroot()),
@@ -90,6 +102,33 @@ class Routes:
         daemon, image = self._image.docker
         with daemon.container(image, options) as (_, argv):
             yield Launcher([*argv, *prefix])
+
+    def _docker_read_only(self) -> AbstractContextManager[Launcher]:
+        if not self._image.docker[0].is_local:
+            raise Unavailable("the daemon is on another machine")
+        options = ["--user", f"{OTHER_UID}:{OTHER_UID}", "--read-only", "--tmpfs", "/tmp:exec,mode=1777"]
+        home = ["--volume", f"{self._image.planted.home}:{hostile.HOME}:ro", "--env", f"HOME={hostile.HOME}"]
+        return self._docker_run([*options, *home])
+
+    def _enroot_planted(self) -> list[str]:
+        mount = f"{self._image.planted.home}:{hostile.HOME}:x-create=dir,bind,rw".replace(" ", r"\040")
+        return ["--mount", mount, "--env", f"HOME={hostile.HOME}", *IN_SLURM]
+
+    def _on_node(self, action: str) -> AbstractContextManager[Launcher]:
+        planted = self._image.planted
+        options = [
+            "--home",
+            f"{planted.home}:{hostile.HOME}",
+            "--bind",
+            f"{planted.glvnd}:/.singularity.d/libs/{planted.glvnd.name}",
+        ]
+        return self._apptainer(action, options if self._has_glvnd else options[:2])
+
+    @contextmanager
+    def _job(self, runtime: str) -> Iterator[Launcher]:
+        """The script that `imgbuild job` writes, submitted from a login node that has software of its own."""
+        with world.job(runtime, self._image, self._srun_options, self._timeout, tasks=1) as job:
+            yield Launcher(job.salloc, {**job.env, **hostile.VARIABLES}, carrying=job.script)
 
     @contextmanager
     def _docker_held(self) -> Iterator[str]:

@@ -5,21 +5,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from imgbuild.doctor.image import open_examined
 from imgbuild.errors import Error
-from imgbuild.oci.archive import converted_kind
 from imgbuild.pipeline.checks import LIMIT_SECONDS, failure_of
 from imgbuild.plan import Check
 from imgbuild.progress import Progress
 from imgbuild.registry.credentials import Access
 from imgbuild.runtimes import Unavailable
-from imgbuild.sources import open_source
 from imgbuild.system.process import Result
 from imgbuild.verify import world
 from imgbuild.verify.bench import Timing, bench
 from imgbuild.verify.compare import Expected, Finding, compare, expectation
+from imgbuild.verify.failure import RouteFailed
 from imgbuild.verify.image import TestedImage
+from imgbuild.verify.needs import needs_of
 from imgbuild.verify.probe import probe
-from imgbuild.verify.routes import Route, RouteFailed, Routes
+from imgbuild.verify.routes import Route, Routes
+
+GPU_SETTINGS = "GPU settings"
 
 
 @dataclass(frozen=True)
@@ -47,17 +50,17 @@ class Verdict:
     compared: dict[str, int]  # How many variables, commands and checks were compared on each route.
     trouble: str  # Why the image's start-up files could not be read, if they could not.
     routes: list[Outcome]
+    not_tried: list[str]
 
 
 def verify(source: str, checks: Sequence[Check], settings: Settings, progress: Progress) -> Verdict:
     with contextlib.ExitStack() as stack:
-        image = None
-        if not (Path(source).is_file() and converted_kind(Path(source))):
-            image = stack.enter_context(open_source(source, None, progress, Access(insecure=settings.insecure)))
+        examined = stack.enter_context(open_examined(source, None, Access(insecure=settings.insecure), progress))
+        image, needs = examined.oci, needs_of(examined)
         tested = TestedImage(image or Path(source), stack, progress)
-        routes = Routes(tested, settings.timeout, settings.srun_options)
+        routes = Routes(tested, settings.timeout, settings.srun_options, has_glvnd=needs.has_glvnd)
         with progress.task("Reading the image's start-up files"):
-            expected = expectation(routes, image.config.runtime if image else None)
+            expected = expectation(routes, image.config.runtime if image else None, needs)
         with progress.task("Running every route") as task:
             outcomes = []
             for route in routes.all():
@@ -67,17 +70,31 @@ def verify(source: str, checks: Sequence[Check], settings: Settings, progress: P
             for name in world.RUNTIMES if world.has_mpi(tested) else ():
                 task.detail(name)
                 outcomes.append(_try_world(name, tested, settings))
+    if needs.gpu:
+        faults = [Finding("gpu", *pair) for pair in needs.gpu_faults.items()]
+        outcomes.append(Outcome(GPU_SETTINGS, "failed" if faults else "passed", faults))
     variables = len(expected.variables) + len(expected.under_home) + len(expected.directories)
     compared = {"environment": variables, "commands": len(expected.commands), "checks": len(checks)}
-    statuses = {outcome.status for outcome in outcomes}
+    statuses = {outcome.status for outcome in outcomes if outcome.route != GPU_SETTINGS or outcome.findings}
     ok = "passed" in statuses and "failed" not in statuses and not expected.trouble
-    return Verdict(source, ok, compared=compared, trouble=expected.trouble, routes=outcomes)
+    untried = list(_not_tried(outcomes, expected, checks))
+    return Verdict(source, ok, compared=compared, trouble=expected.trouble, routes=outcomes, not_tried=untried)
+
+
+def _not_tried(outcomes: Sequence[Outcome], expected: Expected, checks: Sequence[Check]) -> Iterator[str]:
+    yield from (outcome.route for outcome in outcomes if outcome.status == "not run")
+    if expected.unwatched:
+        yield f"all of the entrypoint, as {expected.unwatched}"
+    if not checks:
+        yield "the image's own programs, as it has no checks"
+    yield from ("a GPU", "more than one node", "the host's variables outside `imgbuild job`")
 
 
 def _try_route(route: Route, expected: Expected, *, checks: Sequence[Check], settings: Settings) -> Outcome:
     timeout, timing = settings.timeout + route.extra_seconds, None
+    lists = (expected.commands, expected.directories, expected.needs.writable if route.volumes else ())
     try:
-        output = probe(route, ["look", " ".join(expected.commands), " ".join(expected.directories)], timeout)
+        output = probe(route, ["look", *map(" ".join, lists), *expected.needs.closed], timeout)
     except Unavailable as absent:
         return Outcome(route.name, "not run", reason=str(absent))
     except (RouteFailed, Error) as failure:

@@ -1,8 +1,10 @@
-"""Starts two tasks of an MPI image under Slurm, with the script that `job` writes."""
+"""Starts an image under Slurm with the script that `job` writes, and checks that two MPI tasks form one world."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.cluster import slurm
@@ -13,11 +15,12 @@ from imgbuild.progress import SILENT
 from imgbuild.runtimes import Unavailable
 from imgbuild.runtimes import slurm as scheduler
 from imgbuild.system import cache, process
+from imgbuild.verify import hostile
+from imgbuild.verify.failure import RouteFailed
 from imgbuild.verify.image import TestedImage
-from imgbuild.verify.routes import RouteFailed
 
 SCRIPT = Path(__file__).with_name("world.sh")
-RUNTIMES = {"two MPI tasks, pyxis": ("pyxis", "sqsh"), "two MPI tasks, apptainer": ("apptainer", "sif")}
+RUNTIMES = {"two MPI tasks, pyxis": "pyxis", "two MPI tasks, apptainer": "apptainer"}
 ONE_WORLD = ["rank 0 of 2", "rank 1 of 2"]
 COPY_SECONDS = 60  # For each GB, to copy the image to the node and to unpack it there.
 
@@ -30,24 +33,45 @@ def _inspected(file: Path, kind: str) -> JobImage:
     return inspect(JobImage(kind, file.absolute()), SILENT, required=False, platform=native())
 
 
-def check_world(route: str, image: TestedImage, options: Sequence[str], timeout: float) -> None:
-    """Raise RouteFailed unless the tasks form one world, or Unavailable if they cannot be started here."""
-    runtime, kind = RUNTIMES[route]
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    salloc: list[str]
+    env: dict[str, str]
+    file: Path
+
+    def script(self, command: Sequence[str]) -> list[str]:
+        """Write the job's script, and return the words that follow `salloc`."""
+        self.file.write_bytes(os.fsencode(slurm.batch_script(replace(self.request, command=tuple(command)))))
+        return ["bash", str(self.file)]
+
+
+@contextlib.contextmanager
+def job(runtime: str, image: TestedImage, options: Sequence[str], timeout: float, *, tasks: int) -> Iterator[Job]:
+    """Prepare a job as `imgbuild job` writes it, or raise Unavailable."""
+    kind = "sqsh" if runtime == "pyxis" else "sif"
     scheduler.require()
     env = {"SLURM_TMPDIR": os.environ.get("SLURM_TMPDIR") or "/tmp"}  # So that the node keeps no copy.
     if runtime == "pyxis":
         scheduler.require_pyxis(timeout)
-    else:
-        image.require_apptainer()
-    scheduler.srun_command(options, tasks=2)
-    found = _inspected(file := image.file(kind), kind)
-    command = ("/bin/sh", "-c", SCRIPT.read_text(), "sh", found.mpi_library)
-    limit = timeout + scheduler.QUEUE_SECONDS + COPY_SECONDS * file.stat().st_size / 1e9
+    elif "--userns" in image.apptainer:  # Start it as the other routes have found that it can be started.
+        env["APPTAINER_USERNS" if Path(image.apptainer[-1]).is_file() else "APPTAINER_UNSQUASH"] = "1"
+    scheduler.srun_command(options, tasks=tasks)
+    found = _inspected(image.file(kind), kind)
+    salloc = ["salloc", f"--ntasks={tasks}", "--quiet", f"--immediate={scheduler.QUEUE_SECONDS}", *options]
     with cache.scratch() as scratch:
-        request = Request(found, runtime, command, Resources(), results=scratch / "results")
-        (scratch / "job").write_bytes(os.fsencode(slurm.batch_script(request)))
-        salloc = ["salloc", "--ntasks=2", "--quiet", f"--immediate={scheduler.QUEUE_SECONDS}", *options]
-        result = process.run([*salloc, "bash", str(scratch / "job")], env=env, timeout=limit)
+        home = hostile.plant(scratch / "planted").home
+        request = Request(found, runtime, ("true",), Resources(), home=home, results=scratch / "results")
+        yield Job(request, salloc, env, scratch / "job")
+
+
+def check_world(route: str, image: TestedImage, options: Sequence[str], timeout: float) -> None:
+    """Raise RouteFailed unless the tasks form one world, or Unavailable if they cannot be started here."""
+    with job(RUNTIMES[route], image, options, timeout, tasks=2) as prepared:
+        found = prepared.request.image
+        limit = timeout + scheduler.QUEUE_SECONDS + COPY_SECONDS * image.file(found.kind).stat().st_size / 1e9
+        script = prepared.script(["/bin/sh", "-c", SCRIPT.read_text(), "sh", found.mpi_library])
+        result = process.run([*prepared.salloc, *script], env=prepared.env, timeout=limit)
     if "imgbuild-has-no-program" in result.text:
         raise Unavailable("the image has neither mpi-selftest, mpicc nor Python to call MPI with")
     ranks = sorted(re.findall(r"rank \d+ of \d+", result.text))
