@@ -96,8 +96,11 @@ def test_its_image_verifies_and_can_be_built_on_and_adapted(busybox_root, docker
     layout("image", [run("tar", "-C", busybox_root, "-cf", "-", ".", text=False).stdout, LAYER], CONFIG)
     run("skopeo", "copy", "oci:image", f"docker-archive:old.tar:{(old := 'localhost/released:1')}")
     run("docker", "load", "--input", "old.tar")
-    [verdict] = imgbuild_json("verify", f"docker-daemon:{old}", "--variant", "small")
-    assert verdict["ok"] and verdict["compared"]["checks"] == 1
+    [verdict] = imgbuild_json("verify", f"docker-daemon:{old}", "--variant", "small", status=None)
+    # That release let the .profile of a mounted home run under enroot.
+    faults = {(route["route"], found["kind"]) for route in verdict["routes"] for found in route["findings"]}
+    assert faults <= {("enroot start", "host")} and verdict["compared"]["checks"] == 1
+    assert any(route["status"] == "passed" for route in verdict["routes"]) and not verdict["trouble"]
     write("imgbuild.yaml", f"name: newer\nbase: {old}\nsteps: [run: 'echo export NEW=1 >>/root/.profile']")
     [built] = imgbuild_json("build", "--engine", "docker")
     adapted = imgbuild_json("adapt", f"docker-daemon:{old}", "--tag", "localhost/released:2", "--engine", "docker")

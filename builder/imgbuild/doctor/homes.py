@@ -125,6 +125,10 @@ def closed_files(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
 
 
 def home_packages(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
+    if image.baked_at is not None and b"/etc/rc" not in image.files.read(f"{HOME}/startup.sh", 1 << 16):
+        message = "An older imgbuild baked it, so under enroot the .profile of your mounted home runs in it."
+        fix, evidence = f"Build it again, or run {ADAPT}.", (f"{HOME}/startup.sh",)
+        yield Finding("home-packages", "note", message, fix=fix, evidence=evidence, runtimes=("enroot", "pyxis"))
     python = image.program("python3", startup.path) or image.program("python", startup.path)
     venv = image.files.text(f"{posixpath.dirname(posixpath.dirname(python))}/pyvenv.cfg")
     chosen = {"PYTHONNOUSERSITE", "PYTHONUSERBASE"} & set(image.env) or "system-site-packages = false" in venv

@@ -18,7 +18,8 @@ MAX_CLOSED = 20
 class Needs:
     authors: RuntimeConfig  # How its author started it: for an adapted image, with the original's entrypoint.
     closed: list[str]  # Paths that it uses, and that are not world-readable.
-    writable: tuple[str, ...]
+    volumes: tuple[str, ...]
+    writable: tuple[str, ...]  # In a job: the volumes, and the directories of our label.
     has_glvnd: bool
     gpu: bool
     gpu_faults: dict[str, str]  # By doctor's rule. No GPU is needed to find these.
@@ -32,7 +33,8 @@ def needs_of(image: ExaminedImage) -> Needs:
     return Needs(
         replace(authors, entrypoint=authors.entrypoint or _adapted_entrypoint(image)),
         closed[:MAX_CLOSED],
-        writable_in(image.runtime.labels, image.runtime.volumes),
+        volumes=image.volumes,
+        writable=writable_in(image.runtime.labels, image.runtime.volumes),
         has_glvnd="libGLdispatch" in image.libraries,
         gpu=image.runtime.gpu or bool(faults),
         gpu_faults={found.id: found.message for found in faults},

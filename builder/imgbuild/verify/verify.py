@@ -92,7 +92,8 @@ def _not_tried(outcomes: Sequence[Outcome], expected: Expected, checks: Sequence
 
 def _try_route(route: Route, expected: Expected, *, checks: Sequence[Check], settings: Settings) -> Outcome:
     timeout, timing = settings.timeout + route.extra_seconds, None
-    lists = (expected.commands, expected.directories, expected.needs.writable if route.volumes else ())
+    writable = expected.needs.writable if route.job else expected.needs.volumes
+    lists = (expected.commands, expected.directories, writable if route.volumes else ())
     try:
         output = probe(route, ["look", *map(" ".join, lists), *expected.needs.closed], timeout)
     except Unavailable as absent:
