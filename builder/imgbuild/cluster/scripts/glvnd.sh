@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# --nv has brought the host's glvnd, which may need a newer glibc. An image from imgbuild puts its own first itself.
+# The host's glvnd has come with its driver, and may need a newer glibc. A baked image puts its own first itself.
 if [ -e /.singularity.d/libs/libGLdispatch.so.0 ] && [ ! -d /.imgbuild/glvnd ]; then
     for imgbuild_directory in /usr/local/lib /usr/lib/*-linux-gnu* /usr/lib64 /usr/lib; do
         [ -e "$imgbuild_directory/libGLdispatch.so.0" ] || continue
