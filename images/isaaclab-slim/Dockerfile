@@ -15,7 +15,32 @@ FROM ${BASE} AS base
 USER 0
 WORKDIR /
 
-FROM base AS build-conda
+FROM base AS before-conda
+# recipes/blocks/cluster-defaults.yaml
+COPY --chmod=644 blocks/cluster-defaults/defaults.sh /etc/imgbuild/env.d/10-cluster-defaults.sh
+COPY --chmod=644 blocks/cluster-defaults/private-folder.sh /etc/imgbuild/private-folder.sh
+COPY --chmod=644 inline/cluster-defaults/mount-points /etc/imgbuild/mount-points
+# Any user may write to these directories, but not to their parents.
+# hadolint ignore=SC2174
+RUN mkdir -p -m 1777 /var/cache/imgbuild/cuda /var/cache/imgbuild/nvidia-gl /var/cache/imgbuild/mesa \
+ && mkdir -p -m 1777 /dataset /tmp_log /final_log
+# CUDA locks its JIT cache, and on an NFS home that can hang for ever. These directories serve a container
+# that has a writable filesystem of its own; defaults.sh moves them wherever a start-up script runs.
+ENV CUDA_CACHE_PATH=/var/cache/imgbuild/cuda \
+    __GL_SHADER_DISK_CACHE_PATH=/var/cache/imgbuild/nvidia-gl \
+    MESA_SHADER_CACHE_DIR=/var/cache/imgbuild/mesa \
+    IMGBUILD_PER_USER="CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR" \
+    TERM=xterm
+
+# recipes/blocks/isaaclab-slim.yaml
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates libegl1 libgl1 libglib2.0-0 libgomp1 libopengl0 libvulkan1 libx11-6 \
+        libxext6 \
+ && apt-get clean \
+ && rm -rf /var/lib/apt/lists/*
+
+FROM before-conda AS build-conda
 # recipes/blocks/conda.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
@@ -40,43 +65,19 @@ RUN /opt/conda/bin/python /src/python/install.py prepare /src/pip.json 0.13.15
 # hadolint ignore=DL3059
 RUN /opt/conda/bin/python /src/python/install.py dependencies /src/pip.json
 
-FROM base AS build-isaaclab-slim
+# recipes/blocks/conda.yaml
+COPY --chmod=644 inline/conda.sh /.imgbuild/build/conda.sh
+RUN /bin/bash -e /.imgbuild/build/conda.sh
+
+FROM before-conda AS image
 # recipes/blocks/conda.yaml
 COPY --from=build-conda /opt/conda /opt/conda
-# With no lower bound, pip takes a hydra-core that is too old.
 ENV CONDA_PREFIX=/opt/conda \
     PATH="/opt/conda/bin${PATH:+:$PATH}"
 # Packages set further variables here. Baking reads them, like any other start-up file.
 COPY --chmod=644 inline/conda/conda-packages.sh /etc/profile.d/conda-packages.sh
 
 # recipes/blocks/isaaclab-slim.yaml
-RUN rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
-
-FROM base AS image
-# recipes/blocks/cluster-defaults.yaml
-COPY --chmod=644 blocks/cluster-defaults/defaults.sh /etc/imgbuild/env.d/10-cluster-defaults.sh
-COPY --chmod=644 blocks/cluster-defaults/private-folder.sh /etc/imgbuild/private-folder.sh
-COPY --chmod=644 inline/cluster-defaults/mount-points /etc/imgbuild/mount-points
-# Any user may write to these directories, but not to their parents.
-# hadolint ignore=SC2174
-RUN mkdir -p -m 1777 /var/cache/imgbuild/cuda /var/cache/imgbuild/nvidia-gl /var/cache/imgbuild/mesa \
- && mkdir -p -m 1777 /dataset /tmp_log /final_log
-# CUDA locks its JIT cache, and on an NFS home that can hang for ever. These directories serve a container
-# that has a writable filesystem of its own; defaults.sh moves them wherever a start-up script runs.
-ENV CUDA_CACHE_PATH=/var/cache/imgbuild/cuda \
-    __GL_SHADER_DISK_CACHE_PATH=/var/cache/imgbuild/nvidia-gl \
-    MESA_SHADER_CACHE_DIR=/var/cache/imgbuild/mesa \
-    IMGBUILD_PER_USER="CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR" \
-    TERM=xterm
-
-# recipes/blocks/isaaclab-slim.yaml
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates libegl1 libgl1 libglib2.0-0 libgomp1 libopengl0 libvulkan1 libx11-6 \
-        libxext6 \
- && apt-get clean \
- && rm -rf /var/lib/apt/lists/*
-COPY --from=build-isaaclab-slim /opt/conda /opt/conda
 COPY --chmod=755 blocks/isaaclab/selftest.py /usr/local/bin/isaaclab-selftest
 
 # recipes/blocks/isaac-caches.yaml
@@ -88,15 +89,11 @@ ENV WARP_CACHE_PATH=/var/cache/imgbuild/warp \
     XDG_DATA_HOME=/var/cache/imgbuild/xdg-data \
     IMGBUILD_PER_USER="${IMGBUILD_PER_USER:+$IMGBUILD_PER_USER:}WARP_CACHE_PATH:XDG_CACHE_HOME:XDG_DATA_HOME"
 
-# recipes/blocks/isaaclab-slim.yaml
-ENV CONDA_PREFIX=/opt/conda \
-    PATH="/opt/conda/bin${PATH:+:$PATH}"
-
 # Give every way into the container the same environment.
 COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --declared CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH \
-        MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM WARP_CACHE_PATH XDG_CACHE_HOME XDG_DATA_HOME \
-        CONDA_PREFIX
+        MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM CONDA_PREFIX WARP_CACHE_PATH XDG_CACHE_HOME \
+        XDG_DATA_HOME
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -12,6 +12,7 @@ params:
   without: {type: list, default: [], description: Dependencies for pip to leave out}
   exclude: {type: list, default: [], description: "What the project's build does not need, beyond what git ignores"}
   build_packages: {type: list, default: [], description: "System packages for pip's builds alone, such as gcc"}
+  remove: {type: list, default: [], description: "Globs of what to leave out of the environment, such as lib/*.a"}
   prefix: {default: /opt/conda}
   cuda: {default: "", description: "The CUDA release that the cluster's driver runs, for packages that ask"}
   activate: {type: bool, default: true}
@@ -36,6 +37,12 @@ build:
       exclude: ${{ params.exclude }}
       compiles: ${{ params.build_packages | length > 0 }}
     when: wanted.pip
+  - run: |
+      cd ${{ params.prefix | quote }}
+      shopt -s globstar 2>/dev/null || :
+      IFS=
+      for pattern in ${{ params.remove | map("quote") | join(" ") }}; do rm -rf ./$pattern; done
+    when: params.remove
 outputs: ["${{ params.prefix }}"]
 install:
   - {use: pip-code, with: *installer, when: wanted.code}

@@ -12,9 +12,16 @@ params:
   without: {type: list, default: [open3d], description: Requirements to leave out}
   slim: {type: bool, default: false, description: "Leave out the libraries' headers and tests, and without cuda, Warp's CUDA"}
   cpu_warp: {type: list, default: [warp-lang=1.17.*=cpu*], description: "From conda-forge, for slim"}
+  unneeded:
+    type: list
+    default: >-
+      SITE/cmeel.prefix/include SITE/torch/include SITE/matplotlib/tests SITE/networkx/**/tests SITE/newton/tests
+      SITE/numba/**/tests SITE/numpy/**/tests SITE/scipy/**/tests SITE/sympy/**/tests SITE/warp/tests
+    description: What slim removes; SITE is site-packages
 
-build:
-  # With no lower bound, pip takes a hydra-core that is too old.
+steps:
+  - packages:
+      apt: [ca-certificates, libegl1, libgl1, libglib2.0-0, libgomp1, libopengl0, libvulkan1, libx11-6, libxext6]
   - use: conda
     with:
       packages:
@@ -22,28 +29,18 @@ build:
         - pip
         - ${{ [] if params.cuda else params.cpu_torch }}
         - ${{ params.cpu_warp if params.slim and not params.cuda else [] }}
+      # With no lower bound, pip takes a hydra-core that is too old.
       pip: ["isaaclab==${{ params.version }} --hash=sha256:${{ params.sha256 }}", hydra-core>=1.3]
       without: ${{ params.without + ([] if params.cuda else ["torch", "torchvision"]) }}
-  - run: rm -rf /opt/conda/include /opt/conda/share/doc /opt/conda/share/man /opt/conda/lib/*.a
-  - run: |
-      cd /opt/conda/lib/python${{ params.python }}/site-packages
-      rm -rf cmeel.prefix/include torch/include
-      find numba numpy scipy sympy matplotlib networkx newton warp -name tests -type d -prune -exec rm -rf {} +
-    when: params.slim
-outputs: [/opt/conda]
-
-steps:
-  - packages:
-      apt: [ca-certificates, libegl1, libgl1, libglib2.0-0, libgomp1, libopengl0, libvulkan1, libx11-6, libxext6]
+      remove:
+        - [include, share/doc, share/man, lib/*.a]
+        - ${{ params.unneeded | map("replace", "SITE", "lib/python" ~ params.python ~ "/site-packages") | list if params.slim else [] }}
   - copy: {from: isaaclab/selftest.py, to: /usr/local/bin/isaaclab-selftest, mode: 0755}
   - use: isaac-caches
   - {use: nvidia, when: params.cuda}
   # enroot's hook brings in the driver's libraries, but not the files that name them.
   - {use: egl-vendor, when: params.cuda}
   - {use: vulkan-icd, when: params.cuda}
-  - env:
-      CONDA_PREFIX: /opt/conda
-      PATH: {prepend: /opt/conda/bin}
 
 checks:
   - {run: isaaclab-selftest, expect: the cube fell}
