@@ -91,9 +91,6 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:+$NVIDIA_DRIVER_CAPABILITIES,}compute,graphics,utility"
 
 # recipes/blocks/isaaclab.yaml
-# A base's own aliases for python.sh would win over the commands below.
-COPY --chmod=644 inline/isaaclab-2.sh /.imgbuild/build/isaaclab-2.sh
-RUN "$(PATH=/bin:$PATH; command -v bash || echo /bin/sh)" -e /.imgbuild/build/isaaclab-2.sh
 COPY --chmod=755 imgbuild/bake/alias.sh /.imgbuild/alias.sh
 COPY --chmod=755 imgbuild/bake/make-command.sh /.imgbuild/make-command.sh
 RUN /.imgbuild/make-command.sh isaaclab '/usr/local/libexec/isaac-python.sh -m isaaclab' \
@@ -111,7 +108,8 @@ COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --declared CUDA_CACHE_PATH __GL_SHADER_DISK_CACHE_PATH \
         MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM ACCEPT_EULA OMNI_KIT_ACCEPT_EULA \
         OMNI_KIT_ALLOW_ROOT PYTHONEXE WARP_CACHE_PATH XDG_CACHE_HOME XDG_DATA_HOME \
-        NVIDIA_VISIBLE_DEVICES
+        NVIDIA_VISIBLE_DEVICES alias:isaaclab alias:python alias:python3 alias:pip alias:pip3 \
+        alias:tensorboard
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -218,6 +218,10 @@ COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
 # Runtimes bring in the host's library, but not always the file that names it.
 COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
+# recipes/blocks/vulkan-icd.yaml
+# Runtimes bring in the host's library, but not always the file that names it. EGL's library needs no display.
+COPY --chmod=644 inline/vulkan-icd/nvidia_icd.json /usr/share/vulkan/icd.d/nvidia_icd.json
+
 # recipes/blocks/nvidia.yaml
 # NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
 ENV NVIDIA_VISIBLE_DEVICES=all \

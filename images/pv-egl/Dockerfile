@@ -169,6 +169,10 @@ COPY --from=build-glvnd /usr/local/bin/gl-selftest /usr/local/bin/gl-selftest
 # Runtimes bring in the host's library, but not always the file that names it.
 COPY --chmod=644 inline/egl-vendor/10_nvidia.json /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
+# recipes/blocks/vulkan-icd.yaml
+# Runtimes bring in the host's library, but not always the file that names it. EGL's library needs no display.
+COPY --chmod=644 inline/vulkan-icd/nvidia_icd.json /usr/share/vulkan/icd.d/nvidia_icd.json
+
 # recipes/blocks/nvidia.yaml
 # NVIDIA's hook reads these before any shell runs. What the base asks for, such as video or all, stays.
 ENV NVIDIA_VISIBLE_DEVICES=all \
@@ -205,7 +209,8 @@ COPY --chmod=755 imgbuild/bake/ /.imgbuild/
 RUN /bin/sh /.imgbuild/bake.sh --exclude module --declared CUDA_CACHE_PATH \
         __GL_SHADER_DISK_CACHE_PATH MESA_SHADER_CACHE_DIR IMGBUILD_PER_USER TERM BASH_ENV \
         UCX_POSIX_USE_PROC_LINK PMIX_MCA_gds PMIX_MCA_psec NVIDIA_VISIBLE_DEVICES MUJOCO_GL \
-        PYOPENGL_PLATFORM VTK_DEFAULT_OPENGL_WINDOW
+        PYOPENGL_PLATFORM VTK_DEFAULT_OPENGL_WINDOW alias:pvbatch alias:pvserver alias:pvdataserver \
+        alias:pvrenderserver
 ENV IMGBUILD_ENV=declared
 HEALTHCHECK NONE
 ENTRYPOINT []

@@ -17,6 +17,8 @@ params:
     default: >-
       SITE/cmeel.prefix/include SITE/torch/include SITE/matplotlib/tests SITE/networkx/**/tests SITE/newton/tests
       SITE/numba/**/tests SITE/numpy/**/tests SITE/scipy/**/tests SITE/sympy/**/tests SITE/warp/tests
+      SITE/isaaclab/source/*/test SITE/imgui_bundle/demos_* SITE/mujoco_warp/test_data SITE/onnx/backend/test/data
+      SITE/h5py/tests SITE/shapely/tests SITE/tensorboard_data_server/bin SITE/../idlelib lib/*.bak
     description: What slim removes; SITE is site-packages
 
 steps:

@@ -31,10 +31,6 @@ steps:
   - use: isaac-caches
   - use: egl-vendor
   - use: nvidia
-  # A base's own aliases for python.sh would win over the commands below.
-  - run: |
-      find /root /isaac-sim -maxdepth 1 -name .bashrc \
-          -exec sed -i "\$a unalias isaaclab python python3 pip pip3 tensorboard 2>/dev/null || :" {} +
   - alias:
       isaaclab: /usr/local/libexec/isaac-python.sh -m isaaclab
       python: /usr/local/libexec/isaac-python.sh

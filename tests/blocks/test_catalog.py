@@ -147,8 +147,8 @@ def test_isaac_labs_python_gets_signals_and_gives_its_own_status(isaaclab):
     assert docker_run(isaaclab["image"], "python", "-c", script, status=42).stdout == "/isaac-sim/kit\n"
 
 
-def test_isaac_lab_without_isaac_sim_drops_a_cube(bundled, work):
-    built = bundled("isaaclab-slim")
+def test_isaac_lab_without_isaac_sim_drops_a_cube(bundled, remote_debian, work):
+    built = bundled("isaaclab-slim", "--engine=builtin")
     (work / "home").mkdir()
     output = apptainer("exec", built["sif"], "isaaclab-selftest", options=["--home", work / "home"]).stdout
     assert "fell from 10 m to 5.0" in output and not list((work / "home").iterdir())

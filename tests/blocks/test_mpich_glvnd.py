@@ -83,6 +83,7 @@ def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
     assert "Up to date" in again.stderr and "Compressing" not in again.stderr and "Exporting" not in again.stderr
 
 
+@pytest.mark.heavy
 def test_the_committed_dockerfile_builds_without_imgbuild(debian):
     # Behind a proxy, pip needs this machine's certificates.
     certificates = {"host.pem": Path(certificate_bundle()).read_bytes()}

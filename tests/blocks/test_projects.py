@@ -1,12 +1,11 @@
 """The blocks for people's own projects: python, conda, autotools and slim, and what a lock file pins of them."""
 
-import json
 import sys
 from pathlib import Path
 
 import pytest
 
-from testbed.catalog import TWO_RANKS, leftovers, ranks
+from testbed.catalog import TWO_RANKS, complaints, leftovers, ranks
 from testbed.indexes import commit, git, repository, wheel
 from testbed.machine import imgbuild, imgbuild_json, run, write
 from testbed.runtimes import apptainer, docker_run, mounted
@@ -182,16 +181,16 @@ def test_autotools_builds_a_repository_and_a_missing_library_is_named(remote_deb
     assert "lacks libfftw3.so.3. Add the step: packages: [libfftw3-double3]" in build(status=1).stderr
     recipe(remote_debian, "use: slim", step, "packages: [libfftw3-double3]")
     said = build("--format", "sqsh").stderr
-    assert inside("fft") == "transformed" and "running  autotools.yaml:2" not in said
+    assert inside("fft") == "transformed" and "autotools.sh" not in said
     assert inside("sh", "-c", "find /opt/fft/share/man /opt/fft/share/doc -type f") == "/opt/fft/share/doc/fft/COPYING"
     assert leftovers("out/project-latest.sqsh") == []
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("variant", "limit"), [("mpich", 100e6), ("isaaclab-slim", 0.75 * 1050e6)])
-def test_slim_variants_pass_their_checks_within_their_sizes(bundled, variant, limit):
-    built = bundled(variant, "--set=slim=true")
+def test_slim_variants_pass_their_checks_within_their_sizes(bundled, remote_debian, variant, limit):
+    built = bundled(variant, "--set=slim=true", "--engine=builtin")
     assert Path(built["sqsh"]).stat().st_size < limit
     with mounted(built["sqsh"]) as root:
         assert (root / "usr/share/doc/libc6/copyright").exists() and not list(root.glob("usr/lib/*/libamdhip*"))
-    assert json.dumps(imgbuild_json("doctor", built["sif"])["findings"]).count('"warning"') == 0
+    assert complaints(built["sif"]) == set()

@@ -203,7 +203,7 @@ def swapped_layer():
         (lambda: layout("image", [], {"Env": "A=1"}), "config is malformed"),
         (lambda: write("image/index.json", '{"manifests": [{"digest": "../../etc/passwd"}]}'), "not a sha256"),
         (lambda: write("image", "just text"), "not a whole tar archive"),
-        (lambda: write("image", Path("a.sif").read_bytes()), "is a SIF"),
+        (lambda: write("image", Path("a.sif").read_bytes()[:37_000]), "truncated or damaged"),
         (lambda: None, "docker://image"),
     ],
 )

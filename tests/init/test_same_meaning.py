@@ -211,16 +211,17 @@ def test_a_definition(vendor, text):
 @pytest.mark.parametrize("engine", ["buildah", "apptainer"])
 def test_mounts_mean_the_same_on_other_engines(vendor, engine):
     text = DOCKERFILES["mounts"].replace("@BASE@", vendor[1]).replace("@UNIQUE@", os.urandom(4).hex())
+    building = ["build", "--file", "Dockerfile", "--engine", engine, "--format", "sif"]
+    text, files = text.replace("AS tools", "AS tools\n        USER root"), "/from-* /one-file /vendor/*"
+    if engine == "buildah":
+        write("Dockerfile", text)
+        if (done := imgbuild(*building, status=None)).returncode:
+            assert "buildah has deleted /vendor" in done.stderr
+            text = text.replace("target=. ", "target=/new ").replace("ls . ", "ls /new ")
     for word in ("tool", "changed") if engine == "buildah" else ("tool",):
-        write(
-            "Dockerfile", text.replace("echo tool", f"echo {word}").replace("AS tools", "AS tools\n        USER root")
-        )
-        [built] = imgbuild_json(
-            "build", "--file", "Dockerfile", "--engine", engine, "--format", "sif", user=engine == "apptainer"
-        )
-        shown = apptainer(
-            "exec", built["sif"], "sh", "-c", "cat /from-* /one-file /vendor/*; ls -d /tools /other /t; :"
-        )
+        write("Dockerfile", text.replace("echo tool", f"echo {word}"))
+        [built] = imgbuild_json(*building, user=engine == "apptainer")
+        shown = apptainer("exec", built["sif"], "sh", "-c", f"cat {files}; ls -d /tools /other /t; :")
         assert shown.stdout.split() == ["cached", "a.c", "b.c", "deep", word, "src/a.c", "kept"]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import imgbuild_json, new_directory, run
+from testbed.machine import imgbuild_json, new_directory
 from testbed.runtimes import mounted
 
 COMPILERS = ("usr/bin/*gcc*", "usr/bin/cc", "usr/bin/*g++*", "usr/bin/gfortran*", "usr/bin/clang*", "opt/*/bin/*-gcc")
@@ -49,12 +49,7 @@ def bundled(debian, stand_ins):
             words.append("--set=hpcx.accept_licence=true")
         directory = new_directory("variant")
         [built] = imgbuild_json("build", *words, "--format", "sqsh,sif", "--output", directory, timeout=3600)
-        unpacked = int(run("docker", "image", "inspect", "--format={{.Size}}", built["image"]).stdout)
-        print(
-            variant,
-            *options,
-            f"is {unpacked / 1e6:.0f} MB, and {Path(built['sif']).stat().st_size / 1e6:.0f} MB as a SIF",
-        )
+        print(variant, *options, f"is {Path(built['sqsh']).stat().st_size / 1e6:.0f} MB as a .sqsh")
         return built
 
     return build

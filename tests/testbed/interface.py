@@ -71,7 +71,7 @@ def _json_fields(*command_lines):
 
 def json_fields(image):
     """Of the commands that need no engine. Run it in a project, with a source that has an entrypoint."""
-    write("other/Dockerfile", "FROM localhost/base\nVOLUME /data")
+    write("other/Dockerfile", "FROM localhost/base\nEXPOSE 80")
     yield from _json_fields(
         ["list"],
         ["list", "--blocks"],

@@ -49,7 +49,10 @@ class StepRunner:
         options, secrets = self.options, self.options.read_secrets()
         stages = tuple(replace(stage, base=stage.base and bases[stage.base].name) for stage in plan.stages)
         plan = replace(plan, base=bases[plan.base].name, stages=stages, pins=(), captured=None)
-        inputs = replace(inputs, secrets=tuple(secrets), renames_to_ascii_only=isinstance(self.engine, Buildah))
+        is_buildah = isinstance(self.engine, Buildah)
+        inputs = replace(
+            inputs, secrets=tuple(secrets), renames_to_ascii_only=is_buildah, checks_mount_points=is_buildah
+        )
         program = lower(plan, inputs)
         reasons = Reasons(plan, program, {base.name: base.contents for base in bases.values()}, self.engine.name)
 

@@ -267,7 +267,8 @@ class Resolver:
             if build.finish():
                 parent = self._add_stage(f"build-{block}", build, parent=parent)
             name = self._add_stage(f"install-{block}", install, parent=parent, late=True)
-            stage.late.append(plan.CopyFromStage(self._origin(model.install[0].at, frame), name, DESTDIR, "/"))
+            at = replace(model.install[0].at, source=f"copy what it has installed in {DESTDIR}", column=1)
+            stage.late.append(plan.CopyFromStage(self._origin(at, frame), name, DESTDIR, "/"))
         stage.steps[position:position] = inserted
 
     def _trim(self, build: Stage, around: Iterable[Frame], outputs: Iterable[str]) -> None:

@@ -44,6 +44,7 @@ class BuildInputs:
     checkouts: Mapping[p.Git, Path] = field(default_factory=dict)  # Archives of `git` steps, named by their sha256.
     secrets: tuple[str, ...] = ()  # The names of the user's secrets, which `run` steps find in /run/secrets.
     renames_to_ascii_only: bool = False  # buildah fails to give a copied file a new name that is long or not ASCII.
+    checks_mount_points: bool = False  # Older releases of buildah delete a directory that a step has mounted over.
     record: bytes | None = None  # The resolved recipe, which goes into the image as /.imgbuild/recipe.json.
 
 
@@ -92,7 +93,8 @@ def _bake(plan: p.Plan, runtime: RuntimeConfig, base: RuntimeConfig | None) -> E
         argv += ["--workdir", base.workdir]
     argv += [word for name in plan.bake.files for word in ("--file", name)] if plan.bake.enabled else ["--no-files"]
     argv += [word for name in plan.bake.exclude for word in ("--exclude", name)]
-    if declared := dict.fromkeys(variable.name for variable in variables if variable.how == "set"):
+    aliases = (f"alias:{name}" for step in plan.steps if isinstance(step, p.Alias) for name, _ in step.commands)
+    if declared := dict.fromkeys([*(variable.name for variable in variables if variable.how == "set"), *aliases]):
         argv += ["--declared", *declared]
     return Exec(None, tuple(argv))
 
@@ -270,7 +272,10 @@ class _StageLowering:
         origin, stock = step.origin, plain.is_stock(self._base)
         if self._inputs.private:
             argv, secrets = (*STEP, "recipe", *step.script.split("\n")), (HOST_SECRET, *self._inputs.secrets)
+            points = [mount.to for mount in step.mounts if self._inputs.checks_mount_points]
+            self._check_mount_points(origin, "before", points)
             self.instructions.append(Exec(origin, argv, user=self._user, secrets=secrets, mounts=step.mounts))
+            self._check_mount_points(origin, "after", points)
         elif commands := plain.script_commands(step.script):
             comments = [origin.comment, *re.findall(r"(?m)^[ \t]*#(?!!) ?(.*)", step.script)]
             origin = replace(origin, comment="\n".join(filter(None, comments)))
@@ -282,6 +287,10 @@ class _StageLowering:
         else:
             command = f"{'/bin/bash' if stock else plain.BASH_OR_SH} -e {self._script(origin, step.script)}"
             self.instructions.append(Shell(origin, ((command,),), self._user, in_own_shell=True, mounts=step.mounts))
+
+    def _check_mount_points(self, origin: p.Origin, when: str, points: Sequence[str]) -> None:
+        if points:
+            self._system(origin, plain.rows([self._helper(origin, "mount-points.sh"), when, *points]))
 
     def _alias(self, step: p.Alias) -> None:
         self._helper(step.origin, "alias.sh")

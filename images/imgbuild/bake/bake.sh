@@ -8,7 +8,7 @@
 #   /.imgbuild/report                    KIND, NAME and TEXT, each ended by NUL, for imgbuild to read
 #
 #   bake.sh [--user USER] [--no-files | --file FILE...] [--exclude PATTERN]... [--declared NAME...]
-#           [-- ENTRYPOINT...]
+#           [--workdir DIRECTORY] [-- ENTRYPOINT...]
 set -eu
 umask 022
 _path=${PATH-}
@@ -21,6 +21,8 @@ _user=0
 . "$_here/observe.sh"
 # shellcheck source-path=SCRIPTDIR source=judge.sh
 . "$_here/judge.sh"
+# shellcheck source-path=SCRIPTDIR source=isolate.sh
+. "$_here/isolate.sh"
 
 as_user() { PATH=$_path "$_here/user.sh" exec "$_user" "$@"; }
 
@@ -33,6 +35,7 @@ make_command() { "$_here/make-command.sh" "$1" "$2" "$(command -v bash || echo /
 while [ "$#" -gt 0 ]; do
     case $1 in
         --user) _user=$2 && shift ;;
+        --workdir) _workdir=$2 && shift ;;
         --no-files) _read_files= ;;
         --file) _files=$_files$2$_newline && shift ;;
         --exclude) case "$_excluded " in *" $2 "*) ;; *) _excluded="$_excluded $2" ;; esac && shift ;;
@@ -61,7 +64,7 @@ write_replay() {
     # The image's own scripts may change HOME, so they come before the values that follow it.
     {
         echo "# Written by imgbuild: gives this process the image's environment."
-        cat "$_here/replay.sh" "$_work/values"
+        cat "$_here/replay.sh" "$_work/values" "$_here/mpiexec.sh"
         echo imgbuild_scripts
         read_value "$_work/values-home" && printf %s "$_value"
         echo "imgbuild_finish $_marker"

@@ -62,7 +62,8 @@ is_cosmetic() {
     case ${1#/usr} in /bin/* | /sbin/*) matches "${1##*/}" "$_cosmetic_programs" ;; *) false ;; esac
 }
 
-# is_wrapper ENTRYPOINT...: whether one of these words, or a script that one names, runs its arguments.
+# is_wrapper ENTRYPOINT...: whether one of these words, or a script that one names, looks as if it runs its
+# arguments. That earns it more time.
 is_wrapper() {
     _launcher=$(printf %s "$_launchers" | tr '\n' '|')
     _before="((([^ ]*/)?($_launcher)|-[^ ]*|[A-Za-z0-9_]+=[^ ]*) +)*"
@@ -146,6 +147,10 @@ judge_alias() {
     read_value "$_work/first/programs/$1" || _value=
     if is_excluded "$1"; then
         return 0
+    elif is_declared "alias:$1"; then
+        record alias "$1"
+        skip "alias $1" "the recipe's alias sets it"
+        _aliases=yes
     elif [ -z "$_value" ]; then
         skip "alias $1" "it does not name a program"
     elif is_cosmetic "$_value"; then
@@ -239,6 +244,10 @@ judge() {
     if [ -n "$_files" ] || [ "$#" -gt 0 ]; then
         snapshot "$_work/before"
         observe "$_work/first" "${_home:-/}" "$@" || explain_failure "$_work/first" "$@"
+        if [ "$#" -gt 0 ]; then
+            read_value "$_work/first/end" || _value='wrapper '
+            report entrypoint "${_value%% *}" "${_value#* }"
+        fi
         # The same files under another HOME show which values depend on who runs, and where.
         ln -s "${_home:-/}" "$_work/home"
         observe "$_work/second" "$_work/home" "$@" || :
@@ -263,12 +272,14 @@ judge() {
             read_value "$_work/first/$_name-before" && _earlier=$_value && read_value "$_work/first/$_name"
             [ "$_value" = "$_earlier" ] || is_excluded "$_name" || skip "$_name" "no image can set it; a job script can"
         done
-        grep -E 'syntax error|No such file|not found|Permission denied' "$_work/first/log" | while read -r _line; do
+        # What a tool says about the command that it was given is no fault.
+        grep -E 'syntax error|No such file|not found|Permission denied' "$_work/first/log" | grep -Fv "$_work" | while read -r _line; do
             report complaint "$_line"
             echo "imgbuild: while baking: $_line"
         done
     fi
 
+    isolate
     for _file in "$_work"/image/*; do
         read_value "$_file" && _name=${_file##*/}
         if ! came_with_the_build "$_name" "$_value" || matches "$_name" "$_baked"; then

@@ -1,6 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # Part of bake.sh and survey.sh: runs start-up files or an entrypoint, whatever they may do, and keeps what they set.
 
+_workdir=. # Where an entrypoint starts.
 _limit=${IMGBUILD_CAPTURE_SECONDS:-30}
 
 fail() {
@@ -37,7 +38,7 @@ snapshot() {
     fi
 }
 
-# observe DIR HOME [ENTRYPOINT...]: reads $_files in a shell that the entrypoint starts.
+# observe DIR HOME [ENTRYPOINT...]: reads $_files in a shell that has the entrypoint's environment.
 observe() {
     _out=$1 _as_home=$2
     shift 2
@@ -45,21 +46,35 @@ observe() {
     [ "$_as_home" = "${_home:-/}" ] || _elsewhere=yes
     mkdir -m 777 "$_out" "$_out/env" "$_out/aliases" "$_out/programs"
     printf '%s\n' "$_files" >"$_out/files"
-    if _bash=$(command -v bash); then
-        set -- "$@" "$_bash" --noprofile --norc -l
-    else
-        set -- "$@" /bin/sh
-    fi
+    if _shell=$(command -v bash); then _shell="$_shell --noprofile --norc -l"; else _shell=/bin/sh; fi
     # Only an interactive shell gets past the usual guard at the top of a .bashrc.
+    if [ "$#" -eq 0 ]; then
+        # shellcheck disable=SC2086
+        set -- $_shell -i -c ". $_here/capture.sh"
+    else
+        # One word, which survives any quoting, and which a tool may take for its input or output without harm.
+        printf '#!/bin/sh\nexport %s\n: >%s\ncommand exec %s -i -c ". %s"\n' \
+            "imgbuild_capture=$_out imgbuild_here=$_here imgbuild_elsewhere=$_elsewhere" \
+            "$_out/started" "$_shell" "$_here/capture.sh" >"$_out/command"
+        chmod 555 "$_out/command"
+        _patience=$((_limit / 3 + 1)) _is_tool=
+        if is_wrapper "$@"; then
+            _patience=$((_limit * 5 / 6))
+        elif [ -n "${_in_a_hurry-}" ]; then
+            _patience=1 _is_tool=yes
+        fi
+        if read_value "$_work/first/end"; then case $_value in exit*) ;; *) _is_tool=yes ;; esac fi
+        set -- imgbuild_patience="$_patience" imgbuild_is_tool="$_is_tool" /bin/sh "$_here/watch.sh" "$@" "$_out/command"
+    fi
     set -- "$(command -v env)" HOME="$_as_home" HISTFILE=/dev/null imgbuild_capture="$_out" imgbuild_here="$_here" \
-        imgbuild_elsewhere="$_elsewhere" "$@" -i -c ". $_here/capture.sh"
+        imgbuild_elsewhere="$_elsewhere" "$@"
     # shellcheck disable=SC2016
     set -- /bin/sh -c 'echo "$$" >"$0/pid" && exec "$@"' "$_out" "$@"
     # With a session of its own it cannot wait for a terminal, and what it leaves running can be ended.
     if _program=$(command -v setsid); then set -- "$_program" "$@"; fi
     if _program=$(command -v timeout); then set -- "$_program" -s KILL "$_limit" "$@"; fi
     _status=0
-    (as_user "$@") </dev/null >"$_out/log" 2>&1 || _status=$?
+    (cd "$_workdir" 2>/dev/null || : && as_user "$@") </dev/null >"$_out/log" 2>&1 || _status=$?
     ! read_value "$_out/pid" || kill -KILL "-$((_value))" 2>/dev/null || :
     [ -f "$_out/env/.done" ]
 }
@@ -74,5 +89,5 @@ explain_failure() {
         fail "cannot bake: the image has no $_value that its user can read"
     fi
     shift
-    fail "cannot bake the entrypoint ($*): it did not run the command that it was given. Use entrypoint: strip"
+    fail "cannot bake the entrypoint ($*): it could not be watched. Use entrypoint: strip"
 }

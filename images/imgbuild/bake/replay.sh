@@ -21,7 +21,7 @@ imgbuild_export() { eval "export $1=\"\$2\""; }
 
 # imgbuild_value KIND NAME VALUE [EARLIER]
 imgbuild_value() {
-    case ${imgbuild_capture-}$1 in image | baked | home) ;; *) return 0 ;; esac
+    case ${imgbuild_capture-}$1 in image | baked | home | default) ;; *) return 0 ;; esac
     eval "imgbuild_now=\${$2+=\$$2}"
     case $1:${IMGBUILD_ENV-} in
         image:)
@@ -31,6 +31,7 @@ imgbuild_value() {
         baked:declared)
             if [ -z "$imgbuild_now" ] || [ "$imgbuild_now" = "${4+=$4}" ]; then imgbuild_export "$2" "$3"; fi
             ;;
+        default:*) [ -n "$imgbuild_now" ] || imgbuild_export "$2" "$3" ;;
         home:*)
             if [ -z "$imgbuild_now" ] || [ "$imgbuild_now" = "${4+=$4}" ]; then
                 export "$2=${HOME:+${HOME%/}}$3"
@@ -67,6 +68,16 @@ imgbuild_scripts() {
 }
 
 imgbuild_finish() {
+    # The image's own glvnd comes before the one that --nv has brought. Only the vendor's libraries are the host's.
+    if [ -z "${imgbuild_capture-}" ] && [ -d /.imgbuild/glvnd ]; then
+        for imgbuild_now in /.singularity.d/libs/lib*GL*; do
+            [ -e "$imgbuild_now" ] || continue
+            case :${LD_LIBRARY_PATH-}: in
+                *:/.imgbuild/glvnd:*) ;;
+                *) export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.imgbuild/glvnd" ;;
+            esac
+        done
+    fi
     if [ -z "${IMGBUILD_ENV-}${imgbuild_capture-}${__apptainer_cmd__+set}" ] && [ -d /.singularity.d/libs ]; then
         # Apptainer's --nv puts the host's driver there.
         for imgbuild_now in /.singularity.d/libs/*; do

@@ -4,7 +4,8 @@
 
 # Variables that belong to a shell or a login session. They are never baked.
 _shell_variables='_ PWD OLDPWD SHLVL HOME HOSTNAME USER LOGNAME MAIL SHELL TERM LINES COLUMNS
-    PS[0-4] PROMPT_COMMAND PROMPT_DIRTRIM HIST[A-Z]* LS_COLORS LESSOPEN LESSCLOSE
+    PS[0-4] PROMPT_COMMAND PROMPT_DIRTRIM LS_COLORS LESSOPEN LESSCLOSE
+    HISTCONTROL HISTFILE HISTFILESIZE HISTIGNORE HISTSIZE HISTTIMEFORMAT
     GPG_TTY SSH_AUTH_SOCK SSH_AGENT_PID which_declare IMGBUILD_* imgbuild_*'
 
 # Secrets are never baked. A name is matched in upper case, with "_" added at both ends.
@@ -19,7 +20,7 @@ _private_names='*KEY* *TOKEN* *PASS* *CREDENTIAL* *PROXY* *URL*'
 _cosmetic_programs='ls dir vdir tree *grep diff rm cp mv ln mkdir chmod chown chgrp
     cat less more tail df du free ps ip which clear sudo vi vim nano notify-send'
 
-# An entrypoint is a wrapper if it runs "$@" with only these launchers, options and assignments before it.
+# An entrypoint looks like a wrapper if it runs "$@" with only these launchers, options and assignments before it.
 # Each line is an extended regular expression.
 _launchers='exec|eval|nice|setpriv|sudo|env|(ba|da|a|k|z)?sh
 tini(-static)?|dumb-init|catatonit|docker-init

@@ -74,5 +74,13 @@ if [ -z "$imgbuild_stack" ] && [ -r /.imgbuild/values.sh ]; then
     . /.imgbuild/values.sh
     unset -f imgbuild_value
     unset imgbuild_had imgbuild_now imgbuild_new imgbuild_path imgbuild_stack imgbuild_file
+    # enroot starts /etc/rc in a login shell, which would next read the profile of a home that is the host's.
+    if [ "$0" = /etc/rc ] && [ -r /proc/self/mountinfo ]; then
+        while read -r _ _ _ _ imgbuild_now _; do
+            case $imgbuild_now in /) ;; *) case ${HOME-}/ in "$imgbuild_now"/*) break ;; esac ;; esac
+        done </proc/self/mountinfo
+        # shellcheck source=/dev/null
+        [ -z "$imgbuild_now" ] || { unset imgbuild_now && . /etc/rc; }
+    fi
 fi
 imgbuild_read=yes

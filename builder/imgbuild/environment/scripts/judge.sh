@@ -147,6 +147,10 @@ judge_alias() {
     read_value "$_work/first/programs/$1" || _value=
     if is_excluded "$1"; then
         return 0
+    elif is_declared "alias:$1"; then
+        record alias "$1"
+        skip "alias $1" "the recipe's alias sets it"
+        _aliases=yes
     elif [ -z "$_value" ]; then
         skip "alias $1" "it does not name a program"
     elif is_cosmetic "$_value"; then
