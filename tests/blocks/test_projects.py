@@ -139,6 +139,24 @@ def test_a_setup_py_project_with_local_wheels_installs_no_dependency_again(pytho
     assert inside("sh", "-c", "cd / && python -m app") == "edited" and "imgbuild" not in inside("pip", "list")
 
 
+def test_pip_install_user_works_on_a_base_that_imgbuild_has_built(python_base):
+    name, data = wheel("helper", "3.0")
+    write(name, data)
+    recipe(python_base, "env: {LAYER: first}")
+    build("--image", "localhost/first")
+    install = f"pip install --user --break-system-packages /src/{name} && python3 -c 'import helper'"
+    recipe("localhost/first:latest", f"copy: {{from: {name}, to: /src/}}", f"run: {install}")
+    build()
+    assert inside("python3", "-c", "import helper; print(helper.version)") == "3.0"
+
+
+@pytest.mark.heavy
+def test_slim_gives_way_to_a_step_that_asks_for_rocm(debian):
+    recipe(debian, "use: slim", "packages: [libucx0]", "packages: [libhsa-runtime64-1]")
+    build()
+    assert "libhsa-runtime64.so.1" in inside("sh", "-c", "ls /usr/lib/*/libhsa*")
+
+
 @pytest.mark.heavy
 def test_a_package_compiles_against_the_images_mpi(debian):
     python = "{packages: [--no-binary mpi4py, mpi4py], build_packages: [gcc, libmpich-dev, python3-dev]}"

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from packaging.utils import canonicalize_name
+
 from imgbuild.oci.files import Files
 
 MAX_RECORD = 64 << 20
@@ -102,16 +104,13 @@ def _apk(files: Files) -> Iterator[Package]:
 
 
 def _pip(files: Files, path: str) -> Iterator[Package]:
-    def canonical(name: str) -> str:
-        return re.sub(r"[-_.]+", "-", name).lower()
-
     site, head = posixpath.dirname(path), _text(files, f"{path}/METADATA").partition("\n\n")[0]
     fields, rows = next(_stanzas(head)), list(filter(None, csv.reader(_text(files, f"{path}/RECORD").splitlines())))
-    needs = tuple(map(canonical, re.findall(r"(?m)^Requires-Dist: ([\w.-]+)(?!.*extra ==)", head)))
+    needs = tuple(map(canonicalize_name, re.findall(r"(?m)^Requires-Dist: ([\w.-]+)(?!.*extra ==)", head)))
     if rows:
         paths = [posixpath.normpath(posixpath.join(site, row[0])) for row in rows]
         prefix = re.sub(r"/lib(64)?/python[^/]*/[^/]*$", "", site)
-        yield Package("pip", canonical(fields["Name"]), fields["Version"], prefix, needs, files=paths)
+        yield Package("pip", canonicalize_name(fields["Name"]), fields["Version"], prefix, needs, files=paths)
 
 
 def _conda(files: Files, path: str) -> Package:

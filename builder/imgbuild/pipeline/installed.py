@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from imgbuild import plan as p
 from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Error
@@ -29,16 +31,12 @@ def parse_installed(text: str) -> Installed:
     for line in text.splitlines():
         match line.split(" "):
             case ["apt" | "pip" | "conda" as manager, prefix, name, version]:
-                found.packages[manager, prefix, canonical(name) if manager == "pip" else name] = version
+                found.packages[manager, prefix, canonicalize_name(name) if manager == "pip" else name] = version
             case ["python", prefix]:
                 found.pythons.append(prefix)
             case ["mpi", prefix, kind] if (pair := (prefix, kind.replace("nM", "n M"))) not in found.mpis:
                 found.mpis.append(pair)
     return found
-
-
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def read_installed(engine: Engine, image: str) -> Installed:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from imgbuild import environment
 from imgbuild import plan as p
 from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Place
-from imgbuild.pipeline.installed import SCRIPT, canonical, parse_installed, read_installed
+from imgbuild.pipeline.installed import SCRIPT, parse_installed, read_installed
 from imgbuild.recipe.pins import AUTOMATIC, Key, Pinned, key_of_step, with_request
 
 RECORDS = f"{environment.HOME}/records"
@@ -70,4 +72,4 @@ def _name_and_version(manager: str, pin: str) -> tuple[str, str]:
     name, version, build = [*re.split(r"[ =\[]+", pin), "", ""][:3]
     if manager == "conda":
         return name, f"{version}={build}"
-    return (canonical(name) if manager == "pip" else name.partition(":")[0]), version
+    return (canonicalize_name(name) if manager == "pip" else name.partition(":")[0]), version

@@ -31,7 +31,7 @@ class RunImage:
         self.holding = contextlib.ExitStack()  # Until it is closed, no file is pruned.
 
     def file(self, kind: str) -> Path:
-        """Return a "sqsh" or a "sif". A source that is one of them serves as both."""
+        """Return a "sqsh" or a "sif"."""
         if kind not in self._files:
             convert = functools.partial(self._conversion.file, self.source, kind, self._progress)
             self._files[kind] = self.holding.enter_context(held(convert, self._progress))

@@ -1,6 +1,14 @@
 # shellcheck shell=sh disable=SC2154
 # Part of bake.sh: keeps the software of the host, and of a mounted home directory, from replacing the image's.
 
+# Read now, since baking replaces the base's record.
+_base_hid_packages=
+if [ -f "$_here/values.sh" ]; then
+    while read -r _value; do
+        [ "$_value" != "imgbuild_value default PYTHONNOUSERSITE '1'" ] || _base_hid_packages=1
+    done <"$_here/values.sh"
+fi
+
 # set_default NAME VALUE: a variable that the image gets unless it has a value of its own.
 set_default() {
     if is_excluded "$1" || { read_value "$_work/image/$1" && [ "$_value" != "$2" ]; }; then return 0; fi
@@ -16,6 +24,10 @@ ignore_home_packages() {
     set -- "$_home"/.local/lib/python*/site-packages/*
     if [ -e "$1" ]; then
         set_default PYTHONUSERBASE "$_home/.local"
+        if [ -n "$_base_hid_packages" ]; then
+            rm -f "$_work/image/PYTHONNOUSERSITE"
+            set_default PYTHONNOUSERSITE ''
+        fi
     elif [ ! -f "$_work/image/PYTHONUSERBASE" ]; then
         set_default PYTHONNOUSERSITE 1
     fi

@@ -43,6 +43,9 @@ printf '%s\n' "$_apt_conf" >"$_scratch/apt.conf"
 [ ! -f "${APT_CONFIG-}" ] || cat "$APT_CONFIG" >>"$_scratch/apt.conf"
 export APT_CONFIG="$_scratch/apt.conf"
 
+# A base from imgbuild hides the packages in a mounted home. A step has none mounted, and may want `pip install --user`.
+if [ "$1" = recipe ] && grep -qs '^imgbuild_value default PYTHONNOUSERSITE' /.imgbuild/values.sh; then unset PYTHONNOUSERSITE; fi
+
 # holding TEXT: lists the files that the step has written and that hold one of the lines of TEXT.
 holding() {
     [ -n "$1" ] || return 0
