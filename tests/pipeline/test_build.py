@@ -17,6 +17,7 @@ from imgbuild.engines.trace import Trace
 from imgbuild.progress import SILENT, Task
 from imgbuild.render.context import render
 from imgbuild.render.lower import BuildInputs, lower
+from testbed import login_node
 from testbed.bases import derive
 from testbed.layouts import tar
 from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
@@ -224,6 +225,14 @@ def test_an_unreachable_base_is_bootstrapped_but_never_published(debian, registr
     assert "outage must not change" in imgbuild("build", *remote, "--push", status=1).stderr
     assert "bootstrapped instead" in imgbuild("build", "--engine", engine).stderr
     assert "--bootstrap" in imgbuild("push", *remote, status=1).stderr
+
+
+@pytest.mark.heavy
+def test_a_user_without_subordinate_ids_bootstraps_the_same_base(debian, work):
+    recipe("debian:trixie-slim")
+    work.chmod(0o777)
+    login_node.build("--bootstrap", env={"IMGBUILD_CACHE": work / "cache"})
+    assert login_node.differences(login_node.into_docker(debian, work / "cache"), debian) == ""
 
 
 def test_a_base_that_the_registry_lacks_is_not_bootstrapped(debian, registry):

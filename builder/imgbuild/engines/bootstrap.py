@@ -1,11 +1,14 @@
 """Debian and Ubuntu bases made with mmdebstrap from the distribution's signed archive, with no registry."""
 
+import contextlib
 import re
+import shutil
 import tarfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from imgbuild.engines.buildah import has_subordinate_ids
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
 from imgbuild.oci.image import DEFAULT_PATH, Config, Image, Layer, RuntimeConfig, config_from_document, timestamp
@@ -13,7 +16,9 @@ from imgbuild.oci.platform import DEBIAN_NAMES, Platform, native
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import add_file, write_archive
 from imgbuild.progress import Task
-from imgbuild.system import cache, process
+from imgbuild.runtimes import Unavailable, sandbox
+from imgbuild.runtimes.namespace import Request
+from imgbuild.system import cache, local, owners, process
 from imgbuild.system.digests import file_digest
 
 LABEL = "imgbuild.base.bootstrapped"
@@ -33,6 +38,7 @@ REPLACED_FILES = {
     "./etc/resolv.conf": (b"", 0o644),
     "./usr/sbin/policy-rc.d": (b"#!/bin/sh\nexit 101\n", 0o755),
 }
+HOST_DIRECTORIES = ("/bin", "/etc", "/lib", "/lib64", "/run", "/sbin", "/usr", "/var/lib")
 USE_MIRROR = 'cd "$1/etc/apt" && cp sources.list sources.own && sed -i -E "$IMGBUILD_MIRRORS" sources.list'
 RESTORE_SOURCES = 'cd "$1/etc/apt" && mv sources.own sources.list'
 
@@ -94,7 +100,7 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
             env[f"{scheme}_proxy"] = proxy
     with cache.scratch() as scratch:
         root, layer = scratch / "root.tar", scratch / "layer.tar"
-        made = process.follow(["mmdebstrap", *options, distribution.release, str(root)], task.output, env=env)
+        made = _mmdebstrap([*options, distribution.release], root, env, task)
         if made.status:
             unsigned = re.search(r"NO_PUBKEY|not signed|keyring", made.output)
             advice = f"It needs a current {distribution.name} archive keyring and distro-info-data." if unsigned else ""
@@ -106,10 +112,33 @@ def bootstrap(distribution: Distribution, host: HostSettings, task: Task) -> Non
         write_archive(image, distribution.archive, task.advance, [str(distribution.reference)], durable=True)
 
 
+def _mmdebstrap(arguments: list[str], output: Path, env: dict[str, str], task: Task) -> process.Result:
+    """Without subordinate ids it would use fakechroot, which fails on a newer glibc. In our sandbox it is root."""
+    box = None
+    if not has_subordinate_ids():
+        with contextlib.suppress(Unavailable):
+            box = sandbox.most_capable("auto")
+    if not box or not box.keeps_owners:
+        return process.follow(["mmdebstrap", *arguments, str(output)], task.output, env=env)
+    program = Path(shutil.which("mmdebstrap") or "").resolve()
+    system = [name for name in HOST_DIRECTORIES if Path(name).exists()]
+    mounts = [*((name, name, False) for name in system), (str(program.parent), "/program", False)]
+    with local.scratch() as scratch:
+        for name in (*box.mount_points, "/tmp", *(target for _, target, _ in mounts)):
+            (scratch / f"root{name}").mkdir(parents=True)
+        argv = [f"/program/{program.name}", "--mode=root", *arguments, "/root.tar"]
+        request = Request(str(scratch / "root"), argv, {**env, "PATH": DEFAULT_PATH}, network=True, mounts=mounts)
+        if not (made := box.follow(request, task.output, process.Children())).status:
+            shutil.move(scratch / "root/root.tar", output, shutil.copyfile)
+        return made
+
+
 def _clean(source: Path, target: Path) -> None:
     with tarfile.open(source) as root, tarfile.open(target, "w") as layer:
         for member in root:
             if member.name not in REPLACED_FILES and not member.name.startswith("./dev/"):
+                kept = {key: text for key, text in member.pax_headers.items() if not key.endswith(owners.ATTRIBUTE)}
+                member.pax_headers = kept
                 layer.addfile(member, root.extractfile(member) if member.isreg() else None)
         for name, (content, mode) in REPLACED_FILES.items():
             add_file(layer, name, content, mode)

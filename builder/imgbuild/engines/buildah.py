@@ -34,7 +34,7 @@ class Buildah:
 
     def __init__(self, program: str, network: str | None = None, *, strict: bool = False) -> None:
         """With `strict`, refuse a machine where only some images can be built."""
-        if strict and not _has_subordinate_ids():
+        if strict and not has_subordinate_ids():
             raise Unavailable(NO_SUBORDINATE_IDS)
         self.name = program
         # Both refuse to work when DOCKER_CONFIG names a directory without a config.json.
@@ -158,7 +158,7 @@ class Buildah:
         return contextlib.nullcontext(image)
 
 
-def _has_subordinate_ids() -> bool:
+def has_subordinate_ids() -> bool:
     if os.geteuid() == 0:
         return True
     if not shutil.which("newuidmap"):
@@ -173,7 +173,7 @@ def _has_subordinate_ids() -> bool:
 
 def _explained(result: process.Result) -> process.Result:
     """Put the cause in place of the error at the base's first lchown."""
-    if result.status and "lchown" in result.output and not _has_subordinate_ids():
+    if result.status and "lchown" in result.output and not has_subordinate_ids():
         return process.Result(result.status, stderr=f"{NO_SUBORDINATE_IDS}; --engine builtin needs none".encode())
     return result
 
