@@ -121,6 +121,8 @@ def test_an_error_inside_a_bundled_block_points_at_its_use():
 def test_init_looks_at_a_directory_and_leaves_out_what_git_ignores():
     for name in ("main.py", "data/big", ".venv/pyvenv.cfg", "requirements.txt"):
         write(name, "six")
+    for name in ("slurm-7.out", "job-7/result", "job-8.0.out", "job-8.0/result", "job-1/input", "tests/slurm-9.out"):
+        write(name, "")
     write("pyproject.toml", "[tool.ruff]")
     write(".gitignore", "data")
     assert imgbuild_json("init")["found"] == ["requirements.txt"]
@@ -130,7 +132,8 @@ def test_init_looks_at_a_directory_and_leaves_out_what_git_ignores():
     imgbuild("generate")
     assert requests()["pip"]["requirements"] == ["six"]
     copied = {path.name for path in Path("images/latest/files").rglob("*")}
-    assert "main.py" in copied and not {"big", "pyvenv.cfg"} & copied
+    assert {"main.py", "input", "slurm-9.out"} <= copied
+    assert not {"big", "pyvenv.cfg", "slurm-7.out", "job-8.0.out", "result"} & copied
     text = Path("images/latest/Dockerfile").read_text()
     assert text.index(" bc ") < text.index("COPY files/")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from imgbuild.recipe.values import one_line
 from imgbuild.system import places
 
 OUTPUT_ENDINGS = (".sqsh", ".sif", ".cdx.json", ".spdx.json")
+JOB_FILE = re.compile(r"slurm-[\d_]+\.out|job-[\d.]+\.(out|err|log)|job-(?P<results>[\d_.]+)")
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,20 @@ class SourceDirectory:
         rules = [self._our_own_files(), *docker_rules(self.path, *([] if own else [self.context]))]
         rules += [exclude_rule(source, exclude, at)] if exclude else []
         rules += [is_product] if self.skips_products else []
+        rules += [self._is_from_a_job] if self.skips_products or gitignore else []
         if gitignore and not any((parent / ".gitignore").exists() for parent in (source, *source.parents)):
             gitignore = bool(shutil.which("git"))
         try:
             return [*rules, GitIgnore(source, self.context)] if gitignore else rules
         except Error as error:
             raise bad_input(f"`gitignore: true` needs git, but {error.summary}", at, "`exclude` does not.") from None
+
+    def _is_from_a_job(self, path: Path, _has_children: bool) -> bool:
+        """Whether this is a log or the results of a job that was submitted here. Each would cause a rebuild."""
+        if path.parent != self.context or not (found := JOB_FILE.fullmatch(path.name)):
+            return False
+        number = found["results"]
+        return not number or any((self.context / log).exists() for log in (f"slurm-{number}.out", f"job-{number}.out"))
 
     def _our_own_files(self) -> Rule:
         """Without this rule, `copy: {from: .}` would put each build's results into the next."""
