@@ -79,7 +79,9 @@ def test_a_failing_job_keeps_its_status_results_and_awkward_text(cluster, small,
     run("shellcheck", "--severity=warning", "--exclude=SC2034", "-", typed=text)
     (work / "node").mkdir()
     (work / "node").chmod(0o777)
-    done = submit(cluster, text, user=True, env=["B=host", "PYTHONPATH=/host", f"SLURM_TMPDIR={work}/node"])
+    # Where /dev/fuse is root's alone, the job finds that out itself.
+    env = ["B=host", "PYTHONPATH=/host", f"SLURM_TMPDIR={work}/node", "APPTAINER_UNSQUASH="]
+    done = submit(cluster, text, user=True, env=env)
     assert done.status == 3 and 'a "b" #c\n' in done.output, done.output
     shown = [*AWKWARD, " ".join(AWKWARD), "host", "", "staged bound"]
     assert (odd / "results/log").read_text() == "".join(f"[{word}]" for word in shown)

@@ -6,6 +6,10 @@ find_apptainer || { module load apptainer || module load singularity; } 2>/dev/n
 find_apptainer || { echo "job: neither apptainer nor singularity is on PATH" >&2 && exit 127; }
 
 export apptainer
+if [[ ! -w /dev/fuse && -z ${APPTAINER_UNSQUASH-} && $("$apptainer" buildcfg) == *APPTAINER_SUID_INSTALL=0* ]]; then
+    echo "job: you may not use /dev/fuse here, so every task unpacks the image, which is slower than mounting it" >&2
+    export APPTAINER_UNSQUASH=1
+fi
 
 # Runs on every node.
 fetch_image() {
