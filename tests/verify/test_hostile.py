@@ -74,11 +74,11 @@ def test_the_images_glvnd_comes_first_and_the_vendors_library_is_still_found(ven
     assert "/usr/lib/libGLdispatch.so.0" in maps and "/.singularity.d/libs/libEGL_nvidia.so.0" in maps
 
 
-def test_a_recipe_on_that_base_repairs_all_but_its_modes(vendors_image, dockerd):
+def test_a_recipe_on_that_base_repairs_it_too(vendors_image, dockerd):
     imgbuild("convert", vendors_image, "--tag", "localhost/hostile:1", "--engine", "docker")
     steps = "[use: cluster-defaults, use: vulkan-icd, use: nvidia, file: {path: /bin/Rscript, content: '', mode: 0755}]"
     write("imgbuild.yaml", f"name: hostile\nbase: localhost/hostile:1\nentrypoint: bake\nsteps: {steps}")
     imgbuild("build", "--engine", "docker")
     expected = {"SPARK_HOME=/opt/spark", "_JAVA_OPTIONS=-Xmx1g", "PYTHONNOUSERSITE=1", "R_LIBS_USER=/nonexistent"}
     assert expected <= set(docker_config("localhost/hostile:latest")["Env"])
-    assert complaints("docker-daemon:localhost/hostile:latest") == {"closed-files", "volume", "credentials"}
+    assert complaints("docker-daemon:localhost/hostile:latest") == {"credentials"}

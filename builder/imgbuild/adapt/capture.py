@@ -5,7 +5,6 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import environment, shell
@@ -15,6 +14,7 @@ from imgbuild.doctor.image import LOGIN_FILES, ExaminedImage
 from imgbuild.doctor.startup import SYSTEM_FILES
 from imgbuild.errors import Error
 from imgbuild.oci.tar import Entry
+from imgbuild.pipeline.layer import Written
 from imgbuild.progress import Progress
 from imgbuild.render.instructions import Copy, Program, Shell, Source
 from imgbuild.runtimes.namespace import Request
@@ -30,13 +30,6 @@ KEPT_PATHS = (
 )
 PARTIAL_ROUNDS = 3
 TIMEOUT_SECONDS = 600
-
-
-@dataclass(frozen=True)
-class Written:
-    mode: int
-    content: bytes | None  # None for a directory.
-    link: str = ""  # The target, if it is a symbolic link.
 
 
 def capture(

@@ -7,20 +7,19 @@ from dataclasses import dataclass, replace
 
 from imgbuild import environment, shell
 from imgbuild import plan as p
-from imgbuild.adapt.capture import Written, bake_script, capture
-from imgbuild.adapt.layer import made_private, made_readable, new_layer
+from imgbuild.adapt.capture import bake_script, capture
 from imgbuild.adapt.repairs import declared_variables, repair_plan
 from imgbuild.convert.merged import open_files
 from imgbuild.doctor.entrypoint import Entrypoint, read_entrypoint
 from imgbuild.doctor.finding import listed
-from imgbuild.doctor.homes import exposed_by, unreadable, used_paths
 from imgbuild.doctor.image import of_image
 from imgbuild.doctor.startup import read_startup
-from imgbuild.doctor.volumes import unwritable
 from imgbuild.environment.report import Report, announce, parse_report
 from imgbuild.environment.writable import with_volumes
 from imgbuild.errors import Error, check_choice
-from imgbuild.oci.image import Config, Image, Layer, RuntimeConfig, config_from_document, timestamp
+from imgbuild.oci.image import Image
+from imgbuild.pipeline.layer import new_layer, with_layer
+from imgbuild.pipeline.modes import with_open_modes
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import DEFAULT_COMMAND, BuildInputs, lower
 from imgbuild.runtimes import sandbox
@@ -93,15 +92,8 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
             is_command = not removed or ("wrapper" in report.entrypoint and is_program)
             runtime = replace(runtime, entrypoint=(), cmd=program.runtime.cmd if is_command else DEFAULT_COMMAND)
 
-        after, homes = replace(examined, runtime=replace(runtime, entrypoint=before.entrypoint)), []
-        for home, paths in used_paths(after, startup).items():
-            if readable := made_readable(files, unreadable(after, home, paths), written):
-                written |= readable | made_private(files, exposed_by(after, home, readable))
-                homes.append(home)
-        for volume in examined.volumes:
-            opened = made_readable(files, unwritable(after, volume), written, writable=True)
-            written |= opened | made_private(files, exposed_by(after, volume, opened))
-            written |= {} if files.find(volume) else {files.realpath(volume): Written(0o777, None)}
+        after = replace(examined, runtime=replace(runtime, entrypoint=before.entrypoint))
+        written, opened = with_open_modes(after, startup, written)
         # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
         read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))
         layer = new_layer(files, written, max([image.config.created, *read]))
@@ -111,11 +103,15 @@ def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT
         writable=list(examined.volumes),
         variables=[name for name, value in env.items() if examined.env.get(name) != value] + list(report.per_user),
         commands=list(report.commands),
-        opened=homes,
+        opened=opened,
         files=sorted(path for path, file in written.items() if file.content is not None),
         layer_size=layer.size or 0,
     )
-    return Image(_config(image.config, runtime, layer, mode=mode), (*image.layers, layer)), changes
+    settings = runtime.document()
+    if mode != "keep":
+        # A health check belongs to the service that the entrypoint started.
+        settings |= {"Entrypoint": None, "Healthcheck": {"Test": ["NONE"]}}
+    return with_layer(image, layer, f"imgbuild adapt --entrypoint {mode}", settings), changes
 
 
 def _not_seen(found: Entrypoint, report: Report, env: Mapping[str, str], exclude: Sequence[str]) -> list[str]:
@@ -123,15 +119,3 @@ def _not_seen(found: Entrypoint, report: Report, env: Mapping[str, str], exclude
     seen = {*env, *report.per_user, *report.skipped}
     names = [name for name, _ in found.settings if shell.NAME.fullmatch(name) and name not in seen]
     return [name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in exclude)]
-
-
-def _config(source: Config, runtime: RuntimeConfig, layer: Layer, *, mode: p.Entrypoint) -> Config:
-    document = json.loads(config_from_document(json.loads(source.data)).data)
-    settings = {**(document.get("config") or {}), **runtime.document()}
-    if mode != "keep":
-        # A health check belongs to the service that the entrypoint started.
-        settings |= {"Entrypoint": None, "Healthcheck": {"Test": ["NONE"]}}
-    step = {"created": timestamp(source.created), "created_by": f"imgbuild adapt --entrypoint {mode}"}
-    rootfs = {"type": "layers", "diff_ids": [*source.diff_ids, layer.diff_id]}
-    history = [*document["history"], step]
-    return config_from_document(document | {"config": settings, "rootfs": rootfs, "history": history})

@@ -30,6 +30,7 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)  # What was left out, with the reason.
     defaults: dict[str, str] = field(default_factory=dict)  # Variables for ENV that keep the host's software out.
     entrypoint: dict[str, str] = field(default_factory=dict)  # How it ended, if it was watched: see watch.sh.
+    closed: dict[str, str] = field(default_factory=dict)  # As a key, a path that is not world-readable.
 
     @property
     def unwatched(self) -> str:
@@ -60,7 +61,7 @@ def from_records(records: Iterable[Record]) -> Report:
     report = Report()
     tables = {"image": report.image, "baked": report.baked, "per-user": report.per_user}
     tables |= {"command": report.commands, "present": report.present, "complaint": report.complaints}
-    tables |= {"default": report.defaults, "entrypoint": report.entrypoint}
+    tables |= {"default": report.defaults, "entrypoint": report.entrypoint, "closed": report.closed}
     for kind, name, text in records:
         if kind == "baked" and text != text.encode(errors="replace").decode():
             report.skipped[name] = "it is not UTF-8, so only shells and Apptainer get it"

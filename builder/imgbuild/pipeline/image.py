@@ -78,7 +78,12 @@ class ImageBuilder:
             step = Labels(Origin(Place(str(plan.recipe))), tuple(all_labels.items()))
             plan = replace(plan, steps=(*plan.steps, step))
             self._steps.run(plan, bases, replace(inputs, record=recorded), progress, sif=sif)
-            return str(sif), self._read_report(str(sif), plan, progress)
+            report = self._read_report(str(sif), plan, progress)
+            if sif and report.closed:
+                from imgbuild.pipeline.modes import warn_of_modes
+
+                warn_of_modes(sif, plan, progress)
+            return str(sif), report
         for key, part in shared:
             part = without_files(with_current_commits(part), self._options, SILENT)
             self._parts.get(key, self._steps.run, part, bases, inputs, progress, shared=True)
@@ -86,6 +91,10 @@ class ImageBuilder:
         report, config = self._read_report(image, plan, progress), self.engine.config(image)
         all_labels = self._labels(plan, bases, recorded, created=config.created if config else 0)
         image = self._steps.finish(image, plan, variables=report.baked | report.defaults, labels=all_labels)
+        if base.config and (report.closed or base.config.runtime.volumes) and (built := self.engine.config(image)):
+            from imgbuild.pipeline.modes import repair_modes
+
+            image = repair_modes(self.engine, built, plan, base=base.config, progress=progress)
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
             note_entrypoint(self.engine, image, plan, base=inputs.base, report=report, progress=progress)
         return image, report

@@ -23,6 +23,8 @@ _user=0
 . "$_here/judge.sh"
 # shellcheck source-path=SCRIPTDIR source=isolate.sh
 . "$_here/isolate.sh"
+# shellcheck source-path=SCRIPTDIR source=closed.sh
+. "$_here/closed.sh"
 
 as_user() { PATH=$_path "$_here/user.sh" exec "$_user" "$@"; }
 
@@ -94,6 +96,7 @@ if [ -n "$_read_files" ]; then
 fi
 
 judge "$@"
+report_closed
 
 cat "$_work/values" "$_work/values-home" >"$_here/values.sh"
 cp "$_work/report" "$_here/report"

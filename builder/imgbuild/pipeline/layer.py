@@ -1,43 +1,32 @@
-"""The one layer that `adapt` adds."""
+"""A small layer that is written directly, with no engine: `adapt`'s repairs, or new modes after a build."""
 
 import io
+import json
 import os
 import tarfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
 
-from imgbuild.adapt.capture import Written
 from imgbuild.oci.files import Files
-from imgbuild.oci.image import Layer, digest_of
-from imgbuild.oci.merge import Node
+from imgbuild.oci.image import Image, Layer, config_from_document, digest_of, timestamp
 from imgbuild.oci.tar import XATTR
 
-MAX_CHMOD_BYTES = 64 << 20  # To change a file's mode, a layer must hold the whole file again.
+
+@dataclass(frozen=True)
+class Written:
+    mode: int
+    content: bytes | None  # None for a directory.
+    link: str = ""  # The target, if it is a symbolic link.
 
 
-def made_readable(
-    files: Files, nodes: Mapping[str, Node[Any]], written: Mapping[str, Written], *, writable: bool = False
-) -> dict[str, Written]:
-    """Return these paths as after `chmod a+rX`, or `a+rwX`. Beyond MAX_CHMOD_BYTES, return only the directories."""
-    fits = sum(node.entry.size for node in nodes.values()) <= MAX_CHMOD_BYTES
-    found = {}
-    for path, node in nodes.items():
-        mode = node.entry.mode | (0o555 if node.entry.mode & 0o111 or node.children is not None else 0o444)
-        mode |= 0o222 if writable else 0
-        if node.children is not None:
-            found[path] = Written(mode, None)
-        elif fits and files.is_file(path):
-            found[path] = Written(mode, written[path].content if path in written else b"".join(files.chunks(node)))
-    return found
-
-
-def made_private(files: Files, nodes: Mapping[str, Node[Any]]) -> dict[str, Written]:
-    """Return these paths as after `chmod go=`."""
-    return {
-        path: Written(node.entry.mode & 0o700, None if node.children is not None else b"".join(files.chunks(node)))
-        for path, node in nodes.items()
-    }
+def with_layer(image: Image, layer: Layer, created_by: str, settings: Mapping[str, object] | None = None) -> Image:
+    """Return the image with one more layer. `settings` replace those in the `config` section of its config."""
+    document = json.loads(config_from_document(json.loads(image.config.data)).data)
+    document["config"] = {**(document.get("config") or {}), **(settings or {})}
+    document["rootfs"] = {"type": "layers", "diff_ids": [*image.config.diff_ids, layer.diff_id]}
+    document["history"].append({"created": timestamp(image.config.created), "created_by": created_by})
+    return Image(config_from_document(document), (*image.layers, layer))
 
 
 def new_layer(files: Files, written: Mapping[str, Written], time: int) -> Layer:
