@@ -302,3 +302,14 @@ def test_the_summary_has_the_failure_of_an_only_variant(busybox, steps, status):
     imgbuild("build", "--variant", "latest", "--summary", "summary.md", status=status)
     [_, _, row] = Path("summary.md").read_text().strip().splitlines()
     assert row.startswith("| latest |") and "| FAILED |" in row and "imgbuild.yaml:3:" in row
+
+
+@pytest.mark.parametrize(("failures", "status"), [(1, 0), (2, 1)])
+def test_a_build_is_tried_once_more_when_dockers_connection_breaks(busybox, work, failures, status):
+    message = "ERROR: failed to build: failed to solve: rpc error: code = Internal desc = unexpected EOF"
+    breaks = f'[ "$1 $2" = "build --progress" ] && echo >>{work}/tries && [ "$(wc -l <{work}/tries)" -le {failures} ]'
+    client = f'#!/bin/sh\nif {breaks}; then echo "{message}"; exit 1; fi\nexec {shutil.which("docker")} "$@"\n'
+    write("stand-in/docker", client, 0o755)
+    write("imgbuild.yaml", f"name: again\nbase: {busybox}\nsteps: [run: touch /made]\nchecks: [run: test -e /made]")
+    done = imgbuild("build", "--engine", "docker", env={"PATH": f"{work}/stand-in:{os.environ['PATH']}"}, status=status)
+    assert ("unexpected EOF" in done.stderr) == bool(status)

@@ -1,7 +1,8 @@
 """Having an engine run a plan's steps, with the host's settings and the user's secrets, and reporting on them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from imgbuild.render.lower import HOST_SECRET, BuildInputs, lower
 from imgbuild.system import cache, local
 
 STEP_WARNING = "imgbuild: warning: "
+# Now and then a message between Docker and its client is cut short. That is no step's fault, so we try once more.
+CUT_SHORT = "failed to solve: rpc error: code = Internal desc = unexpected EOF"
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,8 @@ class StepRunner:
                 job = Job(plan, program, steps, task, progress, secrets=directory, log=log, no_cache=options.no_cache)
                 image = self.engine.execute(job)
             else:
-                rendered = context.render(plan, inputs)
-                image = self._build_files(plan, Trace(rendered, task, steps), secrets=directory, log=log, sif=sif)
+                new_trace = functools.partial(Trace, context.render(plan, inputs), task, steps)
+                image = self._build_files(plan, new_trace, secrets=directory, log=log, sif=sif)
             steps.finish()
         if not shared:
             reasons.save()
@@ -101,9 +104,11 @@ class StepRunner:
                 (directory / name).chmod(0o444)
             yield directory
 
-    def _build_files(self, plan: Plan, trace: Trace, *, secrets: Path, log: Path, sif: Path | None) -> str:
+    def _build_files(
+        self, plan: Plan, new_trace: Callable[[], Trace], *, secrets: Path, log: Path, sif: Path | None
+    ) -> str:
         assert isinstance(self.engine, FileEngine)
-        options = self.options
+        options, trace = self.options, new_trace()
         cache_from = [options.cache_reference(repository, plan) for repository in options.cache_from]
         cache_to = options.cache_reference(options.cache_to, plan) if options.cache_to else None
         remote = [*cache_from, cache_to] if cache_to else [*cache_from]
@@ -122,7 +127,10 @@ class StepRunner:
                 auth=auth,
             )
             context.write_files(trace.context.files, request.directory, durable=False)
-            if (built := self.engine.build(request, trace)).status:
+            built = self.engine.build(request, trace)
+            if built.status and built.last_line.endswith(CUT_SHORT):
+                built = self.engine.build(request, trace := new_trace())
+            if built.status:
                 raise StepFailed(trace.failed, trace.tail or built.tail)
             return str(sif) if sif else request.image_id()
 
