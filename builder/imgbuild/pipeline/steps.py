@@ -20,7 +20,7 @@ from imgbuild.pipeline.advice import advice_for, advice_on_pins
 from imgbuild.pipeline.bases import Base
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.reasons import Reasons
-from imgbuild.plan import Origin, Plan
+from imgbuild.plan import Origin, Plan, Run
 from imgbuild.progress import Progress, Task
 from imgbuild.render import context
 from imgbuild.render.dockerfile import render_finish
@@ -60,6 +60,8 @@ class StepRunner:
         reasons = Reasons(plan, program, {base.name: base.contents for base in bases.values()}, self.engine.name)
 
         def why(stage: str, origin: Origin | None) -> str:
+            if self._cache_may_be_stale(plan):
+                return f"{self.engine.name}'s cache overlooks changes in mounted files, unlike --engine builtin"
             if sif or options.no_cache:
                 return "Apptainer has no cache" if sif else "of --no-cache"
             return "it is not in the cache" if shared else reasons.why(stage, origin)
@@ -82,6 +84,10 @@ class StepRunner:
         if not shared:
             reasons.save()
         return image
+
+    def _cache_may_be_stale(self, plan: Plan) -> bool:
+        mounts = (mount for step in plan.every_step if isinstance(step, Run) for mount in step.mounts)
+        return isinstance(self.engine, Buildah) and any(mount.stage for mount in mounts)
 
     def _new_log(self, plan: Plan) -> Path:
         suffix = f"-{plan.platform.architecture}" if self.options.several_platforms else ""
@@ -121,7 +127,7 @@ class StepRunner:
                 platform=plan.platform,
                 log=log,
                 secrets=secrets,
-                no_cache=options.no_cache,
+                no_cache=options.no_cache or self._cache_may_be_stale(plan),
                 cache_from=cache_from,
                 cache_to=cache_to,
                 auth=auth,

@@ -4,7 +4,10 @@ set -eu
 _list=${0%.sh}
 if [ "$1" = before ]; then
     shift
-    for _path; do [ ! -e "$_path" ] || echo "$_path"; done >"$_list"
+    # A deleted working directory comes back empty, so its entries are listed too.
+    for _path; do
+        for _entry in "$_path" "$_path"/* "$_path"/.[!.]*; do [ ! -e "$_entry" ] || printf '%s\n' "$_entry"; done
+    done >"$_list"
     exit 0
 fi
 while read -r _path; do
