@@ -76,7 +76,8 @@ def test_real_clients_take_the_image_and_its_files(secured):
         assert Path("fetched").read_bytes() == Path(pushed[kind]).read_bytes()
     assert Path("oras.sif").read_bytes() == Path(pushed["sif"]).read_bytes()
     assert not imgbuild_json("convert", f"oras://{name}-sif", "--sif", "fetched", env=ADA)["written"]
-    assert "--sif alone" in imgbuild("convert", f"oras://{name}-sif", "--sqsh", "b", env=ADA, status=2).stderr
+    imgbuild("convert", f"oras://{name}-sif", "--sqsh", "from-sif.sqsh", env=ADA)
+    assert run("unsquashfs", "-cat", "from-sif.sqsh", "v").stdout == "hello\n"
     remote_id = run("docker", "inspect", "--format={{.Id}}", f"{name}@{pushed['digest']}").stdout.strip()
     assert remote_id in run("apptainer", "inspect", "oras.sif").stdout
 
