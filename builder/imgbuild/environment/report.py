@@ -30,7 +30,7 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)  # What was left out, with the reason.
     defaults: dict[str, str] = field(default_factory=dict)  # Variables for ENV that keep the host's software out.
     entrypoint: dict[str, str] = field(default_factory=dict)  # How it ended, if it was watched: see watch.sh.
-    closed: dict[str, str] = field(default_factory=dict)  # As a key, a path that is not world-readable.
+    closed: dict[str, str] = field(default_factory=dict)  # Not empty if some software is not world-readable.
 
     @property
     def unwatched(self) -> str:

@@ -42,7 +42,5 @@ find_closed() {
     closed_among 0 "$@"
 }
 
-report_closed() {
-    _found=$(find_closed)
-    [ -z "$_found" ] || report closed "${_found%%"$_newline"*}"
-}
+# No path is named: the report stays in the image, and must not depend on the order in which find meets files.
+report_closed() { [ -z "$(find_closed)" ] || report closed files; }
