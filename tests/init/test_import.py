@@ -102,7 +102,7 @@ def files_of(image):
 def settings_of(image):
     config = docker_config(image)
     labels = {name: text for name, text in config["Labels"].items() if "." not in name or name == "with.quotes"}
-    env = {text for text in config["Env"] if not text.startswith("IMGBUILD_ENV=")}
+    env = {text for text in config["Env"] if not text.startswith(("IMGBUILD_ENV=", "PYTHONNOUSERSITE="))}
     return env, labels, config["Entrypoint"], config["Cmd"], config["User"] or "0", config["WorkingDir"] or "/"
 
 

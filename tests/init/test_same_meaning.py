@@ -11,6 +11,7 @@ from testbed.runtimes import apptainer, docker_config, docker_files, listing, mo
 
 pytestmark = pytest.mark.usefixtures("work")
 OURS = (".imgbuild", ".singularity.d", "etc/profile", "etc/imgbuild", "root/.", "run")
+OUR_VARIABLES = ("IMGBUILD_", "PYTHONNOUSERSITE")
 MOUNT_POINTS = (
     "tools",
     "other",
@@ -169,7 +170,7 @@ def facts(image):
     config = docker_config(image)
     files = {path: found for path, found in docker_files(image).items() if not path.startswith(OURS)}
     files = {path: found for path, found in files.items() if path not in MOUNT_POINTS}
-    env = {text for text in config["Env"] if not text.startswith("IMGBUILD_ENV=")}
+    env = {text for text in config["Env"] if not text.startswith(OUR_VARIABLES)}
     user = config["User"].replace("root", "0")
     return files, env, config["Entrypoint"], config["Cmd"], user, config["WorkingDir"]
 
@@ -191,7 +192,7 @@ def started(sif):
         files = {top: listing(root / top) for top in ("opt", "out", "vendor")}
     shown = apptainer("exec", sif, "env", "-0", options=["--pwd", "/out", "--no-mount", "cwd"])
     in_job = run("apptainer", "--silent", "exec", "--userns", sif, "env", "-0", env={"SLURM_CPUS_PER_TASK": "6"})
-    ours = ("APPTAINER", "SINGULARITY", "IMGBUILD_", "PROMPT_COMMAND", "PS1", "USER_PATH")
+    ours = ("APPTAINER", "SINGULARITY", "PROMPT_COMMAND", "PS1", "USER_PATH", *OUR_VARIABLES)
     return files, *(
         {k: v for k, v in parse_env(done.stdout).items() if not k.startswith(ours)} for done in (shown, in_job)
     )
