@@ -87,7 +87,9 @@ def test_its_lock_only_warns_of_other_inputs_while_the_baked_values_agree(busybo
 def test_its_labels_and_baking_records_are_read():
     layout("image", [["bin/sh", "bin/tar"], LAYER], CONFIG)
     imgbuild("convert", "image", "--sif", "a.sif")
-    assert imgbuild_json("doctor", "image")["findings"] == imgbuild_json("doctor", "a.sif")["findings"] == []
+    for source in ("image", "a.sif"):
+        [found] = imgbuild_json("doctor", source)["findings"]
+        assert found["severity"] == "note" and "An older imgbuild baked it" in found["message"]
     job = json.loads(imgbuild("job", "a.sif", "--json", "--", "true").stdout)
     assert job["mpi"] == "pmix" and "/work/conf" in job["script"]
 

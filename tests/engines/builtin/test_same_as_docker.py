@@ -106,7 +106,8 @@ def project(remote_debian):
 def test_every_kind_of_step(project, scratch):
     directory, options, by_docker = project
     said = build(*options, "--format", "sqsh", "--keep-owners", cwd=directory, env=scratch).stderr
-    assert ("without overlays" in said) == ("IMGBUILD_SCRATCH" in scratch) and "warning" not in said
+    assert ("without overlays" in said) == ("IMGBUILD_SCRATCH" in scratch)
+    assert said.count("warning") == 1 and "cannot read or run /opt/bin/src.tar\n" in said
     ours = into_docker("localhost/every:latest", scratch["IMGBUILD_CACHE"])
     assert not (found := differences(ours, by_docker)), found
 
