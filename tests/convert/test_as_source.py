@@ -100,4 +100,5 @@ def test_enroots_own_sqsh_keeps_its_config(busybox):
     run("enroot", "import", "--output", "theirs.sqsh", "dockerd://localhost/for-enroot:1")
     imgbuild("convert", "theirs.sqsh", "--tag", "localhost/from-enroot:1", "--engine", "docker")
     first, second = (docker_config(f"localhost/{name}-enroot:1") for name in ("for", "from"))
-    assert all(first[key] == second[key] for key in ("Env", "Entrypoint", "Cmd", "WorkingDir", "Labels"))
+    for key in ("Env", "Entrypoint", "Cmd", "WorkingDir", "Labels"):
+        assert first[key] == second[key]

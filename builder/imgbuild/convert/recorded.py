@@ -32,7 +32,8 @@ def runtime_of(files: Squashfs, *, with_definition: bool = True) -> tuple[Runtim
             # Apptainer's script lacks the variables that Apptainer keeps for itself.
             env |= {name: value for name, value in _enroot_variables(files).items() if name in APPTAINER_KEEPS}
         else:
-            env, labels = _enroot_variables(files), labels or dict(re.findall(r"(?m)^# (\S+) (.*)", rc))
+            env = _enroot_variables(files)
+            labels = labels or dict(re.findall(r"(?m)^# (?!enroot-provenance:)(\S+) (.*)", rc))
         return replace(_start_in(rc), env=env, labels=labels), "/etc/environment", "/etc/rc"
     base = RuntimeConfig()
     with contextlib.suppress(Error, ValueError):
