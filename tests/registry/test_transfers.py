@@ -92,6 +92,7 @@ def test_any_faults_give_the_right_digest_or_a_clear_error(image, registry, empt
 
             def fault(relay=relay):
                 if generator.random() < 0.08:
+                    relay.faults.append("refused")  # Before the first answer, this alone ends the command.
                     relay.refuse_for(0.1)
                 kind = generator.choices(["cut", "reset", "stall", None], [3, 2, 1, 4 if seed else 0])[0]
                 return kind and Fault(kind, int(generator.choice([1500, 200_000, 3 * MB, 9 * MB]) * generator.random()))

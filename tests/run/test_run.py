@@ -60,7 +60,9 @@ def test_a_command_gets_its_directory_mounts_variables_input_and_status(archive,
 
 @pytest.mark.parametrize(("runtime", "user"), WAYS)
 def test_a_signal_ends_the_command(archive, runtime, user):
-    argv = [*imgbuild_command(user), "run", archive, "--runtime", runtime, "--", "sh", "-c", "echo up; exec sleep 98"]
+    # podman passes signals on only from a moment after the command has started.
+    script = "sleep 1; " * (runtime == "podman") + "echo up; exec sleep 98"
+    argv = [*imgbuild_command(user), "run", archive, "--runtime", runtime, "--", "sh", "-c", script]
     with spawn(*argv, user=user, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL) as process:
         assert process.stdout.readline() == b"up\n"
         process.terminate()
