@@ -97,6 +97,11 @@ def new_directory(name):
     return path
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish():
+    clean_up()  # After this hook, xdist gives a worker ten seconds, which is too few to delete many images.
+
+
 def pytest_unconfigure():
     clean_up()
 
