@@ -17,8 +17,8 @@ from imgbuild.oci.tar import Entry
 from imgbuild.pipeline.layer import Written
 from imgbuild.progress import Progress
 from imgbuild.render.instructions import Copy, Program, Shell, Source
-from imgbuild.runtimes.namespace import Request
 from imgbuild.runtimes.sandbox import ASK_THE_ADMINISTRATOR, Sandbox
+from imgbuild.sandbox.namespace import Request
 from imgbuild.system import local
 from imgbuild.system.process import Result
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from imgbuild.oci.files import Files, resolve
 from imgbuild.oci.members import Member, members_of
-from imgbuild.runtimes.unpack import unpack
+from imgbuild.sandbox.unpack import unpack
 
 LARGE = 32 << 20
 IN_OPEN, IN_ONESHOT = 0x20, 0x80000000

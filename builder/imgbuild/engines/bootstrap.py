@@ -17,7 +17,7 @@ from imgbuild.oci.reference import Reference
 from imgbuild.oci.writer import add_file, write_archive
 from imgbuild.progress import Task
 from imgbuild.runtimes import Unavailable, sandbox
-from imgbuild.runtimes.namespace import Request
+from imgbuild.sandbox.namespace import Request
 from imgbuild.system import cache, local, owners, process
 from imgbuild.system.digests import file_digest
 

@@ -18,7 +18,7 @@ from imgbuild.oci.members import Member, members_of
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress, Task
 from imgbuild.runtimes import Unavailable
-from imgbuild.runtimes.unpack import unpack
+from imgbuild.sandbox.unpack import unpack
 from imgbuild.sources import Conversion, engine_name, file_kind, open_source
 from imgbuild.system import cache, local
 

@@ -22,7 +22,7 @@ from imgbuild.oci.image import DEFAULT_PATH, RuntimeConfig
 from imgbuild.run.image import RunImage
 from imgbuild.run.session import AMD, HOME, SKIP_ENTRYPOINT, Session, gpu
 from imgbuild.runtimes import Unavailable, apptainer, enroot, sandbox
-from imgbuild.runtimes.namespace import Request
+from imgbuild.sandbox.namespace import Request
 from imgbuild.sources import file_kind
 from imgbuild.system import process
 

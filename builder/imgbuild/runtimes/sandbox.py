@@ -14,13 +14,13 @@ from typing import Any
 
 from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import Unavailable, apptainer
-from imgbuild.runtimes.namespace import Request
+from imgbuild.sandbox.namespace import Request
 from imgbuild.system import limits, local, process
 
 SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that `auto` tries them.
 # The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host.
 KEPT_VARIABLES = ("PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "CONTAINERS_STORAGE_CONF", "LD_LIBRARY_PATH")
-START = "import sys; sys.path.append(sys.argv.pop(1)); from imgbuild.runtimes.namespace import main; main()"
+START = "import sys; sys.path.append(sys.argv.pop(1)); from imgbuild.sandbox.namespace import main; main()"
 # Apptainer's variables must not reach the command, except those of the fakeroot(1) that it starts.
 WITH_EXACT_ENV = (
     'cd "$1" && shift && PATH=/usr/bin:/bin && exec env -i ${FAKEROOTKEY:+"FAKEROOTKEY=$FAKEROOTKEY"'

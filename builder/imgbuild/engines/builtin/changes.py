@@ -15,7 +15,7 @@ from imgbuild.oci.layer import CHUNK
 from imgbuild.oci.members import Member
 from imgbuild.oci.merge import WHITEOUT, Node
 from imgbuild.oci.tar import HARD_LINK, Entry
-from imgbuild.runtimes.unpack import CAPABILITY, RESERVED_ATTRIBUTES
+from imgbuild.sandbox.unpack import CAPABILITY, RESERVED_ATTRIBUTES
 from imgbuild.system import owners
 
 OPAQUE = "user.overlay.opaque"

@@ -21,9 +21,9 @@ from imgbuild.oci.image import DEFAULT_PATH
 from imgbuild.oci.members import members_of
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import Entry
-from imgbuild.runtimes.namespace import HOSTNAME, Request
 from imgbuild.runtimes.sandbox import Sandbox
-from imgbuild.runtimes.unpack import unpack
+from imgbuild.sandbox.namespace import HOSTNAME, Request
+from imgbuild.sandbox.unpack import unpack
 
 Mount = tuple[str, str, bool]
 

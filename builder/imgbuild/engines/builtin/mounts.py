@@ -12,7 +12,7 @@ from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
 from imgbuild.oci.members import members_of
-from imgbuild.runtimes.unpack import unpack
+from imgbuild.sandbox.unpack import unpack
 from imgbuild.system import cache, local
 
 _caches_in_use = threading.Lock()  # Programs such as apt refuse to share theirs.

@@ -7,7 +7,7 @@ from pathlib import Path
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.errors import Error
 from imgbuild.oci.members import Member, members_of
-from imgbuild.runtimes.unpack import unpack
+from imgbuild.sandbox.unpack import unpack
 from imgbuild.system import cache, local
 from imgbuild.system.once import Once
 

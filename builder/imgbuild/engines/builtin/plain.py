@@ -19,7 +19,7 @@ from imgbuild.engines.builtin.changes import Signature, signature
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.oci.members import members_of
 from imgbuild.oci.merge import Node
-from imgbuild.runtimes.unpack import unpack
+from imgbuild.sandbox.unpack import unpack
 from imgbuild.system import cache, local
 
 

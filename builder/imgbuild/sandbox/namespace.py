@@ -1,6 +1,6 @@
 """Runs a command in Linux namespaces, where it sees one directory tree and no other process.
 
-This is a program of its own, which `sandbox.py` starts for every step. So it imports little, to start quickly.
+This is a program of its own, which `runtimes/sandbox.py` starts for every step. So it imports little, to start quickly.
 """
 
 import fcntl
@@ -14,9 +14,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from imgbuild.runtimes import fakeroot, seccomp
-from imgbuild.runtimes.seccomp import libc
-from imgbuild.runtimes.tracee import Identity
+from imgbuild.sandbox import fakeroot, seccomp
+from imgbuild.sandbox.seccomp import libc
+from imgbuild.sandbox.tracee import Identity
 from imgbuild.system import owners
 
 NEW_USER, NEW_NETWORK, NEW_MOUNTS = 0x10000000, 0x40000000, 0x00020000

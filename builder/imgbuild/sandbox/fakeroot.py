@@ -13,9 +13,9 @@ import stat
 import struct
 from collections.abc import Callable, Sequence
 
-from imgbuild.runtimes import seccomp, tracee
-from imgbuild.runtimes.seccomp import ERRNO, IF_ANY_BIT, IF_EQUAL, NOTIFY, Condition, Rule
-from imgbuild.runtimes.tracee import AT_FDCWD, Identity, signed
+from imgbuild.sandbox import seccomp, tracee
+from imgbuild.sandbox.seccomp import ERRNO, IF_ANY_BIT, IF_EQUAL, NOTIFY, Condition, Rule
+from imgbuild.sandbox.tracee import AT_FDCWD, Identity, signed
 from imgbuild.system import owners
 from imgbuild.system.owners import Mark
 
