@@ -23,7 +23,7 @@ lint:
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	find builder recipes scripts -name '*.sh' -exec .venv/tools/bin/shellcheck --external-sources .ci/run {} +
+	find builder recipes scripts -name '*.sh' -exec .venv/tools/bin/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run {} +
 	$(BIN)/hadolint images/*/Dockerfile
 	$(BIN)/imgbuild generate --check
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from testbed.machine import TOOLS, USER, new_directory, run, user_variables, write
+from testbed.machine import TOOLS, USER, WITH_FUSE, new_directory, run, user_variables, write
 from testbed.services import daemon, wait_until
 from testbed.slurm import own_network
 
@@ -58,7 +58,9 @@ def pool(machine):
     with contextlib.ExitStack() as stack:
         words = [*stack.enter_context(own_network()), "setpriv", "--reuid", USER, "--regid", USER, "--clear-groups"]
         words += ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
-        stack.enter_context(daemon(*words, "condor_master", "-f", ready=lambda: True, stdin=subprocess.DEVNULL))
+        stack.enter_context(
+            daemon(*WITH_FUSE, *words, "condor_master", "-f", ready=lambda: True, stdin=subprocess.DEVNULL)
+        )
         wait_until(
             lambda: "true" in run(*words, "condor_status", "-af", "HasSingularity", status=None).stdout, "a slot", 120
         )

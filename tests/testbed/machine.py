@@ -23,6 +23,13 @@ HOMES = {USER: "home", LOGIN_USER: "login"}
 # Not under /tmp, which containers hide or share, and open to the second user.
 ROOT = Path(tempfile.mkdtemp(prefix="imgbuild-test-", dir="/var/tmp"))
 OWN_LOOPBACK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+# As on clusters, every user may then open /dev/fuse, so that Apptainer mounts images instead of unpacking them.
+WITH_FUSE = (
+    *("unshare", "--mount", "sh", "-c"),
+    "mount -t tmpfs tmpfs /mnt && mknod -m 666 /mnt/fuse c 10 229 && mount --bind /mnt/fuse /dev/fuse"
+    ' && umount /mnt && exec "$@"',
+    "sh",
+)
 PASSED_ON = ("SSL_CERT_FILE", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 

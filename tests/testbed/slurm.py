@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import CHECKOUT, ROOT, TOOLS, USER, new_directory, run, user_variables, write
+from testbed.machine import CHECKOUT, ROOT, TOOLS, USER, WITH_FUSE, new_directory, run, user_variables, write
 from testbed.services import daemon, wait_until
 
 PLUGINS = [
@@ -28,13 +28,13 @@ ClusterName=test
 FirstJobId={first_job}
 SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-AuthInfo=socket={directory}/munge/socket
+AuthInfo=socket={directory}/munge/socket,cred_expire=20
 StateSaveLocation={directory}/state
 SlurmdSpoolDir={directory}/node/spool
 SlurmctldPidFile={directory}/controller.pid
 SlurmdPidFile={directory}/%n.pid
 TmpFS={directory}/node/tmp
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 NodeName=one NodeAddr=127.0.0.1 Port=7001 CPUs=2 {gres}
@@ -54,8 +54,8 @@ def cluster(machine):
 
 @pytest.fixture(scope="session")
 def centre(machine):
-    """Like `cluster`, set up as a GPU centre's. Each node has a stand-in GPU, which is a device that reads as empty."""
-    with slurm(gpus=True, importer=importer(), slurmd_env={"PMIX_MCA_psec": "none"}) as inside:
+    """Like `cluster`, set up as a GPU centre's. Each node has /tmp in RAM, and a stand-in GPU that reads as empty."""
+    with slurm(gpus=True, tmp_in_ram=True, importer=importer(), slurmd_env={"PMIX_MCA_psec": "none"}) as inside:
         yield inside
 
 
@@ -86,8 +86,7 @@ def wait_for_queue(cluster):
 
 def submit(cluster, script, *options, user=False, env=(), wait=True):
     """Submit a job script from the current directory. Without `wait`, gives its number and a test for its end."""
-    # /dev/fuse may be root's alone.
-    words = [*cluster(user), "APPTAINER_UNSQUASH=1" if user else "APPTAINER_USERNS=1", "APPTAINER_SILENT=1", *env]
+    words = [*cluster(user), *([] if user else ["APPTAINER_USERNS=1"]), "APPTAINER_SILENT=1", *env]
     output = new_directory("job") / "output"
     job = run(*words, "sbatch", "--parsable", f"--output={output}", *options, typed=script).stdout.strip()
 
@@ -110,7 +109,7 @@ def own_network():
 
 
 @contextlib.contextmanager
-def slurm(*, gpus=False, importer=None, slurmd_env=None):
+def slurm(*, gpus=False, tmp_in_ram=False, importer=None, slurmd_env=None):
     directory = new_directory("slurm")
     directory.chmod(0o755)
     # A killed job leaves a container behind, which would fail another cluster's job of the same number.
@@ -135,18 +134,22 @@ def slurm(*, gpus=False, importer=None, slurmd_env=None):
             own = ["-i", *(f"{name}={value}" for name, value in user_variables().items())] if user else []
             return [*words, "env", *own, f"SLURM_CONF={config}"]
 
+        inside.disks = [directory / name / "disk" for name in NODES]  # What each node has as /tmp.
         ready = (directory / "munge/socket").exists
         stack.enter_context(daemon("munged", "--foreground", "--force", f"--key-file={key}", *munged, ready=ready))
         # Each node has a host name, by which PMIx tells them apart, and a /tmp and a spool directory of its own.
         hosts = write(directory / "hosts", f"127.0.0.1 localhost {' '.join(NODES)} {socket.gethostname()}\n")
-        start = 'mount --bind "$0" /etc/hosts && mount -t tmpfs tmpfs /tmp && mount --bind "$1" node && hostname "$1"'
-        start += ' && exec slurmd -N "$@"'
-        node = ["unshare", "--uts", "--mount", "sh", "-c", start, hosts]
+        tmp = "mount -t tmpfs tmpfs /tmp" if tmp_in_ram else 'mount --bind "$1/disk" /tmp'
+        start = (
+            f'mount --bind "$0" /etc/hosts && {tmp} && mount --bind "$1" node && hostname "$1" && exec slurmd -N "$@"'
+        )
+        node = [*WITH_FUSE, "unshare", "--uts", "sh", "-c", start, hosts]
         (directory / "node").mkdir()
         for name in NODES:
             # As on many clusters, TmpFS is a directory that containers do not have.
-            (directory / name / "tmp").mkdir(parents=True)
-            (directory / name / "tmp").chmod(0o1777)
+            for place in ("tmp", "disk"):
+                (directory / name / place).mkdir(parents=True)
+                (directory / name / place).chmod(0o1777)
         for program in (["slurmctld"], *([*node, name] for name in NODES)):
             # Like a service, with none of the tests' own variables.
             bare = {"PATH": user_variables()["PATH"], **(slurmd_env or {})}

@@ -19,8 +19,7 @@ class LoginNode:
         for name in ("host", "key"):
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / name)
         enter, config = cluster()[:2], cluster()[-1]
-        # /dev/fuse may be root's alone.
-        variables = {**user_variables(), "HOME": self.home, "APPTAINER_UNSQUASH": 1, "APPTAINER_SILENT": 1} | variables
+        variables = {**user_variables(), "HOME": self.home, "APPTAINER_SILENT": 1} | variables
         settings = " ".join([config, *(f'"{name}={value}"' for name, value in variables.items())])
         server = f"HostKey {directory}/host\nAuthorizedKeysFile {directory}/key.pub\nStrictModes no\nUsePAM yes\n"
         write(directory / "sshd_config", f"{server}SetEnv {settings}\n")

@@ -11,6 +11,7 @@ from imgbuild.cli.variants import Variant, with_lock
 from imgbuild.errors import bad_input
 
 if TYPE_CHECKING:
+    from imgbuild.pipeline.options import BuildOptions
     from imgbuild.plan import Plan
     from imgbuild.progress import Progress
     from imgbuild.sources import Conversion
@@ -59,11 +60,21 @@ class Subject:
 
         from imgbuild.pipeline.current import current_source
 
+        return current_source(self._locked(platform), self.build_options(), progress)
+
+    def is_built(self, platform: str | None) -> bool:
+        """Whether the variant is up to date."""
+        from imgbuild.pipeline.current import built_source
+
+        return built_source(self._locked(platform), self.build_options()) is not None
+
+    def _locked(self, platform: str | None) -> "Plan":
+        [plan] = with_lock([self.plan(platform)], self.building.locked, bootstrap=self.building.bootstrap)
+        return plan
+
+    def build_options(self) -> "BuildOptions":
         groups = self.naming, self.caching, self.building
-        asked = options.build_options(*groups, compression=self.compression, named_base=self.chosen.base)
-        plans = [self.plan(platform)]
-        [plan] = with_lock(plans, self.building.locked, bootstrap=self.building.bootstrap)
-        return current_source(plan, asked, progress)
+        return options.build_options(*groups, compression=self.compression, named_base=self.chosen.base)
 
     def conversion(self, platform: str | None) -> "Conversion":
         from imgbuild.registry.credentials import Access

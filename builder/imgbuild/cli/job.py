@@ -1,5 +1,6 @@
 import os
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -30,10 +31,10 @@ def job(
 
     Example: imgbuild job out/hpc-mpich.sqsh --ntasks 2 --time 10 -- mpi-selftest | sbatch
     """
+    from imgbuild import schedulers
     from imgbuild.cli.display import Lines
-    from imgbuild.cluster import job
-    from imgbuild.cluster.image import locate
-    from imgbuild.cluster.request import absolute, parse_options
+    from imgbuild.schedulers.job import parse_options
+    from imgbuild.schedulers.needs import locate, with_image_needs
 
     for flag in (word.partition("=")[0] for word in words):
         if flag in BUILD_OPTIONS:
@@ -47,16 +48,18 @@ def job(
     command = context.meta["command"]
     if not command and not interactive:
         raise bad_input("say what to run, after --", advice=f"For example: imgbuild job {name} -- mpi-selftest")
-    image, progress = locate(name), Lines()
-    runtime = job.runtime_for(image, asked.scheduler, asked.runtime)
-    request = asked.request(image, command or ["bash"], runtime=runtime, others=others, resolve=absolute)
-    for path in [*filter(None, [request.stage]), *(bind.source for bind in request.binds)]:
+    image, progress, scheduler = locate(name), Lines(), schedulers.named(asked.scheduler)
+    job = asked.job(command, others)
+    runtime = schedulers.runtime_for(image.kind, asked.scheduler, asked.runtime)
+    job = replace(job, launch=replace(job.launch, image=image, interactive=interactive), runtime=runtime)
+    scheduler.check(job, progress)
+    for path in [*filter(None, [job.launch.stage]), *(bind.source for bind in job.launch.binds)]:
         if not path.exists():
             progress.warn(f"there is no {path} on this machine")
-    request = job.with_image_needs(request, asked.scheduler, asked.mpi, progress)
-    script = job.render(request, asked.scheduler, interactive=interactive)
+    job = with_image_needs(job, asked.mpi, progress)
+    script = scheduler.interactive_line(job) if interactive else scheduler.batch_text(job).rstrip()
     if as_json:
-        choices = {"scheduler": asked.scheduler, "runtime": request.runtime, "mpi": request.image.mpi}
+        choices = {"scheduler": asked.scheduler, "runtime": runtime, "mpi": job.launch.image.mpi}
         options.print_json({**choices, "script": script})
     else:
         sys.stdout.buffer.write(os.fsencode(f"{script}\n"))

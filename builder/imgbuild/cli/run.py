@@ -5,6 +5,7 @@ import typer
 from imgbuild.cli import options
 from imgbuild.cli.building import Building, Subject, refuse_both
 from imgbuild.cli.command import WithCommand
+from imgbuild.cli.jobs import LaunchOptions
 from imgbuild.cli.options import option
 from imgbuild.cli.variants import Variant
 
@@ -21,12 +22,11 @@ def run(
     naming: options.Naming,
     caching: options.Caching,
     building: Building,
+    asked: LaunchOptions,
     name: Annotated[str | None, typer.Argument(help=IMAGES, metavar="IMAGE")] = None,
     runtime: Annotated[
         str, option("runtime", "auto, docker, podman, apptainer, enroot or namespace.", "NAME")
     ] = "auto",
-    bind: options.Binds = None,
-    env: options.Env = None,
     platform: options.Platform = None,
     compression: options.Compression = "gzip",
 ) -> None:
@@ -35,13 +35,10 @@ def run(
     Example: imgbuild run --variant mpich-glvnd -- mpiexec -n 2 mpi-selftest
     """
     from imgbuild.cli.display import display
-    from imgbuild.cluster.request import parse_bind, parse_variable
-    from imgbuild.run.image import RunImage
     from imgbuild.run.run import check, run
 
     refuse_both(typed, name)
-    binds, variables = list(map(parse_bind, bind or ())), list(map(parse_variable, env or ()))
-    check(runtime, binds)
+    launch = asked.launch(typed.meta["command"])
+    check(launch, runtime)
     subject, progress = Subject(name, chosen, naming, caching, building, compression), display()
-    image = RunImage(subject.source(platform, progress), subject.conversion(platform), progress)
-    run(image, typed.meta["command"], progress, runtime=runtime, binds=binds, env=variables)
+    run(launch, subject.source(platform, progress), subject.conversion(platform), progress, runtime=runtime)

@@ -19,9 +19,9 @@ class Destination:
 
 def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[Destination, JobOptions, list[str]]:
     """Fill in what the command line has left open, and return the site's words for the scheduler too."""
-    from imgbuild.cluster.request import parse_options
     from imgbuild.recipe.choose import find_recipes
     from imgbuild.recipe.words import BOOLEANS
+    from imgbuild.schedulers.job import parse_options
 
     if to.site is None:
         return to, asked, []
@@ -31,6 +31,7 @@ def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[
         raise bad_input(f'unknown site "{to.site}"', advice=advice)
     found, site = sites[to.site]
     others: list[str] = []
+    asked = replace(asked, env=asked.variables())  # So that a typed --env-file beats the site's `env` too.
     for name, given in vars(site).items():
         if name == "at" or given is None:
             continue
@@ -54,14 +55,17 @@ def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[
 
 def _merged(name: str, texts: list[str], typed: Any, beside: Path) -> Any:
     """Check one of a site's job options. The command line's value replaces it, or is added to a list."""
-    from imgbuild.cluster.request import parse_bind, parse_variable
+    from imgbuild.launch.given import local_paths, parse_bind, parse_variable
     from imgbuild.system import places
 
     if name in ("bind", "env", "setup"):
         for text in texts if name != "setup" else ():
-            parse_bind(text) if name == "bind" else parse_variable(text)
+            parse_bind(text, local_paths()) if name == "bind" else parse_variable(text)
         return [*texts, *(typed or ())]
-    paths = {"stage": beside / places.expanded(texts[0]), "home": Path(texts[0]), "results": Path(texts[0])}
+    if name == "env_file":
+        return [*(beside / places.expanded(text) for text in texts), *(typed or ())]
+    paths = dict.fromkeys(("home", "results", "workdir"), Path(texts[0]))
+    paths["stage"] = beside / places.expanded(texts[0])
     value: Any = paths.get(name, texts[0])
     JobOptions(**{name: value}).resources()
     return value if typed is None else typed

@@ -1,6 +1,6 @@
 import contextlib
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,8 +17,12 @@ from imgbuild.cli.variants import Variant
 from imgbuild.errors import bad_input
 
 if TYPE_CHECKING:
-    from imgbuild.cluster.image import JobImage
-    from imgbuild.cluster.submit import Site, Submitted
+    from imgbuild.cluster.project import Project
+    from imgbuild.cluster.site import Site
+    from imgbuild.cluster.submit import Submitted
+    from imgbuild.launch import Launch
+    from imgbuild.launch.image import LaunchImage
+    from imgbuild.plan import Plan
     from imgbuild.progress import Progress
 
 
@@ -37,20 +41,26 @@ def submit(
     building: Building,
     words: Annotated[list[str] | None, typer.Argument(help=IMAGES, metavar="IMAGE")] = None,
     follow: Annotated[bool, option("follow", "Show the job's log, and exit as the job does.")] = False,
+    dry_run: Annotated[bool, option("dry-run", "Say what would be sent and queued, and change nothing.")] = False,
     platform: Annotated[str | None, option("platform", "Default: the login node's.", "PLATFORM")] = None,
     compression: options.Compression = "gzip",
     as_json: options.Json = False,
 ) -> None:
-    """Build if needed, send what has changed to a cluster, and submit a job. Other options go to sbatch.
+    """Build if needed, send a cluster what has changed, and submit a job. Other options go to sbatch.
 
-    Example: imgbuild submit --host login.example.org --gpus 1 --follow -- python /app/train.py
+    Example: imgbuild submit --host login.example.org --gpus 1 --follow -- python train.py
     """
+    from imgbuild import schedulers
     from imgbuild.cli.display import display
-    from imgbuild.cluster import job, remote
-    from imgbuild.cluster.image import JobImage
-    from imgbuild.cluster.request import absolute
-    from imgbuild.cluster.submit import submit, survey
+    from imgbuild.cli.preview import preview
+    from imgbuild.cluster import lacking
+    from imgbuild.cluster.project import in_own_directory, parcel
+    from imgbuild.cluster.site import visited
+    from imgbuild.cluster.submit import logs_to_follow, on_site, submit
+    from imgbuild.launch.image import file_name
+    from imgbuild.schedulers.needs import with_image_needs
     from imgbuild.sources import file_kind
+    from imgbuild.system import cache
 
     name, others = _split_image(words or [])
     refuse_both(typed, name)
@@ -59,26 +69,49 @@ def submit(
     subject = Subject(name, chosen, naming, caching, building, compression)
 
     # Mistakes come to light before ssh asks for a second factor.
-    trial = asked.request(JobImage("sif", Path()), command, runtime="", others=others, resolve=absolute)
-    _check(asked, command, trial.stage)
+    trial = asked.job(command, others)
+    _check(asked, trial.launch)
     plan = subject.plan(platform) if name is None else None
     source = subject.source(platform, progress) if name is not None else None
+    has_workdir = bool(asked.workdir or trial.option("-D", "--chdir"))
+    project = None if has_workdir else _project(subject, plan, asked, trial.launch, is_local=not to.host)
+    starts_in_own = bool(project or (to.host and not has_workdir))
+    if starts_in_own:
+        lacking.check_project(in_own_directory(trial.launch, project), project, progress)
 
-    with remote.connected(to.host) as login_node, contextlib.ExitStack() as stack:
-        site = survey(login_node, to.remote_dir)
-        site.runtime(asked.runtime, None)  # Fail before the build.
+    with contextlib.ExitStack() as stack:
+        place = stack.enter_context(cache.scratch()) / "project" if project and not dry_run else None
+        copy = parcel(project, place) if project else None
+        inherited = [variable for variable, value in trial.launch.env.items() if value is None]
+        site = stack.enter_context(visited(to.host, to.remote_dir, inherited))
+        job = asked.job(command, others, site.paths)
+        launch = lacking.with_fallbacks(job.launch, site)
+        if starts_in_own:
+            launch = in_own_directory(launch, project)
+        elif asked.workdir:
+            lacking.check_workdir(launch, site, progress)
+        kind = file_kind(source) if source else None
+        runtime = schedulers.runtime_for(kind or "", "slurm", site.runtime(asked.runtime, kind))
         platform = platform or str(site.platform)
-        source = source or subject.source(platform, progress)
-        runtime = site.runtime(asked.runtime, file_kind(source))
-        image, label = _image(source, subject, stack, runtime=runtime, platform=platform, progress=progress)
-        job.runtime_for(image, "slurm", runtime)
-        request = asked.request(image, command, runtime=runtime, others=others, resolve=site.path)
-        request = job.with_image_needs(request, "slurm", asked.mpi, progress, platform=platform)
-        submitted = submit(request, site, progress, name=f"{plan.name}-{plan.variant}" if plan else label)
+
+        label = f"{plan.name}-{plan.variant}" if plan else _label(source or "")
+        job, to_do = replace(job, launch=launch, runtime=runtime, name=file_name(label)), ""
+        if dry_run and not (source and _is_ready(source)):
+            to_do = f"{source or label}, {'' if source or subject.is_built(platform) else 'built and '}converted first"
+        else:
+            source = source or subject.source(platform, progress)
+            image = _image(source, subject, stack, runtime=runtime, platform=platform, progress=progress)
+            job = with_image_needs(replace(job, launch=replace(launch, image=image)), asked.mpi, progress, platform)
+        job, parcels = on_site(job, site, copy, progress, remember=not dry_run)
+        if dry_run:
+            preview(job, parcels, site, project, image=to_do, as_json=as_json)
+            return
+        logs = logs_to_follow(job, site) if follow else []
+        submitted = submit(job, parcels, site, progress)
         _report(submitted, site, as_json=as_json, follow=follow)
         if follow:
             try:
-                raise typer.Exit(login_node.follow(submitted.job, submitted.cluster, to_stderr=as_json))
+                raise typer.Exit(site.remote.follow(submitted.job, submitted.cluster, *logs, to_stderr=as_json))
             except KeyboardInterrupt:
                 progress.note(f"Job {submitted.job} goes on. To end it, run `scancel {submitted.job}` there.")
                 raise
@@ -95,30 +128,60 @@ def _split_image(words: list[str]) -> tuple[str | None, list[str]]:
     return None, words
 
 
-def _check(asked: JobOptions, command: list[str], stage: Path | None) -> None:
+def _check(asked: JobOptions, launch: "Launch") -> None:
     if asked.scheduler != "slurm":
         raise bad_input("submit needs Slurm", advice="`imgbuild job --scheduler htcondor` writes a submit file.")
-    if not command:
+    if not launch.command:
         raise bad_input("say what to run, after --", advice="For example: imgbuild submit --host HOST -- mpi-selftest")
-    if stage and not stage.exists():
+    if launch.stage and not launch.stage.exists():
         advice = "It is sent from this machine. For data that is on the cluster, use --bind DIR:/dataset."
-        raise bad_input(f"--stage: there is no {stage}", advice=advice)
+        raise bad_input(f"--stage: there is no {launch.stage}", advice=advice)
+
+
+def _project(
+    subject: Subject, plan: "Plan | None", asked: JobOptions, launch: "Launch", *, is_local: bool
+) -> "Project | None":
+    from imgbuild.cluster.project import select
+    from imgbuild.recipe.choose import own_recipes
+    from imgbuild.recipe.lock import project_directory
+    from imgbuild.system import places
+
+    own = own_recipes(subject.chosen.recipe)
+    if not plan and not own:
+        return None
+    root = project_directory(plan.recipe if plan else own[0]).resolve()
+    if not own and places.home().resolve().is_relative_to(root):  # A bundled variant does not make a home a project.
+        return None
+    named = [*filter(None, [launch.stage]), *(asked.env_file or ()), *subject.build_options().secret_files()]
+    named += (Path(bind.target) for bind in launch.binds if not bind.target.startswith("/"))
+    named += filter(None, [launch.home] if is_local else [])
+    return select(root, [*named, *([Path(subject.name)] if subject.name else [])])
+
+
+def _is_ready(source: str) -> bool:
+    """Whether a job takes this SOURCE as it is. The nodes pull one that is in a registry."""
+    from imgbuild.sources import file_kind
+
+    return source.startswith("docker://") or bool(file_kind(source))
+
+
+def _label(source: str) -> str:
+    from imgbuild.schedulers.needs import locate
+
+    return locate(source).name if _is_ready(source) else source.rpartition("/")[2]
 
 
 def _image(
     source: str, subject: Subject, stack: contextlib.ExitStack, *, runtime: str, platform: str, progress: "Progress"
-) -> "tuple[JobImage, str]":
-    """Return the image as the job takes it, and a name for its file. The nodes pull one that is in a registry."""
-    from imgbuild.cluster.image import locate
+) -> "LaunchImage":
+    from imgbuild import runtimes
     from imgbuild.convert.kept import held
-    from imgbuild.sources import file_kind
+    from imgbuild.schedulers.needs import locate
 
-    if source.startswith("docker://") or file_kind(source):
-        image = locate(source)
-        return image, image.name
-    kind = "sqsh" if runtime == "pyxis" else "sif"
-    file = stack.enter_context(held(lambda: subject.conversion(platform).file(source, kind, progress), progress))
-    return locate(str(file)), source.rpartition("/")[2]
+    if _is_ready(source):
+        return locate(source)
+    kind, conversion = runtimes.on_nodes(runtime).KINDS[0], subject.conversion(platform)
+    return locate(str(stack.enter_context(held(lambda: conversion.file(source, kind, progress), progress))))
 
 
 def _report(submitted: "Submitted", site: "Site", *, as_json: bool, follow: bool) -> None:

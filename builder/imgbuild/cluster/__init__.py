@@ -1,1 +1,1 @@
-"""Job scripts for Slurm and HTCondor, and entering running containers."""
+"""`submit`: ssh, transfers and the store on a cluster. Also `attach`, and pyxis's importer."""

@@ -10,26 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.cluster.slurm import shipped
 from imgbuild.errors import Error, bad_input
+from imgbuild.launch.script import bundle
 from imgbuild.system import process
 
 SSH_FAILED = 255
 ANSWER = b"\0imgbuild-says\0"  # Before each value, to tell it from what the user's start-up files print.
 MASTER_OPTIONS = ("ControlPersist=12h", "ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=8")
-# Slurm and $SCRATCH are often set up by a login shell. Its start-up files get neither our input nor our output, and
-# the directories that they drop from PATH come back.
-RESTORE = (
-    'exec >&4 2>&5; IFS=:; for p in $1; do [[ :$PATH: == *:"$p":* ]] || lost+=$p:; done; unset IFS; '
-    'PATH=${lost-}$PATH; set +eu; cd; eval "$(cat <&3)"'
-)
-IN_LOGIN_SHELL = ["sh", "-c", 'exec bash -lc "$0" bash "$PATH" 3<&0 4>&1 5>&2 </dev/null >/dev/null 2>&1', RESTORE]
-IN_PLAIN_SHELL = ["bash", "-c", 'eval "$(cat)"']
+SCRIPTS = Path(__file__).with_name("scripts")
+READ_SCRIPT = ["-c", 'eval "$(cat)"']
 
 
 @dataclass(frozen=True)
 class Remote:
     host: str | None
+    scripts: Sequence[Path]  # They have the scheduler's and the runtimes' functions.
     ssh: Sequence[str] = ()
 
     @property
@@ -45,16 +40,19 @@ class Remote:
 
     def call(self, *words: str, doing: str, login: bool = False) -> list[str]:
         """Call a function of login.sh, and return its answers. `doing` completes "cannot ..." if it fails."""
-        result = process.run(self._command(login=login), stdin=_script("login", words))
-        if result.status:
-            raise Error(f"cannot {doing} on {self.name}", details=process.Result(1, result.stderr).tail)
-        return list(map(os.fsdecode, result.stdout.split(ANSWER)[1:]))
+        result = process.run(self._command(login=login), stdin=self._script(words, login=login))
+        _, *answers = result.stdout.split(ANSWER)
+        # The last answer only says that the function has run, and that no start-up file has taken the shell over.
+        if result.status or not answers:
+            details = process.Result(1, result.stderr).tail or "  The shell there has ended without a word."
+            raise Error(f"cannot {doing} on {self.name}", details=details)
+        return list(map(os.fsdecode, answers[:-1]))
 
-    def follow(self, job: str, cluster: str, *, to_stderr: bool) -> int:
+    def follow(self, job: str, *arguments: str, to_stderr: bool) -> int:
         """Show a job's log, and return its exit status."""
         stdout = sys.stderr.buffer if to_stderr else None
         with tempfile.TemporaryFile() as script:
-            os.pwrite(script.fileno(), _script("follow", ["follow", job, cluster]), 0)
+            os.pwrite(script.fileno(), self._script(["follow", job, *arguments], login=True), 0)
             status = process.on_terminal(self._command(login=True), stdin=script, stdout=stdout)
         if status == SSH_FAILED and self.host and not _is_connected(self.ssh, self.host):
             raise Error(f"the connection to {self.host} is lost", advice=f"Job {job} goes on there.")
@@ -69,21 +67,26 @@ class Remote:
 
     def _command(self, *, login: bool) -> list[str]:
         if not self.host:
-            return IN_PLAIN_SHELL
-        return [*self.ssh, "--", self.host, shell.join(IN_LOGIN_SHELL if login else IN_PLAIN_SHELL)]
+            return ["bash", *READ_SCRIPT]
+        return [
+            *self.ssh,
+            "--",
+            self.host,
+            shell.join(["bash", *(["--noprofile", "-l"] if login else []), *READ_SCRIPT]),
+        ]
 
-
-def _script(name: str, call: Sequence[str]) -> bytes:
-    """Arguments travel on the standard input, where no other shell reads them and `ps` does not show them."""
-    return os.fsencode(f"{shipped(name)}\n{shell.join(call)}\n")
+    def _script(self, call: Sequence[str], *, login: bool) -> bytes:
+        """Arguments travel on the standard input, where no other shell reads them and `ps` does not show them."""
+        first = [SCRIPTS / "profile.sh"] if login and self.host else []
+        return os.fsencode(f"{bundle(*first, *self.scripts, SCRIPTS / 'login.sh')}{shell.join(call)} && answer done\n")
 
 
 @contextlib.contextmanager
-def connected(host: str | None) -> Iterator[Remote]:
+def connected(host: str | None, scripts: Sequence[Path]) -> Iterator[Remote]:
     """Open a connection for all that follows to share, unless the user has one open. ssh may ask questions."""
     process.require("rsync", "submit", "Install it with the system's package manager.")
     if host is None:
-        yield Remote(None)
+        yield Remote(None, scripts)
         return
     if not re.fullmatch(r"([^\s/:-][^\s/:]*@)?([\w.][\w.%+-]*|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)", host):
         advice = "A port, a key or a jump host belongs in ~/.ssh/config, under a name that you then give here."
@@ -91,21 +94,20 @@ def connected(host: str | None) -> Iterator[Remote]:
     process.require("ssh", "--host", "Install OpenSSH's client.")
     ssh = ["ssh", "-T", "-oClearAllForwardings=yes", "-oRemoteCommand=none"]
     if _is_connected(ssh, host):
-        yield Remote(host, ssh)
+        yield Remote(host, scripts, ssh)
         return
     # A socket's path is limited to about 100 bytes, which TMPDIR may exceed.
-    with tempfile.TemporaryDirectory(prefix="imgbuild-", dir="/tmp") as directory, tempfile.TemporaryFile() as said:
-        ssh.append(f"-oControlPath={directory}/ssh")
-        master = [*ssh, "-oControlMaster=yes", *(f"-o{option}" for option in MASTER_OPTIONS), "-fN", "--", host]
-        try:
-            # A second factor's instructions come on stderr.
-            if process.on_terminal(master, stdout=said, stderr=None if sys.stderr.isatty() else said):
-                said.seek(0)
-                raise Error(f"cannot connect to {host}", details=process.Result(1, said.read()).tail)
-            # Without the master, ssh would connect anew, and ask for the second factor again.
-            yield Remote(host, [*ssh, "-oControlMaster=no", "-oBatchMode=yes"])
-        finally:
-            process.run([*ssh, "-Oexit", "--", host])
+    directory = tempfile.mkdtemp(prefix="imgbuild-", dir="/tmp")
+    ssh.append(f"-oControlPath={directory}/ssh")
+    master = [*ssh, "-oControlMaster=yes", *(f"-o{option}" for option in MASTER_OPTIONS), "-fN", "--", host]
+    hang_up = ["sh", str(SCRIPTS / "hang-up.sh"), directory, *ssh, "-Oexit", "--", host]
+    with process.at_the_end(hang_up), tempfile.TemporaryFile() as said:
+        # A second factor's instructions come on stderr.
+        if process.on_terminal(master, stdout=said, stderr=None if sys.stderr.isatty() else said):
+            said.seek(0)
+            raise Error(f"cannot connect to {host}", details=process.Result(1, said.read()).tail)
+        # Without the master, ssh would connect anew, and ask for the second factor again.
+        yield Remote(host, scripts, [*ssh, "-oControlMaster=no", "-oBatchMode=yes"])
 
 
 def _is_connected(ssh: Sequence[str], host: str) -> bool:

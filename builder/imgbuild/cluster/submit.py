@@ -1,4 +1,4 @@
-"""`imgbuild submit`: find out what a site has, send it the image and the data, and queue the job."""
+"""`imgbuild submit`: send a site the image, the data and the project, and queue the job."""
 
 import contextlib
 import os
@@ -8,46 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgbuild.cluster import slurm, transfer
-from imgbuild.cluster.image import file_name
-from imgbuild.cluster.remote import Remote
-from imgbuild.cluster.request import Request, absolute
-from imgbuild.errors import Error, check_choice
-from imgbuild.oci.platform import Platform, parse_platform
+from imgbuild.cluster import transfer
+from imgbuild.cluster.site import Site
+from imgbuild.cluster.transfer import Parcel
+from imgbuild.errors import Error
+from imgbuild.launch import script
+from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
+from imgbuild.schedulers import slurm
+from imgbuild.schedulers.job import Job
 
-
-@dataclass(frozen=True)
-class Site:
-    remote: Remote
-    home: Path
-    directory: Path  # Where images and data are kept.
-    platform: Platform
-    cluster: str
-    runtimes: list[str]  # The preferred one comes first.
-
-    @property
-    def workdir(self) -> Path:
-        """Where jobs are submitted from."""
-        return self.directory if self.remote.host else Path.cwd()
-
-    def path(self, given: str | Path) -> Path:
-        """Make a path on the cluster absolute."""
-        first, *rest = Path(given).parts or (".",)
-        return absolute(self.home.joinpath(*rest) if first == "~" else self.workdir / given)
-
-    def runtime(self, asked: str | None, kind: str | None) -> str:
-        """Choose the runtime. `kind` is that of the image's file, if it has one already."""
-        if asked is not None:
-            check_choice("runtime", asked, ("pyxis", "apptainer"))
-            return asked  # It may be on the compute nodes alone.
-        if usable := [name for name in self.runtimes if (name, kind) != ("pyxis", "sif")]:
-            return usable[0]
-        if self.runtimes:
-            advice = "Give it the .sqsh or the variant. If the compute nodes have Apptainer, pass --runtime apptainer."
-            raise Error(f"{self.remote.name} has only pyxis, which cannot run a SIF", advice=advice)
-        advice = "If the compute nodes have Apptainer, pass --runtime apptainer, and load its module with --setup."
-        raise Error(f"{self.remote.name} has neither pyxis nor Apptainer nor SingularityCE", advice=advice)
+LOGS = (("-o", "--output"), ("-e", "--error"))
 
 
 @dataclass(frozen=True)
@@ -62,73 +33,77 @@ class Submitted:
     sent: int  # In bytes.
 
 
-def survey(remote: Remote, directory: str | None) -> Site:
-    home, found, machine, cluster, runtimes = remote.call("survey", directory or "", doing="submit", login=True)
-    return Site(remote, Path(home), absolute(found), parse_platform(machine), cluster, runtimes.split())
-
-
-def submit(request: Request, site: Site, progress: Progress, *, name: str) -> Submitted:
-    """In `request`, the image and the staged data are on this machine, and other paths are the site's."""
-    remote, token, image, parcels = site.remote, secrets.token_hex(8), request.image, []
+def on_site(
+    job: Job, site: Site, project: Parcel | None, progress: Progress, *, remember: bool = True
+) -> tuple[Job, list[Parcel]]:
+    """Return the job with the cluster's paths for its image and its staged data, and all that must be there."""
+    launch, image, parcels = job.launch, job.launch.image, []
     if isinstance(image.location, Path):
+        image.require_shell()
         if image.platform and not site.platform.accepts(image.platform):
-            progress.warn(f"the image is for {image.platform}, and {remote.name} is {site.platform}")
-        parcels.append(transfer.image_parcel(image.location, file_name(name), image.kind))
+            progress.warn(f"the image is for {image.platform}, and {site.remote.name} is {site.platform}")
+        parcels.append(transfer.image_parcel(image.location, job.name, image.kind, remember=remember))
         image = replace(image, location=site.directory / parcels[-1].path, immutable=True)
-    elif image.by_digest or image.location.digest:
+    elif isinstance(image.location, Reference) and (image.by_digest or image.location.digest):
         image = replace(image, location=image.by_digest or image.location, immutable=True)
-    else:
+    elif isinstance(image.location, Reference):
         progress.warn(f"the job runs whatever {image.location} is when it starts")
-    _warn_of_local_files(request.command, site, progress)
-    if stage := request.stage:
+    if stage := launch.stage:
         parcels.append(transfer.data_parcel(stage))
-        request = replace(request, stage=site.directory / parcels[-1].path)
-    options = (("--job-name", file_name(name)), *request.options)  # Of two, sbatch takes the last.
-    request = replace(request, image=image, options=options, results_parent=site.workdir)
-    script = slurm.batch_script(request)
+        launch = replace(launch, stage=site.directory / parcels[-1].path / ("" if stage.is_dir() else stage.name))
+    if project:
+        parcels.append(project)
+        launch = replace(launch, project=site.directory / project.path)
+    return replace(job, launch=replace(launch, image=image, parent=site.paths.directory)), parcels
+
+
+def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress) -> Submitted:
+    remote, store, token = site.remote, str(site.directory), secrets.token_hex(8)
+    values = script.values(job.launch)
+    job = replace(job, launch=replace(job.launch, values_file=site.directory / "variables" / token if values else None))
+    remote.call("open_store", store, site.cluster, doing=f"use {store}", login=True)
     try:
         sent = sum(transfer.send(parcel, remote, site.directory, token, progress) for parcel in parcels)
-        arguments = [str(site.directory), token, site.cluster, str(site.workdir), script]
-        job, cluster = remote.call("submit", *arguments, doing="submit the job", login=True)
+        arguments = [store, token, site.cluster, str(site.paths.directory), values, slurm.batch_text(job)]
+        number, cluster = remote.call("submit", *arguments, *slurm.arguments(job), doing="submit the job", login=True)
     except Error:
+        # After a lost connection the job may be queued all the same, but then this call fails too.
         with contextlib.suppress(Error):
-            remote.call("abandon", str(site.directory), token, doing="clean up")
+            remote.call("abandon", store, token, doing="clean up")
         raise
-    log, results = _log(request, site), _results(request, site)
-    paths = {"log": _with_numbers(log, job, request), "results": _with_numbers(results, job, request)}
-    return Submitted(job, remote.host, cluster, request.runtime, image=str(image.location), sent=sent, **paths)
+    log, results = (filled_in(pattern, number, job) for pattern in (log_pattern(job, site), results_pattern(job, site)))
+    return Submitted(number, remote.host, cluster, job.runtime, str(job.launch.image.location), log, results, sent)
 
 
-def _warn_of_local_files(command: Sequence[str], site: Site, progress: Progress) -> None:
-    """`run` has the current directory, so a command that works there may name a file that the job will not have."""
-    relative = (word for word in command if site.remote.host and re.fullmatch(r"[^/]+[./].*", word))
-    word = next(filter(os.path.isfile, relative), None)
-    if word and not site.remote.call("has", str(site.workdir), word, doing="look"):
-        progress.warn(
-            f"the job starts in {site.remote.place(site.workdir)}, which has no {word}. "
-            "Name its path in the image, or send it with --stage."
-        )
+def logs_to_follow(job: Job, site: Site) -> list[str]:
+    """Return follow.sh's last four arguments. Jobs add to a log, so the old part of a fixed one is skipped."""
+    patterns = [_in_directory(name, job, site) if (name := job.option(*names)) else "" for names in LOGS]
+    fixed = [pattern.replace("%%", "%") if "%" not in pattern.replace("%%", "") else "" for pattern in patterns]
+    is_kept = any(fixed) and job.option("--open-mode") != "truncate"
+    return [*patterns, *(site.remote.call("sizes", *fixed, doing="look") if is_kept else ["0", "0"])]
 
 
-def _log(request: Request, site: Site) -> str:
-    named = [value for name, value in request.options if name in ("-o", "--output") and value]
-    default = "slurm-%A_%a.out" if request.is_array else "slurm-%j.out"
-    return os.path.normpath(Path(str(site.workdir).replace("%", "%%"), named[-1] if named else default))
+def log_pattern(job: Job, site: Site) -> str:
+    return _in_directory(job.option(*LOGS[0]) or ("slurm-%A_%a.out" if job.is_array else "slurm-%j.out"), job, site)
 
 
-def _results(request: Request, site: Site) -> str:
-    """As slurm.sh names the directory."""
-    own = "job-%A_%a" if request.is_array else "job-%j"
-    if not request.results:
-        return f"{str(site.workdir).replace('%', '%%')}/{own}"
-    pattern = slurm.results_pattern(request.results)
-    is_shared = request.is_array and not re.search(r"%\d?[ja]", pattern.replace("%%", ""))
+def _in_directory(pattern: str, job: Job, site: Site) -> str:
+    directory = site.paths.path(job.option("-D", "--chdir") or ".")
+    return os.path.normpath(Path(str(directory).replace("%", "%%"), pattern))
+
+
+def results_pattern(job: Job, site: Site) -> str:
+    """As plan_job names the directory."""
+    own, pattern = "job-%A_%a" if job.is_array else "job-%j", job.launch.results
+    if not pattern:
+        return f"{str(site.paths.directory).replace('%', '%%')}/{own}"
+    is_shared = job.is_array and not re.search(r"%\d*[ja]", pattern.replace("%%", ""))
     return f"{pattern}/{own}" if is_shared else pattern
 
 
-def _with_numbers(pattern: str, job: str, request: Request) -> str:
+def filled_in(pattern: str, number: str, job: Job) -> str:
     """Fill in what is known of a name. A * stands for the rest."""
-    known = {"%": "%", "A": job} | ({} if request.is_array else {"j": job})
+    known = {"%": "%", "A": number} | ({} if job.is_array else {"j": number})
     return re.sub(
         r"%(\d*)([%AajJNnstux])", lambda m: known[m[2]].zfill(int(m[1] or 0)) if m[2] in known else "*", pattern
     )

@@ -1,4 +1,4 @@
-"""Sending an image or data to a login node: only what has changed, to a name made from its digest."""
+"""Sending an image, data or a project to a login node: only what has changed, to a name made from its digest."""
 
 import contextlib
 import hashlib
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.cluster.image import file_name
 from imgbuild.cluster.remote import Remote
 from imgbuild.errors import Error
+from imgbuild.launch.image import file_name
 from imgbuild.progress import Progress
 from imgbuild.system import cache, process
 from imgbuild.system.digests import file_digest
@@ -24,26 +24,28 @@ STATISTICS = re.compile(r"(?m)^(Number of|Total|Literal|Matched|Unmatched|File l
 class Parcel:
     source: Path
     path: str  # Its final name, relative to the remote directory.
-    version: str  # As `version_of` gave it when that name was made.
+    what: str  # For messages.
+    version: str = ""  # As `version_of` gave it when that name was made. Empty for a copy that nobody else changes.
 
     @property
     def is_image(self) -> bool:
         return self.path.startswith("images/")
 
 
-def image_parcel(file: Path, name: str, kind: str) -> Parcel:
+def image_parcel(file: Path, name: str, kind: str, *, remember: bool = True) -> Parcel:
     version = version_of(file)
     if not (digest := cache.read_record("outputs", f"digest {version}")):
         digest = file_digest(file).removeprefix("sha256:")
         with contextlib.suppress(Error):
-            cache.write_record("outputs", f"digest {version}", digest)
-    return Parcel(file, f"images/{name}-{digest}.{kind}", version)
+            if remember:
+                cache.write_record("outputs", f"digest {version}", digest)
+    return Parcel(file, f"images/{name}-{digest}.{kind}", "the image", version)
 
 
 def data_parcel(path: Path) -> Parcel:
     """Data is named for its listing, so that unchanged data is not even read."""
     version = version_of(path)
-    return Parcel(path, f"data/{file_name(path.name)}-{version}", version)
+    return Parcel(path, f"data/{file_name(path.name)}-{version}", str(path), version)
 
 
 def version_of(path: Path) -> str:
@@ -68,7 +70,7 @@ def _listing(path: str, seen: set[tuple[int, int]]) -> Iterator[tuple[str, os.st
 def send(parcel: Parcel, remote: Remote, directory: Path, token: str, progress: Progress) -> int:
     """Return how many bytes went over the connection."""
     size = parcel.source.stat().st_size if parcel.is_image else 0
-    what = "the image" if parcel.is_image else str(parcel.source)
+    what = parcel.what
     places = remote.call("receive", str(directory), token, parcel.path, str(size), doing=f"make room for {what}")
     if not places:
         return 0
@@ -80,7 +82,8 @@ def send(parcel: Parcel, remote: Remote, directory: Path, token: str, progress: 
     else:
         # Without --checksum, rsync would miss an edit that keeps a file's size and the second of its time.
         source, destination = f"{parcel.source}/" if parcel.source.is_dir() else str(parcel.source), f"{target}/"
-        options += ["--recursive", "--times", "--checksum", "--links", "--copy-unsafe-links"]
+        options += ["--recursive", "--times", "--checksum", "--links"]
+        options += ["--copy-unsafe-links"] if parcel.path.startswith("data/") else []
         options += [] if parcel.source.is_dir() else ["--copy-links"]
         options += (f"--link-dest=../../../{path}" for path in earlier)
     if remote.host:  # Versions of rsync differ in how they quote a remote path, so it gets only our own plain names.
@@ -90,7 +93,7 @@ def send(parcel: Parcel, remote: Remote, directory: Path, token: str, progress: 
         result = process.follow(argv, task.output, env={"LC_ALL": "C"})
         if result.status:
             _explain_failure(result, parcel, remote, directory, token)
-        elif version_of(parcel.source) != parcel.version:
+        elif parcel.version and version_of(parcel.source) != parcel.version:
             raise Error(f"{parcel.source} has changed while it was sent", advice="Submit again.")
         remote.call("accept", str(directory), target, parcel.path, doing=f"keep {what}")
     sent = re.search(r"(?m)^Total bytes sent: ([\d,]+)", result.output)
@@ -108,4 +111,4 @@ def _explain_failure(result: process.Result, parcel: Parcel, remote: Remote, dir
         with contextlib.suppress(Error):
             remote.call("abandon", str(directory), token, "everything", doing="clean up")
     details = process.Result(1, STATISTICS.sub("", result.output).strip().encode()).tail
-    raise Error(f"cannot send {parcel.source} to {remote.name}", details=details, advice=advice)
+    raise Error(f"cannot send {parcel.what} to {remote.name}", details=details, advice=advice)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from imgbuild.doctor.finding import ADAPT, Finding
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.environment import HOME
-from imgbuild.runtimes.mpi import mpi_of
+from imgbuild.launch.mpi import mpi_of
 
 TRANSPORTS = {
     "UCX": "It has UCX.",

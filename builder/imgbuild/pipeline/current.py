@@ -19,22 +19,33 @@ from imgbuild.sources import engine_source
 
 def current_source(plan: Plan, options: BuildOptions, progress: Progress) -> str:
     """Build the variant unless it is up to date, and return it as a SOURCE."""
+    source, found = _look(plan, options)
+    if source:
+        return source
+    [built] = build_each([plan], _as_last_time(found, plan, options) if found else options, progress)
+    return engine_source(built.engine, built.image) if built.engine and built.image else str(built.sif)
+
+
+def built_source(plan: Plan, options: BuildOptions) -> str | None:
+    """Return the variant as a SOURCE if it is up to date."""
+    return _look(plan, options)[0]
+
+
+def _look(plan: Plan, options: BuildOptions) -> tuple[str | None, Found | None]:
+    """Return the SOURCE if it is up to date, and the last build if an engine has one."""
     preview([plan], options)
     if (
         options.engine == "apptainer"
         and not (options.pull or options.no_cache)
         and (sif := _current_sif(plan, options))
     ):
-        return sif
+        return sif, None
     found = None
     with contextlib.suppress(Error):
         found = find_built(plan, options, engines_for(options), SILENT)
     if found and _is_current(found, plan, options):
-        return engine_source(found.engine.name, found.name)
-    if found:
-        options = _as_last_time(found, plan, options)
-    [built] = build_each([plan], options, progress)
-    return engine_source(built.engine, built.image) if built.engine and built.image else str(built.sif)
+        return engine_source(found.engine.name, found.name), found
+    return None, found
 
 
 def _current_sif(plan: Plan, options: BuildOptions) -> str | None:

@@ -12,10 +12,15 @@ from imgbuild.recipe.resolve import Overrides, Recipe
 
 def find_recipes(path: Path | None) -> list[Recipe]:
     """The given recipe, else ./imgbuild.yaml, else ./recipes/*.yaml, else the bundled ones."""
+    return [Recipe(found) for found in own_recipes(path) or yaml_files(bundled_directory())]
+
+
+def own_recipes(path: Path | None) -> list[Path]:
+    """The files of those recipes, unless they are the bundled ones."""
     if path is not None:
-        return [Recipe(path / "imgbuild.yaml" if path.is_dir() else path)]
+        return [path / "imgbuild.yaml" if path.is_dir() else path]
     here = [name for name in (Path("imgbuild.yaml"), Path("imgbuild.yml")) if name.exists()]
-    return [Recipe(found) for found in here[:1] or yaml_files(Path("recipes")) or yaml_files(bundled_directory())]
+    return here[:1] or yaml_files(Path("recipes"))
 
 
 def choose(recipes: Sequence[Recipe], patterns: Sequence[str], overrides: Overrides) -> list[Plan]:

@@ -16,6 +16,8 @@ from imgbuild.system import places
 
 OUTPUT_ENDINGS = (".sqsh", ".sif", ".cdx.json", ".spdx.json")
 JOB_FILE = re.compile(r"slurm-[\d_]+\.out|job-[\d.]+\.(out|err|log)|job-(?P<results>[\d_.]+)")
+JOB_MARK = ".imgbuild-job"  # job.sh puts this into each directory that it makes.
+STORE_SIGNS = ("needs", "incoming", "images", "data")  # login.sh makes these in a remote directory.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class SourceDirectory:
             if not source.is_dir():
                 return _readable(source, at), None
             rules = self._rules(source, at, exclude=exclude, gitignore=gitignore)
-            found = _walk(sorted(source.glob(pattern)), rules, at)
+            paths = walk(sorted(source.glob(pattern)), rules)
+            found = (path if path.is_symlink() or path.is_dir() else _readable(path, at) for path in paths)
             return source, tuple(one_line(str(path.relative_to(source)), at, "a file name") for path in found)
         except OSError as error:
             raise bad_input(f"cannot read {error.filename}: {error.strerror}", at) from error
@@ -58,62 +61,85 @@ class SourceDirectory:
     def _rules(self, source: Path, at: Place, *, exclude: Sequence[str], gitignore: bool) -> list[Rule]:
         # A block brings its own files, whatever the project's .dockerignore says.
         own = self.is_blocks and source.is_relative_to(self.path)
-        rules = [self._our_own_files(), *docker_rules(self.path, *([] if own else [self.context]))]
+        rules = [our_own_files(f"{self.recipe_name}-"), *docker_rules(self.path, *([] if own else [self.context]))]
         rules += [exclude_rule(source, exclude, at)] if exclude else []
         rules += [is_product] if self.skips_products else []
         rules += [self._is_from_a_job] if self.skips_products or gitignore else []
-        if gitignore and not any((parent / ".gitignore").exists() for parent in (source, *source.parents)):
-            gitignore = bool(shutil.which("git"))
         try:
-            return [*rules, GitIgnore(source, self.context)] if gitignore else rules
+            return [*rules, *git_rules(source, self.context)] if gitignore else rules
         except Error as error:
             raise bad_input(f"`gitignore: true` needs git, but {error.summary}", at, "`exclude` does not.") from None
 
-    def _is_from_a_job(self, path: Path, _has_children: bool) -> bool:
-        """Whether this is a log or the results of a job that was submitted here. Each would cause a rebuild."""
-        if path.parent != self.context or not (found := JOB_FILE.fullmatch(path.name)):
+    def _is_from_a_job(self, path: Path, has_children: bool) -> bool:
+        return path.parent == self.context and is_from_a_job(path, has_children)
+
+
+def is_from_a_job(path: Path, _has_children: bool) -> bool:
+    """Whether this is the log of a job that was submitted here, or results that have such a log beside them."""
+    if not (found := JOB_FILE.fullmatch(path.name)):
+        return False
+    number = found["results"]
+    return not number or any(path.with_name(log).exists() for log in (f"slurm-{number}.out", f"job-{number}.out"))
+
+
+def our_own_files(outputs: str) -> Rule:
+    """Without this rule, `copy: {from: .}` would put each build's results into the next.
+
+    `outputs` is how the names of the image's files start.
+    """
+    caches = []
+    with contextlib.suppress(Error):
+        caches.append(places.cache_root().resolve())
+
+    def rule(path: Path, has_children: bool) -> bool:
+        name = path.name
+        if name in (".git", "imgbuild.lock", "imgbuild.schema.json") or name.startswith(".imgbuild-") or path in caches:
+            return True
+        if name.startswith(outputs) and name.endswith(OUTPUT_ENDINGS):
+            return True
+        if not has_children:
             return False
-        number = found["results"]
-        return not number or any((self.context / log).exists() for log in (f"slurm-{number}.out", f"job-{number}.out"))
+        if (path / JOB_MARK).exists() or _is_remote_directory(path) or name.startswith(places.SCRATCH_PREFIX):
+            return True
+        is_in_store = name in (*STORE_SIGNS, "variables", "projects") and _is_remote_directory(path.parent)
+        return is_in_store or is_shared_context(path) or bool(generated_text(path))
 
-    def _our_own_files(self) -> Rule:
-        """Without this rule, `copy: {from: .}` would put each build's results into the next."""
-        caches = []
-        with contextlib.suppress(Error):
-            caches.append(places.cache_root().resolve())
+    return rule
 
-        def rule(path: Path, has_children: bool) -> bool:
-            name = path.name
-            if name in (".git", "imgbuild.lock", "imgbuild.schema.json") or path in caches:
-                return True
-            if name.startswith(f"{self.recipe_name}-") and name.endswith(OUTPUT_ENDINGS):
-                return True
-            if name.startswith(".imgbuild-") and name.endswith((".partial", ".download")):
-                return True
-            return has_children and (
-                name.startswith(places.SCRATCH_PREFIX) or is_shared_context(path) or bool(generated_text(path))
-            )
 
-        return rule
+def _is_remote_directory(path: Path) -> bool:
+    return all((path / name).is_dir() for name in STORE_SIGNS)
+
+
+def is_environment(path: Path, has_children: bool) -> bool:
+    """Whether this is a virtual or conda environment, or Python's bytecode. They are the host's."""
+    return has_children and (
+        path.name == "__pycache__" or any((path / sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
+    )
 
 
 def is_product(path: Path, has_children: bool) -> bool:
-    """Whether a tool has made this directory for the host: a virtual or conda environment, or a build tree."""
-    if not has_children:
-        return False
-    by_name = path.name == "__pycache__" or path.name.endswith(".egg-info")
-    return by_name or any((path / sign).exists() for sign in ("pyvenv.cfg", "conda-meta", "CMakeCache.txt"))
+    """Whether a tool has made this directory for the host: an environment, or a build tree."""
+    is_build = has_children and (path.name.endswith(".egg-info") or (path / "CMakeCache.txt").exists())
+    return is_build or is_environment(path, has_children)
 
 
-def _walk(paths: list[Path], rules: Sequence[Rule], at: Place) -> Iterator[Path]:
+def git_rules(directory: Path, context: Path) -> list[Rule]:
+    """Raises Error if there is something to ignore, and git cannot say what."""
+    has_rules = any((parent / ".gitignore").exists() for parent in (directory, *directory.parents))
+    return [GitIgnore(directory, context)] if has_rules or shutil.which("git") else []
+
+
+def walk(paths: list[Path], rules: Sequence[Rule]) -> Iterator[Path]:
+    """Yield the files, the links and the empty directories that no rule leaves out."""
     for path in paths:
         is_directory = path.is_dir() and not path.is_symlink()
         if any(rule(path, is_directory) for rule in rules):
             continue
         if is_directory and (children := sorted(path.iterdir())):
-            yield from _walk(children, rules, at)
+            yield from walk(children, rules)
         elif not (is_directory and any(rule(path, False) for rule in rules)):
-            yield path if path.is_symlink() or is_directory else _readable(path, at)
+            yield path
 
 
 def _readable(path: Path, at: Place) -> Path:

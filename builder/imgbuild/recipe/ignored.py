@@ -56,7 +56,9 @@ class GitIgnore:
         if not shutil.which("git"):
             raise Error("git is not installed")
         self._ignored: set[Path] = set()
-        if any((parent / ".git").exists() for parent in (directory, *directory.parents)):
+        holder = next((parent for parent in (directory, *directory.parents) if (parent / ".git").exists()), None)
+        # A repository that ignores the whole context, as one for a home's dotfiles does, is not the context's.
+        if holder and (holder.is_relative_to(context) or _git(context, "check-ignore", "--quiet", ".").status):
             self._ask(directory)
             return
         with tempfile.TemporaryDirectory() as empty:  # Such as an unpacked archive, which still has its .gitignore.
@@ -67,7 +69,7 @@ class GitIgnore:
 
     def _ask(self, directory: Path, *options: str) -> None:
         listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-        found = process.run(["git", "-C", str(directory), "-c", "core.fsmonitor=", *options, *listing])
+        found = _git(directory, *options, *listing)
         if found.status:
             raise Error(f"git says: {found.output.strip().splitlines()[0] if found.output.strip() else found.status}")
         self._ignored |= {directory / os.fsdecode(name) for name in found.stdout.split(b"\0") if name}
@@ -76,6 +78,10 @@ class GitIgnore:
         if has_children and path not in self._ignored and (path / ".git").exists():
             self._ask(path)  # A submodule, or a clone of its own.
         return path in self._ignored
+
+
+def _git(directory: Path, *words: str) -> process.Result:
+    return process.run(["git", "-C", str(directory), "-c", "core.fsmonitor=", *words])
 
 
 def _is_directory(path: Path) -> bool:

@@ -67,11 +67,15 @@ def _baking_digest() -> str:
 
 
 def lock_path(plan: Plan) -> Path:
-    """Return the path beside the recipe, or beside `recipes/`. A bundled recipe's is in the current directory."""
-    directory = plan.recipe.parent
+    return project_directory(plan.recipe) / NAME
+
+
+def project_directory(recipe: Path) -> Path:
+    """Return the directory that has the recipe, or has `recipes/`. For a bundled recipe, it is the current one."""
+    directory = recipe.absolute().parent
     if directory.resolve() == bundled_directory().resolve():
-        return Path(NAME).absolute()
-    return (directory.parent if directory.name == "recipes" else directory) / NAME
+        return Path.cwd()
+    return directory.parent if directory.name == "recipes" else directory
 
 
 def key_of(plan: Plan) -> str:

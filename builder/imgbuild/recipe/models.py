@@ -238,9 +238,11 @@ class Site(Model):
     home: Scalar | None = None
     stage: Scalar | None = None
     results: Scalar | None = None
+    workdir: Scalar | None = None
     keep_caches: Scalar | None = Field(None, alias="keep-caches")
     bind: Words | None = None
     env: Words | None = None
+    env_file: Words | None = Field(None, alias="env-file")
     setup: Words | None = None
     options: Words | None = None
 

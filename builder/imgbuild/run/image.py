@@ -13,6 +13,7 @@ from imgbuild.engines.choose import stores
 from imgbuild.engines.protocol import Store
 from imgbuild.engines.stored import store
 from imgbuild.errors import Error
+from imgbuild.launch.image import LaunchImage, with_file
 from imgbuild.oci.image import Config
 from imgbuild.oci.members import Member, members_of
 from imgbuild.oci.reference import Reference
@@ -23,24 +24,28 @@ from imgbuild.sources import Conversion, engine_name, file_kind, open_source
 from imgbuild.system import cache, local
 
 
-class RunImage:
-    def __init__(self, source: str, conversion: Conversion, progress: Progress) -> None:
+class RunImage(contextlib.ExitStack):
+    """Until it is closed, none of its files is pruned."""
+
+    def __init__(self, source: str, conversion: Conversion, progress: Progress, scratch: Path) -> None:
+        super().__init__()
+        self.scratch = scratch  # It lasts as long as the command.
         self.source, self._conversion, self._progress = source, conversion, progress
         self.engines: Sequence[str] = stored[0] if (stored := engine_name(source)) else ()
         self._files: dict[str, Path] = {}
-        self.holding = contextlib.ExitStack()  # Until it is closed, no file is pruned.
 
     def file(self, kind: str) -> Path:
         """Return a "sqsh" or a "sif"."""
         if kind not in self._files:
             convert = functools.partial(self._conversion.file, self.source, kind, self._progress)
-            self._files[kind] = self.holding.enter_context(held(convert, self._progress))
+            self._files[kind] = self.enter_context(held(convert, self._progress))
         return self._files[kind]
 
-    @contextlib.contextmanager
-    def opened(self, kind: str) -> Iterator[Squashfs]:
-        with open_converted(self.file(kind)) as files:
-            yield files
+    def converted(self, kind: str) -> LaunchImage:
+        """Return what a Launch must know about that file."""
+        image = with_file(LaunchImage(kind, self.file(kind)), self.file(kind))
+        image.require_shell()
+        return image
 
     def in_engine(self, name: str) -> tuple[Store, Config]:
         """Return an engine and the image's config in it. The image is loaded if it is from elsewhere."""
@@ -72,7 +77,11 @@ class RunImage:
     def unpacked(self, kind: str) -> Path:
         """Return a directory with the image's files, on this machine's own disk."""
         if not self.is_unpacked(kind):
-            with self._progress.task("Unpacking the image") as task, self.opened(kind) as files, local.scratch() as new:
+            with (
+                self._progress.task("Unpacking the image") as task,
+                open_converted(self.file(kind)) as files,
+                local.scratch() as new,
+            ):
                 size = unpack(_members(files, task), local.start_tree(new / "tree"), with_owners=False)
                 local.keep_tree(new / "tree", self._tree(kind), size)
         cache.mark_used(self._tree(kind))

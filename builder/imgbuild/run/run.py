@@ -1,70 +1,102 @@
-"""Chooses a runtime, and becomes it."""
+"""Chooses a runtime, and becomes the script that runs a Launch under it."""
 
+import hashlib
+import os
+import re
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
-from imgbuild.cluster.request import Bind
-from imgbuild.cluster.slurm import shipped
+from imgbuild import runtimes, shell
 from imgbuild.errors import Error, bad_input, check_choice
+from imgbuild.launch import Launch, Start, script
+from imgbuild.launch.given import local_paths
+from imgbuild.launch.image import LaunchImage
 from imgbuild.progress import Progress
 from imgbuild.run.image import RunImage
-from imgbuild.run.launch import RUNTIMES, Launch, preferred
-from imgbuild.run.session import Session
 from imgbuild.runtimes import Unavailable
+from imgbuild.sources import Conversion, file_kind
 from imgbuild.system import cache, local, process
 
-ALIASES = {"pyxis": "enroot", "singularity": "apptainer"}
+HOME = "/home/imgbuild"
+PASSED_ON = re.compile(r"TERM|COLORTERM|USER|LOGNAME|(CUDA|ROCR|HIP)_VISIBLE_DEVICES")
+# What one of several tasks needs to find the others.
+OF_A_TASK = re.compile(r"(SLURM|PMIX?|OMPI|PRTE|HYDRA|MPI)_\w+|(LOCAL_)?RANK|WORLD_SIZE|MASTER_(ADDR|PORT)")
+COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
-def check(runtime: str, binds: Sequence[Bind]) -> None:
-    check_choice("runtime", ALIASES.get(runtime, runtime), ["auto", *RUNTIMES])
-    for bind in binds:
-        if not bind.source.exists():
-            raise bad_input(f"--bind: there is no {bind.source}")
+def check(launch: Launch, runtime: str) -> None:
+    """Find mistakes before anything is built."""
+    check_choice("runtime", runtimes.LOCAL_ALIASES.get(runtime, runtime), ["auto", *runtimes.LOCAL])
+    process.require("bash", "run", "Install it with the system's package manager.")
+    for option, path in (("--stage", launch.stage), *(("--bind", bind.source) for bind in launch.binds)):
+        if path and not path.exists():
+            raise bad_input(f"{option}: there is no {path}")
+    for name, value in launch.env.items():
+        if value is None and name not in os.environ:
+            raise bad_input(f"--env {name}: you have no variable of that name", advice=f"Write --env {name}=VALUE.")
 
 
-def run(
-    image: RunImage,
-    command: Sequence[str],
-    progress: Progress,
-    *,
-    runtime: str,
-    binds: Sequence[Bind],
-    env: Sequence[tuple[str, str | None]],
-) -> NoReturn:
+def run(launch: Launch, source: str, conversion: Conversion, progress: Progress, *, runtime: str) -> NoReturn:
+    """`launch` has all but its image, which `source` names."""
     # Not afterwards, when the image's own file could go.
     cache.prune(cache.limit())
     local.prune(cache.limit())
-    # The runtime takes over our PID. So this directory counts as in use until it ends, and the next run removes it.
-    with local.scratch() as scratch, image.holding:
-        names = preferred(image) if runtime == "auto" else [ALIASES.get(runtime, runtime)]
-        session = Session(command, binds, env, scratch, image.source)
-        name, launch = _first_that_works(names, image, session)
-        for stamp, directories in session.unseeded.items():
-            (scratch / "seed").mkdir(exist_ok=True)
-            copy = ["/bin/sh", "-c", shipped("seed"), "seed", *directories]
-            seeding = RUNTIMES[name](image, Session(copy, (), (), scratch / "seed", image.source, seeding=True))
-            process.run(seeding.argv, env=seeding.env).checked("cannot copy the image's writable directories")
-            stamp.touch()
-        if launch.lacks:
-            progress.warn(f"the command will not see the GPU: {name} lacks {launch.lacks}")
-        process.become(launch.argv, launch.env)
+    # The script takes over our PID. So this directory counts as in use until it ends, and the next run removes it.
+    with local.scratch() as scratch, RunImage(source, conversion, progress, scratch) as held:
+        gpu = script.usable_gpu()
+        names = _preferred(held) if runtime == "auto" else [runtimes.LOCAL_ALIASES.get(runtime, runtime)]
+        name, image, start = _first_that_works(names, held, gpu)
+        if start.lacks:
+            progress.warn(f"the command will not see the GPU: {name} lacks {start.lacks}")
+        # Not the user's own home, whose packages and start-up files would reach the command.
+        home = local.root() / "home"
+        launch = replace(
+            launch,
+            image=image,
+            results=launch.results or local_paths().pattern("."),
+            home=launch.home or home,
+            home_inside="" if launch.home else HOME,
+            kept=home / ".writable" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16],
+            context=_context(image, progress),
+        )
+        call = shell.join(["run_here", str(local.root()), gpu])
+        (file := scratch / "run").write_bytes(
+            os.fsencode(script.render(launch, start, Path(__file__).with_name("here.sh"), call))
+        )
+        process.become(["bash", str(file)], {**start.env, "BASH_ENV": None})
 
 
-def _first_that_works(names: Sequence[str], image: RunImage, session: Session) -> tuple[str, Launch]:
+def _context(image: LaunchImage, progress: Progress) -> dict[str, str]:
+    """Return those of our own variables that the command gets."""
+    is_task = any(os.environ.get(name, "1") != "1" for name in COUNTS)
+    if is_task and image.mpi not in (None, "none") and not {"PMI_RANK", "PMIX_RANK"} & set(os.environ):
+        progress.warn(f"each task of an MPI program will be rank 0 of 1, unless srun gets --mpi={image.mpi}")
+    names = (name for name in os.environ if PASSED_ON.fullmatch(name) or (is_task and OF_A_TASK.fullmatch(name)))
+    return {name: os.environ[name] for name in names if shell.NAME.fullmatch(name)}
+
+
+def _preferred(image: RunImage) -> list[str]:
+    """Order the runtimes: first the one that has the image already."""
+    first = [runtimes.NATIVE[form] for form in (*image.engines, file_kind(image.source)) if form in runtimes.NATIVE]
+    return list(dict.fromkeys([*first, *runtimes.LOCAL]))
+
+
+def _first_that_works(names: Sequence[str], source: RunImage, gpu: str) -> tuple[str, LaunchImage, Start]:
     """One that can pass the GPU on beats one that cannot."""
     reasons, without_gpu = [], []
     for name in names:
         try:
-            launch = RUNTIMES[name](image, session)
+            image, start = runtimes.local(name).here(source, gpu)
         except Unavailable as reason:
             reasons.append(f"{name}: {reason}")
             continue
-        if not launch.lacks:
-            return name, launch
-        without_gpu.append((name, launch))
-        if not any(shutil.which(program) for program in ("apptainer", "singularity", "nvidia-container-cli")):
+        if not start.lacks:
+            return name, image, start
+        without_gpu.append((name, image, start))
+        if not any(map(shutil.which, runtimes.GPU_PROGRAMS)):
             break
     if without_gpu:
         return without_gpu[0]

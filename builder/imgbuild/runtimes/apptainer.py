@@ -3,10 +3,38 @@
 import os
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from imgbuild.launch import Launch, Start
+from imgbuild.oci.reference import Reference
 from imgbuild.progress import SILENT, Progress
-from imgbuild.runtimes import Unavailable
+from imgbuild.runtimes import SCRIPTS, Unavailable
 from imgbuild.system import process
+
+if TYPE_CHECKING:
+    from imgbuild.launch.image import LaunchImage
+    from imgbuild.run.image import RunImage
+
+SCRIPT = SCRIPTS / "apptainer.sh"
+KINDS = ("sif", "sqsh")
+IS_PLUGIN = False
+
+
+def on_node(launch: Launch) -> Start:
+    location = launch.image.location
+    if isinstance(location, Reference):  # Apptainer refuses a name that has both a tag and a digest.
+        location = f"docker://{location.repository}{'@' if location.digest else ':'}{location.version}"
+    return Start(SCRIPT, location)
+
+
+def here(source: "RunImage", gpu: str) -> "tuple[LaunchImage, Start]":
+    name, image = program(), source.converted("sif")
+    arguments = mounted_arguments(source.file("sif")) if not source.is_unpacked("sif") and may_mount() else None
+    if not arguments:
+        arguments = ["--userns", str(source.unpacked("sif"))]
+        if (trial := try_starting(arguments)).status:
+            raise Unavailable(f"{name} cannot start the image: {trial.last_line}")
+    return image, Start(SCRIPT, Path(arguments[-1]), command("exec", *arguments[:-1]))
 
 
 def program() -> str:

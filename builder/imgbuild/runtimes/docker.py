@@ -2,18 +2,41 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import docker
 import docker.errors
 
-from imgbuild.runtimes import Unavailable
+from imgbuild.launch import Start
+from imgbuild.runtimes import Unavailable, oci_cli
 from imgbuild.system import process, web
+
+if TYPE_CHECKING:
+    from imgbuild.engines.docker import Docker
+    from imgbuild.launch.image import LaunchImage
+    from imgbuild.run.image import RunImage
 
 PING_SECONDS = 10
 REQUEST_SECONDS = 600
 FAILURES = (docker.errors.DockerException, *web.FAILURES)
+
+
+def here(source: "RunImage", gpu: str) -> "tuple[LaunchImage, Start]":
+    engine, config = source.in_engine("docker")
+    daemon = cast("Docker", engine).daemon
+    if not daemon.is_local:
+        raise Unavailable("its daemon is on another machine, which does not have the current directory")
+    # Without an init, the command would be process 1, which does not die of Ctrl-C or SIGTERM.
+    words = [daemon.client, "run", "--init", *daemon.network_options]
+    # Under a rootless daemon, root is the user.
+    is_rootless = "rootless" in str(daemon.api.info().get("SecurityOptions"))
+    words += ["--user", "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}"]
+    words += [] if is_rootless else [f"--group-add={group}" for group in os.getgroups()]
+    nvidia = ["--gpus", "all"] if shutil.which("nvidia-container-cli") else []
+    return oci_cli.start(words, config, gpu, nvidia=nvidia, uid=0 if is_rootless else None, always_try=False)
 
 
 class Daemon:

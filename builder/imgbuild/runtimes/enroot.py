@@ -5,9 +5,36 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from imgbuild.runtimes import Unavailable
+from imgbuild.launch import Start
+from imgbuild.runtimes import SCRIPTS, Unavailable
 from imgbuild.system import process
+
+if TYPE_CHECKING:
+    from imgbuild.launch.image import LaunchImage
+    from imgbuild.run.image import RunImage
+
+SKIP_ENTRYPOINT = SCRIPTS / "enroot-rc.sh"
+
+
+def here(source: "RunImage", gpu: str) -> "tuple[LaunchImage, Start]":
+    require()
+    image, has_toolkit = source.converted("sqsh"), not gpu_hook_variables()
+    env = {"ENROOT_MOUNT_HOME": "n", "NVIDIA_VISIBLE_DEVICES": "all" if gpu == "nvidia" and has_toolkit else "void"}
+    words = ["enroot", "start", "--env", "NVIDIA_VISIBLE_DEVICES"]
+
+    def try_starting(root: str) -> process.Result:
+        return process.run([*words, "--rc", str(SKIP_ENTRYPOINT), root, "/bin/sh", "-c", ":"], env=env)
+
+    may_mount = os.access("/dev/fuse", os.W_OK) and not source.is_unpacked("sqsh")
+    root = str(source.file("sqsh"))
+    if not may_mount or try_starting(root).status:
+        root, env["ENROOT_DATA_PATH"] = source.unpacked("sqsh").name, str(source.unpacked("sqsh").parent)
+        if (trial := try_starting(root)).status:
+            raise Unavailable(trial.last_line)
+    lacks = "nvidia-container-cli" if gpu == "nvidia" and not has_toolkit else ""
+    return image, Start(SCRIPTS / "enroot.sh", root, words, env, lacks=lacks)
 
 
 def require() -> None:

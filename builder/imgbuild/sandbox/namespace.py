@@ -51,12 +51,20 @@ class Request(NamedTuple):
 
 
 def main() -> NoReturn:
-    """The arguments are [--user] FILE. Without --user, the caller is root in a user namespace already."""
-    with open(sys.argv[-1], "rb") as file:
+    """The arguments are [--user] FILE [MOUNTS COMMAND...].
+
+    Without --user, the caller is root in a user namespace already. MOUNTS is SOURCE:TARGET:MODE,... and adds to FILE's.
+    """
+    needs_namespace = sys.argv[1] == "--user"
+    name, *more = sys.argv[1 + needs_namespace :]
+    with open(name, "rb") as file:
         request = Request(*marshal.load(file))
+    if more:
+        mounts = [(source, target, mode == "rw") for source, target, mode in (m.split(":") for m in more[0].split(","))]
+        request = request._replace(mounts=[*request.mounts, *mounts], argv=more[1:])
     sys.path.clear()  # Soon these paths lead into the image.
     try:
-        if "--user" in sys.argv:
+        if needs_namespace:
             _become_root()
         if not request.isolated:
             _only_change_root(request)
@@ -117,7 +125,7 @@ def _only_change_root(request: Request) -> NoReturn:
     libc("unshare", NEW_MOUNTS)
     _enter_root(request)
     for source, target, writable in request.mounts:
-        if not os.path.exists(point := f".{target}"):
+        if not os.path.exists(point := f".{_resolved(target)}"):
             os.makedirs(point if os.path.isdir(source) else os.path.dirname(point), exist_ok=True)
             if not os.path.isdir(source):
                 os.close(os.open(point, os.O_CREAT, 0o644))
@@ -127,6 +135,18 @@ def _only_change_root(request: Request) -> NoReturn:
     if request.user[:2] != (0, 0):
         _map_ids(*request.user[:2])
     _exec(request)
+
+
+def _resolved(path: str) -> str:
+    """Follow links as a process will, once the current directory is its root."""
+    host, root = os.open("/", os.O_PATH), os.open(".", os.O_PATH)
+    os.chroot(".")
+    try:
+        return os.path.realpath(path)
+    finally:
+        os.fchdir(host)
+        os.chroot(".")
+        os.fchdir(root)
 
 
 def _enter_root(request: Request) -> None:

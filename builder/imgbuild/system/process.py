@@ -173,6 +173,14 @@ def on_terminal(argv: Sequence[str], **streams: IO[bytes] | None) -> int:
     return status if status >= 0 else 128 - status
 
 
+@contextlib.contextmanager
+def at_the_end(argv: Sequence[str]) -> Iterator[None]:
+    """Start a program whose input ends with the block, or with this process, even by SIGKILL. Nothing here kills it."""
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield
+
+
 def become(argv: Sequence[str], env: Variables | None = None) -> NoReturn:
     """Replace this process by a program, which then gets the terminal and the signals, and gives the exit status."""
     sys.stdout.flush()

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from imgbuild.cluster.slurm import GLVND
 from imgbuild.environment import ALIAS_DIRECTORY, GLVND_DIRECTORY, PER_USER, rules
 from imgbuild.environment.report import SURVEY_SECONDS, from_records, survey_command
 from imgbuild.errors import Error
+from imgbuild.launch import GLVND
 from imgbuild.oci.image import DEFAULT_PATH, RuntimeConfig
 from imgbuild.runtimes import Unavailable
 from imgbuild.verify import hostile

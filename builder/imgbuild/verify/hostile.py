@@ -7,13 +7,13 @@ from imgbuild import shell
 
 MARK = "imgbuild-planted"  # probe.sh looks for this name.
 HOME = "/home/imgbuild-verify"
-# One of each kind. No path exists, so a program that follows one fails.
+# One of each kind. No path with the mark exists, so a program that follows one fails.
 VARIABLES = {
     "SSL_CERT_FILE": f"/etc/pki/{MARK}/cert.pem",
     "JAVA_HOME": f"/usr/lib/jvm/{MARK}",
     "CC": f"{MARK}-cc",
     "LC_TIME": f"xx_XX.{MARK}",
-    "SITE_TOOL_ROOT": f"/opt/{MARK}/tool",
+    "SITE_TOOL_ROOT": f"/usr/lib:/opt/{MARK}/lib",
     **{name: f"/{MARK}/{name.lower()}" for name in ("PYTHONPATH", "PYTHONUSERBASE", "R_LIBS_USER", "PERL5LIB")},
 }
 # Enough for an MPI's launcher to take the container for a Slurm job.

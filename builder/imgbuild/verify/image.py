@@ -44,12 +44,6 @@ class TestedImage:
         """On this machine's own disk, where a Docker daemon can read it."""
         return plant(self._stack.enter_context(local.scratch()) / "planted")
 
-    def plain_rc(self) -> Path:
-        """Write a replacement for /etc/rc that makes enroot skip the entrypoint."""
-        path = self._scratch / "rc"
-        path.write_text('exec "$@"\n')
-        return path
-
     @functools.cached_property
     def docker(self) -> tuple[Daemon, str]:
         """The daemon, and the image's ID in it."""

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from imgbuild.errors import Error
-from imgbuild.runtimes import Unavailable, apptainer, enroot, slurm
+from imgbuild.runtimes import ON_NODES, Unavailable, apptainer, enroot, pyxis
 from imgbuild.runtimes.container import contained_process, foreign_namespaces
+from imgbuild.schedulers import slurm
 from imgbuild.system import process
 from imgbuild.verify import hostile, world
 from imgbuild.verify.failure import RouteFailed
@@ -74,7 +75,7 @@ class Routes:
             Route("apptainer run", lambda: self._on_node("run"), entrypoint=True),
             Route("apptainer shell", lambda: self._on_node("shell")),
         ]
-        for runtime in ("pyxis", "apptainer"):
+        for runtime in ON_NODES:
             seconds = slurm.QUEUE_SECONDS + 240
             routes.append(
                 Route(f"job, {runtime}", partial(self._job, runtime), extra_seconds=seconds, volumes=True, job=True)
@@ -94,7 +95,7 @@ class Routes:
         return [
             Route("docker", lambda: self._docker_run(["--entrypoint", ""])),
             Route("apptainer", lambda: self._apptainer("exec", ["--no-mount", "home,cwd"])),
-            Route("enroot", lambda: self._enroot(["--root", "--rc", str(self._image.plain_rc())])),
+            Route("enroot", lambda: self._enroot(["--root", "--rc", str(enroot.SKIP_ENTRYPOINT)])),
         ]
 
     @contextmanager
@@ -161,7 +162,8 @@ class Routes:
 
     @contextmanager
     def _pyxis(self) -> Iterator[Launcher]:
-        slurm.require_pyxis(self._timeout)
+        slurm.require()
+        pyxis.require(self._timeout)
         srun = slurm.srun_command(self._srun_options, tasks=1)
         argv = ["env", MARKER, *srun, f"--container-image={self._image.file('sqsh')}"]
         yield Launcher(argv, enroot.gpu_hook_variables())

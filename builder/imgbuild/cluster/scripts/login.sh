@@ -1,30 +1,31 @@
 # shellcheck shell=bash disable=SC2317,SC2329
-# What `submit` does on the login node. One function is called at a time, and prints its answer with `say`.
+# What `submit` does on the login node. One function is called at a time, and gives its result with `answer`.
 #
-# In the remote directory:
-#   images/NAME-DIGEST.KIND, data/NAME-DIGEST   complete, and never changed
-#   incoming/NAME-DIGEST.TOKEN/                 a transfer that is running or was cut
-#   needs/TOKEN                                 what one submission uses; its last line names the job
+# In the remote directory, each readable by its owner alone:
+#   images/NAME-DIGEST.KIND, data/NAME-DIGEST, projects/NAME-DIGEST
+#                                 complete, and never changed
+#   incoming/NAME-DIGEST.TOKEN/   a transfer that is running or was cut
+#   needs/TOKEN                   what one submission uses; its last line names the job
+#   variables/TOKEN               the values of its variables
 
-say() { printf '\0imgbuild-says\0%s' "$@"; }
-fail() { echo "$1" >&2 && exit 1; }
+answer() { printf '\0imgbuild-says\0%s' "$@"; }
 
-# survey DIRECTORY: gives the home, the remote directory, the processor, the cluster's name and its runtimes.
+# survey DIRECTORY RUNTIMES VARIABLES: changes nothing. Gives the home, the remote directory, the processor, the
+# cluster's name, those of the runtimes that it has, and those of the variables that it lacks.
 survey() {
-    local directory=${1:-${SCRATCH:-$HOME}/imgbuild} runtimes='' cluster
-    command -v sbatch >/dev/null || fail "sbatch: command not found"
-    command -v rsync >/dev/null || fail "rsync: command not found"
-    cluster=$(scontrol show config) || exit
-    if srun --help 2>&1 | grep -e --container-image >/dev/null; then runtimes=pyxis; fi
-    found() { command -v apptainer || command -v singularity; }
-    if { found || { { module load apptainer || module load singularity; } && found; }; } &>/dev/null; then
-        runtimes+=" apptainer"
-    fi
+    local directory=${1:-${SCRATCH:-$HOME}/imgbuild} cluster name runtimes='' unset=''
+    cluster=$(cluster_name) || exit
+    command -v rsync >/dev/null || { echo "rsync: command not found" >&2 && exit 1; }
+    for name in $3; do printenv "$name" >/dev/null || unset+=" $name"; done
+    for name in $2; do ! "has_$name" || runtimes+=" $name"; done
     case $directory in \~ | \~/*) directory=$HOME${directory#\~} ;; /*) ;; *) directory=$PWD/$directory ;; esac
-    mkdir -p -- "$directory" && cd -- "$directory" && (umask 077 && mkdir -p images data incoming needs) || exit
-    cluster=$(sed -n 's/^ClusterName *= //p' <<<"$cluster")
-    prune "$cluster"
-    say "$HOME" "$directory" "$(uname -m)" "$cluster" "$runtimes"
+    answer "$HOME" "$directory" "$(uname -m)" "$cluster" "$runtimes" "$unset"
+}
+
+# open_store DIRECTORY CLUSTER
+open_store() {
+    mkdir -p -- "$1" && cd -- "$1" && (umask 077 && mkdir -p images data projects incoming needs variables) || exit
+    prune "$2"
 }
 
 # newest PREFIX SUFFIX: lists the paths with a digest between the two, most recently used first.
@@ -45,7 +46,7 @@ receive() {
     while read -r part; do cut+=("$part"); done < <(newest "incoming/${BASH_REMATCH[1]}" '\..*' | head -n 10)
     mkdir -p "$target/new" "$target/old" || exit
     if ((size == 0)); then
-        say "$target/new" "${cut[@]/%//new}" ${old:+"$old"}
+        answer "$target/new" "${cut[@]/%//new}" ${old:+"$old"}
         return
     fi
     # The largest piece that has arrived, continued with the rest of the last version.
@@ -56,17 +57,17 @@ receive() {
     elif [[ -n $part$old ]]; then
         ln "${part#* }$old" "$basis" 2>/dev/null || ln -s "$PWD/${part#* }$old" "$basis"
     fi
-    say "$target/new" "$target/old"
+    answer "$target/new" "$target/old"
 }
 
 # has DIRECTORY PATH
-has() { [[ ! -e $1/$2 ]] || say yes; }
+has() { [[ ! -e $1/$2 ]] || answer yes; }
 
 # accept DIRECTORY INCOMING PATH: gives what has arrived its final name, once it is on the disk.
 accept() {
     local from=$2
     cd -- "$1" || exit
-    [[ $3 == data/* ]] || from+=/${3#*/}
+    [[ $3 != images/* ]] || from+=/${3#*/}
     if [[ ! -e $3 ]]; then
         find "$from" -type f -links 1 -exec sync -- {} + && touch "$from" && mv -T "$from" "$3" || [[ -e $3 ]] || exit
     fi
@@ -76,7 +77,7 @@ accept() {
 # abandon DIRECTORY TOKEN [everything]: after a failure. What has arrived stays for the next try, unless it must go.
 abandon() {
     cd -- "$1" || exit
-    rm -rf "needs/$2" incoming/*."$2"/old
+    rm -rf "needs/$2" "variables/$2" incoming/*."$2"/old
     [[ -z ${3-} ]] || remove incoming/*."$2"
 }
 
@@ -87,39 +88,56 @@ remove() {
 
 # prune CLUSTER: keeps what a job still needs, and the two versions of each name that were used last, for 30 days.
 prune() {
-    local records=(needs/*) record jobs last path needed=''
-    jobs=$(squeue --all --noheader --format=%F --user="$UID") || return 0
-    for record in "${records[@]}"; do
-        read -ra last < <(tail -n 1 "$record" 2>/dev/null)
-        if [[ ${last[0]-} != job ]]; then # It is being sent, or its sender was killed.
+    local record jobs mark cluster job path queued=()
+    # The records are read before the queue, which therefore has every job that they name, unless it has ended.
+    for record in needs/*; do
+        read -r mark cluster job < <(tail -n 1 "$record" 2>/dev/null)
+        if [[ $mark != job ]]; then # It is being sent, or its sender was killed.
             find "$record" -mtime +1 -delete
-        elif [[ ${last[1]} != "$1" || ! -O $record ]]; then # We cannot see that queue.
+        elif [[ $cluster != "$1" || ! -O $record ]]; then # We cannot see that queue.
             find "$record" -mtime +90 -delete
-        elif ! grep -qx "${last[2]}" <<<"$jobs"; then
-            rm -f "$record"
+        else
+            queued+=("$job $record")
         fi 2>/dev/null
     done
-    needed=$(find needs -type f -exec cat {} +) || return 0
-    for path in images/* data/*; do
+    jobs=$(queued_jobs) || return 0
+    for record in "${queued[@]}"; do grep -qx "${record%% *}" <<<"$jobs" || rm -f "${record#* }"; done
+    for path in variables/*; do [[ ! -O $path || -e needs/${path#*/} ]] || rm -f "$path"; done
+    for path in images/* data/* projects/*; do
         [[ -O $path && $path =~ ^(.*)-[0-9a-f]{64}(.*)$ ]] || continue
-        ! grep -qxF "$path" <<<"$needed" || continue
-        if ! newest "${BASH_REMATCH[@]:1}" | head -n 2 | grep -qxF "$path" || [[ $(find "$path" -prune -mtime +30) ]]; then
-            # The rename takes it away whole.
-            mv -T "$path" "incoming/old.$$" && remove "incoming/old.$$"
-        fi
+        ! is_needed "$path" || continue
+        ! newest "${BASH_REMATCH[@]:1}" | head -n 2 | grep -qxF "$path" || [[ $(find "$path" -prune -mtime +30) ]] || continue
+        # The rename takes it away whole. A submission that has found it a moment ago has said so by now.
+        mv -T "$path" "incoming/old.$$" || continue
+        ! is_needed "$path" || mv -T "incoming/old.$$" "$path"
+        remove "incoming/old.$$"
     done
     for path in incoming/*; do
         [[ ! -O $path || $(find "$path" -ctime -1 -print -quit) ]] || remove "$path"
     done
 }
 
-# submit DIRECTORY TOKEN CLUSTER WHERE SCRIPT: submits from WHERE, and gives the job's number and its cluster.
+# is_needed PATH: also true if the records cannot be read.
+is_needed() {
+    grep -rqsxF -e "$1" needs
+    (($? != 1))
+}
+
+# sizes FILE...: gives 0 for one that does not exist.
+sizes() {
+    local file
+    for file; do answer "$(wc -c 2>/dev/null <"$file" || echo 0)"; done
+}
+
+# submit DIRECTORY TOKEN CLUSTER WHERE VALUES SCRIPT OPTION...: submits from WHERE. Gives the job's number, and its
+# cluster if that is another.
 submit() {
-    local answer
-    answer=$(cd -- "$4" && printf '%s\n' "$5" | sbatch --parsable) || exit
-    [[ $answer =~ ^([0-9]+)(\;(.*))?$ || ${answer##*$'\n'} =~ ^([0-9]+)(\;(.*))?$ ]] || fail "$answer"
-    local job=${BASH_REMATCH[1]} cluster=${BASH_REMATCH[3]:-$3}
-    say "$job" "${BASH_REMATCH[3]}"
-    cd -- "$1" && echo "job $cluster $job" >>"needs/$2" && prune "$3"
+    local said job cluster
+    cd -- "$1" && : >>"needs/$2" || exit
+    [[ -z $5 ]] || (umask 077 && printf %s "$5" >"variables/$2" && sync "variables/$2") || exit
+    said=$(cd -- "$4" && queue_job "${@:6}") || exit
+    job=${said% *} cluster=${said#* }
+    answer "$job" "$cluster"
+    echo "job ${cluster:-$3} $job" >>"needs/$2" && prune "$3"
     return 0
 }

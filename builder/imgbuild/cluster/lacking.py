@@ -1,0 +1,74 @@
+"""What a command has here and would lack as a job. Each is found before anything is queued."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from imgbuild.cluster.project import Project
+from imgbuild.cluster.site import Site
+from imgbuild.errors import bad_input
+from imgbuild.launch import Launch
+from imgbuild.launch.command import named_files
+from imgbuild.launch.given import absolute
+from imgbuild.progress import Progress
+
+SET_BY_SCHEDULER = re.compile(r"SLURM\w+|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|TMPDIR|HOSTNAME")
+
+
+def with_fallbacks(launch: Launch, site: Site) -> Launch:
+    """A variable without a value takes the cluster's, or else ours. Ours are sent only if the cluster has none."""
+    for name in site.unset:
+        if name not in os.environ and not launch.setup and not SET_BY_SCHEDULER.fullmatch(name):
+            where = f"neither you nor {site.remote.host} has a" if site.remote.host else "you have no"
+            raise bad_input(f"--env {name}: {where} variable of that name", advice=f"Write --env {name}=VALUE.")
+    return replace(launch, fallbacks={name: os.environ[name] for name in site.unset if name in os.environ})
+
+
+def check_project(launch: Launch, project: Project | None, progress: Progress) -> None:
+    """For a job that starts in its own directory, which has the project, or else nothing."""
+    here = Path.cwd()
+    visible = project.root if project and here.is_relative_to(project.root) else None
+
+    def has(path: Path) -> bool:
+        return bool(project and visible and not path.is_absolute() and project.has(path))
+
+    if project:
+        advice = "The job gets the project's files by their relative paths, without what git ignores."
+    else:
+        advice = "Without a recipe there is no project to send."
+    advice += " Send others with --stage, or copy them into the image."
+    _check(launch, has, progress, advice=advice, may_stop=True)
+
+
+def check_workdir(launch: Launch, site: Site, progress: Progress) -> None:
+    """For a job that starts in a directory of the cluster's. What --setup does there is not known."""
+    workdir = site.paths.path(launch.workdir or ".")
+
+    def has(path: Path | str) -> bool:
+        if Path(path).is_absolute() and not Path(path).is_relative_to(workdir):
+            return False
+        return bool(site.remote.call("has", "/", str(workdir / path), doing="look"))
+
+    if not launch.setup and not has("."):
+        raise bad_input(f"--workdir: there is no {site.remote.place(workdir)}")
+    advice = f"It starts in {site.remote.place(workdir)}. Without --workdir, the project is sent."
+    _check(launch, has, progress, advice=advice, may_stop=not launch.setup)
+
+
+def _check(launch: Launch, has: Callable[[Path], bool], progress: Progress, *, advice: str, may_stop: bool) -> None:
+    here, others = Path.cwd(), []
+    mounted = [Path(bind.target) for bind in launch.binds]
+    mounted += [Path(os.path.relpath(launch.stage_inside, launch.subdirectory))] if launch.stage_inside else []
+    for named in named_files(launch.command):
+        path = Path(os.path.normpath(named.path))
+        # Any other path means the image's, since `run` would not have it either.
+        is_ours = here in absolute(path).parents or not path.is_absolute()
+        if not is_ours or path == Path() or any(path.is_relative_to(target) for target in mounted) or has(path):
+            continue
+        if named.is_run and may_stop:
+            raise bad_input(f"the job would not have {named.path}", advice=advice)
+        others.append(named.path)
+    if others:
+        progress.warn(f"these exist here, and will not when the job starts: {', '.join(dict.fromkeys(others))}")

@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Starting the container, through the runtime's script. That has these functions:
+#
+#   runtime_find                 before the job starts: makes the runtime's program available, if it can
+#   runtime_prepare WORK         on each node
+#   runtime_exec WORK IMAGE GPU HOME MOUNTS COMMAND...
+#                                becomes the runtime. MOUNTS is SOURCE:TARGET:MODE,... with parents first
+source ./launch.sh
+
+runtime_find() { :; }
+runtime_prepare() { :; }
+
+# export_lines NAME=VALUE...: prints them for any POSIX shell.
+export_lines() {
+    local pair value quote="'\\''"
+    for pair; do value=${pair#*=} && printf "export %s='%s'\n" "${pair%%=*}" "${value//\'/$quote}"; done
+}
+
+# write_start DIRECTORY: what start.sh reads. A runtime's options would alter the values, and `ps` would show them.
+write_start() {
+    local uid=${launch_uid:-$UID} user=root line id=$launch_required_id
+    [[ $uid == 0 ]] || user=$(id -un 2>/dev/null) || user=${USER:-user}
+    printf %s "$launch_start" >"$1/start" && printf %s "$launch_seed" >"$1/seed" || return
+    export_lines "${job_values[@]}" >"$1/values" || return
+    [[ -z $launch_is_file || -z $launch_is_job ]] || id=${id:-unknown; the file is $(stat -L -c '%s bytes, from %y' "$launch_image")}
+    export_lines "${launch_context[@]}" "imgbuild_home=$job_home_inside" "imgbuild_caches=$job_caches" \
+        "imgbuild_workdir=$job_workdir_inside/$launch_subdirectory" "imgbuild_first_node=$job_first_node" \
+        "imgbuild_is_job=$launch_is_job" "imgbuild_image=${id:-$launch_image}" "imgbuild_required_id=$launch_required_id" |
+        sed 's/^export imgbuild_/imgbuild_/' >"$1/settings" || return
+    {
+        echo "$user:x:$uid:$(id -g)::$job_home_inside:/bin/sh"
+        while IFS= read -r line; do
+            [[ -z $line || $line == "$user":* || $line =~ ^[^:]*:[^:]*:$uid: ]] || echo "$line"
+        done < <(echo "${launch_accounts:-root:x:0:0::/root:/bin/sh}")
+    } >"$1/passwd"
+}
+
+# Whether the copies of the writable directories still lack the image's files.
+needs_seed() { ((${#launch_writable[@]})) && [[ -z $launch_kept || ! -e $launch_kept/$launch_seeded ]]; }
+
+# in_container seed|start GPU [OPTION...]: becomes the runtime, which runs that script. The options are srun's, for a plugin.
+in_container() {
+    local script=$1 gpu=$2 image=$launch_image arguments=("${launch_command[@]}") listed=() i
+    shift 2
+    if [[ $script == seed ]]; then
+        arguments=("${launch_writable[@]}")
+        listed=("$job_work/disk/tmp:$job_home_inside:rw" "$job_work/writable:/.imgbuild-seed:rw")
+    else
+        for ((i = 0; i < ${#job_mounts[@]}; i += 3)); do
+            listed+=("$job_work/mounts/$i:${job_mounts[i + 1]}:${job_mounts[i + 2]%'?'}")
+        done
+    fi
+    listed+=("$job_work/start:/.imgbuild-start:ro")
+    [[ -z $launch_is_file ]] || image=$job_work/image
+    runtime_exec "$job_work" "$image" "$gpu" "$job_home_inside" "$(IFS=, && echo "${listed[*]}")" "$@" \
+        /bin/sh "/.imgbuild-start/$script" "${arguments[@]}"
+}

@@ -1,0 +1,56 @@
+# shellcheck shell=bash disable=SC2034
+# The two values that a job's functions read. The scheduler's script completes them, and nothing else writes to them.
+
+# The Launch, which launch/script.py writes at the top of the script.
+declare launch_image        # A path, or whatever else the runtime knows the image by.
+declare launch_is_file      # Not empty if that is a path.
+declare launch_immutable    # Not empty if the name is made from the image's digest.
+declare launch_by_digest    # What a name in a registry stood for when the script was written.
+declare launch_mpi          # The value for srun's --mpi.
+declare launch_is_interactive
+declare launch_required_id  # If not empty, an image with another ID does not start.
+declare launch_token        # Tells this job from another with the same number.
+declare launch_workdir      # Empty for the job's own directory.
+declare launch_project      # A directory that is copied into the job's own.
+declare launch_subdirectory # Where in the working directory the command starts.
+declare launch_results      # With % patterns. Empty for job-N in launch_parent.
+declare launch_parent
+declare launch_home        # Empty for home/ in the job's own directory.
+declare launch_home_inside # Empty for the same path as outside.
+declare launch_stage
+declare launch_stage_inside # Where in the working directory the staged data appears too.
+declare launch_caches       # The name of the archive for --keep-caches.
+declare launch_kept         # Holds the writable directories, if they outlast the command.
+declare launch_seeded       # The file there which says that they have this image's files.
+declare launch_per_user     # Not empty if the image keeps caches in /tmp/imgbuild-UID.
+declare launch_sets_capabilities # Not empty if the image sets NVIDIA_DRIVER_CAPABILITIES.
+declare launch_uid          # The user inside the container, if that is another than outside.
+declare launch_accounts     # The image's /etc/passwd.
+declare launch_is_job       # Not empty under a scheduler, where the command gets the host's variables.
+declare launch_is_plugin    # Not empty if srun itself starts the container.
+declare launch_start        # The text of start.sh.
+declare launch_seed         # The text of seed.sh.
+declare -a launch_command launch_setup
+declare -a launch_runtime   # Words for the runtime's script.
+declare -a launch_binds     # SOURCE TARGET MODE, for each.
+declare -a launch_writable  # The image's directories that are mounted from a copy.
+declare -a launch_occupied  # The top-level directories in which the image has files.
+declare -a launch_context   # NAME=VALUE, which a command on this machine gets without --env.
+declare -a launch_values    # NAME=VALUE.
+declare -a launch_inherited # Names, whose values come from the job's environment,
+declare -a launch_fallbacks # or else from these NAME=VALUE.
+
+# What the scheduler's script and plan_job add, once the job has its number.
+declare job_name job_id   # job-N, and the same with the token.
+declare job_results       # Mounted as /final_log.
+declare job_own           # The directory that no other job uses. Empty if none is needed.
+declare job_workdir job_workdir_inside job_home job_home_inside
+declare job_caches        # The path of the archive.
+declare job_work          # Has the same path on every node, and only small files and links.
+declare job_first_node    # Its name or address, in a job of several tasks.
+declare job_reach         # Who gets the scheduler's signals: the "task", its "descendants" too, or its whole "cgroup".
+declare -a job_mounts     # SOURCE TARGET MODE, parents first. A mode that ends in ? may lack its source.
+declare -a job_values     # NAME=VALUE, for all that --env names.
+declare -a job_dropped    # The host's variables that the command does not get.
+
+say() { printf 'job: %s\n' "$*" >&2; }

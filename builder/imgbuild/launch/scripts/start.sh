@@ -1,0 +1,60 @@
+# shellcheck shell=sh
+# Runs in the container, before the command of each task, on every runtime. With no command, it starts a shell.
+
+imgbuild_home='' imgbuild_workdir='' imgbuild_caches='' imgbuild_first_node=''
+imgbuild_is_job='' imgbuild_image='' imgbuild_required_id=''
+# shellcheck source=/dev/null
+. /.imgbuild-start/settings
+
+# The runtime has not run the image's start-up scripts, one of which makes the directories for its caches.
+if [ -n "${IMGBUILD_START_UP-}" ]; then
+    unset IMGBUILD_START_UP
+    export HOME="$imgbuild_home"
+    # shellcheck source=/dev/null
+    [ ! -r /etc/profile.d/00-imgbuild.sh ] || . /etc/profile.d/00-imgbuild.sh
+fi
+
+if [ -n "$imgbuild_is_job" ] && [ "${SLURM_PROCID:-0}" = 0 ]; then
+    if [ -r /.singularity.d/labels.json ]; then
+        while IFS=\" read -r _ imgbuild_name _ imgbuild_value _; do
+            [ "$imgbuild_name" != imgbuild.source.digest ] || imgbuild_image=$imgbuild_value
+        done </.singularity.d/labels.json
+    fi
+    if [ "${imgbuild_required_id:-$imgbuild_image}" != "$imgbuild_image" ]; then
+        echo "job: the image has been rebuilt since this array was written; it was $imgbuild_required_id" >&2
+        exit 1
+    fi
+    echo "job: the image ID is $imgbuild_image" >&2
+fi
+
+. ../../environment/scripts/mpiexec.sh
+. ./ranks.sh
+
+if [ -n "$imgbuild_caches" ]; then
+    export CUDA_CACHE_PATH=/job_caches/cuda WARP_CACHE_PATH=/job_caches/warp
+    export __GL_SHADER_DISK_CACHE_PATH=/job_caches/nvidia-gl MESA_SHADER_CACHE_DIR=/job_caches/mesa
+fi
+
+# Some runtimes have run the image's scripts with another HOME. What those have derived from it moves along.
+# shellcheck disable=SC2317,SC2329
+imgbuild_value() {
+    [ "$1" != home ] || eval "[ \"\${$2-}\" != \"\${HOME%/}\$3\" ] || export $2=\"\$imgbuild_home\$3\""
+}
+# shellcheck source=/dev/null
+[ ! -r /.imgbuild/values.sh ] || . /.imgbuild/values.sh
+export HOME="$imgbuild_home" TMPDIR=/tmp
+# Otherwise a log shows Python's output in bursts, and a kill loses the last of it.
+export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
+
+# The runtime itself may have needed the host's values of these.
+for imgbuild_name in SSL_CERT_FILE SSL_CERT_DIR XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME XDG_RUNTIME_DIR; do
+    eval "imgbuild_value=\${$imgbuild_name-/}"
+    case $imgbuild_value in "$HOME"/*) ;; *) [ -e "$imgbuild_value" ] || unset "$imgbuild_name" ;; esac
+done
+
+cd "$imgbuild_workdir" || exit
+[ "$#" -gt 0 ] || set -- "$(command -v bash || echo /bin/sh)"
+. ./glvnd.sh
+# shellcheck source=/dev/null
+. /.imgbuild-start/values
+exec "$@"

@@ -1,0 +1,134 @@
+# shellcheck shell=bash disable=SC2034
+# A job under Slurm. This runs as the batch script or under salloc, and starts a step of keepers and a step of tasks.
+source ../../launch/scripts/launch.sh
+source ../../launch/scripts/main.sh
+source ./slurm-site.sh
+source ./array.sh
+
+# once_on_each_node COMMAND...: adds srun's options for that to the command.
+once_on_each_node() {
+    # srun would refuse the count beside these, or look for GPUs.
+    unset SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_TRES "${!SLURM_GPUS@}" SLURM_GPU_BIND SLURM_TRES_PER_TASK SLURM_TRES_BIND
+    unset SLURM_CPUS_PER_GPU SLURM_MEM_PER_GPU SLURM_LABELIO SLURM_STDINMODE SLURM_STDOUTMODE
+    "$@" --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --mpi=none --gres=none --quiet
+}
+
+start_keepers() {
+    ignore_signals
+    once_on_each_node keepers_step
+}
+
+# The script travels on the standard input, which `ps` does not show.
+keepers_step() {
+    # shellcheck disable=SC2016
+    exec srun "$@" --overlap --export=ALL --job-name=keeper --kill-on-bad-exit=0 --wait=0 \
+        bash -c 'trap "" USR1 USR2; IFS= read -r -d "" script && eval "$script" && keep_slurm_node'
+}
+
+brief_keepers() { job_script && printf '\0'; }
+
+keep_slurm_node() {
+    local parent=${SLURM_TMPDIR:-${TMPDIR:-/tmp}}
+    [[ -d $parent && -w $parent ]] || parent=/tmp
+    keep_node "$parent" "$SLURM_NODEID" "$SLURMD_NODENAME" copies 120
+}
+
+prepare_tasks() { { job_script && echo 'run_task "$@"'; } >"$job_work/task"; }
+
+# run_task seed|start GPU: what Slurm starts as a task, unless a plugin starts the container.
+run_task() {
+    [[ $job_reach != cgroup ]] || in_container "$@"
+    supervise "$job_reach" pass_on in_container "$@"
+}
+
+start_tasks() {
+    local options=(${launch_mpi:+"--mpi=$launch_mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
+    if [[ $1 == seed ]]; then
+        once_on_each_node tasks_step "$@"
+    elif [[ -n $launch_is_interactive ]]; then
+        tasks_step "$@" "${options[@]}" --pty
+    elif ((${SLURM_NTASKS:-2} == 1)); then
+        ignore_signals
+        tasks_step "$@" "${options[@]}"
+    else
+        ignore_signals
+        with_first_status tasks_step "$@" "${options[@]}" --kill-on-bad-exit=1
+    fi
+}
+
+# tasks_step seed|start GPU OPTION...: becomes srun.
+tasks_step() {
+    local options=(--overlap --export=ALL "${@:3}") name
+    # A plugin may need the host's certificates to pull the image. start.sh unsets what the image lacks.
+    for name in "${job_dropped[@]}"; do [[ $name == SSL_CERT_* && -z $launch_is_file ]] || unset "$name"; done
+    unset -f module ml _module_raw
+    # Open MPI dies without a word if it cannot make the directory that Slurm names, and containers have only /tmp.
+    export SLURM_PMIX_TMPDIR=/tmp
+    if [[ -n $launch_is_plugin ]]; then
+        # Slurm looks for TMPDIR inside the container.
+        export TMPDIR=/tmp
+        in_container "$1" "$2" "${options[@]}"
+    fi
+    exec srun "${options[@]}" --job-name="${launch_command[0]##*/}" bash "$job_work/task" "$1" "$2"
+}
+
+# with_first_status COMMAND...: returns the status of the task that has failed first, which only srun's messages tell.
+# srun itself returns the highest, which is that of a task that it has then killed.
+with_first_status() {
+    local said output report ends='Exited with exit code [0-9]+|Illegal instruction|Aborted|Bus error|Floating|Killed|Out Of Memory|Segmentation'
+    exec {output}>&1
+    said=$(
+        exec {report}>&1
+        { ("$@") 2>&1 >&"$output"; echo "srun has $?" >&"$report"; } |
+            tee >(LC_ALL=C grep -aoE "srun: error: [^ ]+: tasks? [0-9,-]+: ($ends)" >&"$report") >&2
+    )
+    [[ $said =~ 'srun has '([0-9]+) ]] || return
+    ((BASH_REMATCH[1])) || return 0
+    local status=${BASH_REMATCH[1]}
+    [[ $said =~ $ends ]] || return "$status"
+    case ${BASH_REMATCH[0]} in
+        Exited*) return "${BASH_REMATCH[0]##* }" ;;
+        Illegal*) return 132 ;;
+        Aborted) return 134 ;;
+        Bus*) return 135 ;;
+        Floating) return 136 ;;
+        Segmentation) return 139 ;;
+        *) return 137 ;;
+    esac
+}
+
+# Prints the job as scancel takes it. The number of an array's last task would stand for the whole array.
+this_job() { if [[ -n ${SLURM_ARRAY_JOB_ID-} ]]; then echo "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; else echo "$SLURM_JOB_ID"; fi; }
+
+# If the job is being ended, the tasks have the signal already. Otherwise it was sent to the batch script alone.
+signal_tasks() {
+    [[ $(squeue --noheader --jobs="$(this_job)" --format=%T) != RUNNING ]] || scancel --signal="$3" "$(this_job)"
+} 2>/dev/null
+
+report_failure() { scontrol update "JobId=$(this_job)" "Comment=$1" 2>/dev/null; }
+
+# The allocation decides, since sbatch's command line can override this script's requests.
+has_gpus() {
+    [[ -n ${SLURM_JOB_GPUS-} || ${SLURM_GPUS_ON_NODE:-0} != 0 ]] ||
+        [[ -z ${SLURMD_NODENAME-} && $(scontrol show job "$SLURM_JOB_ID") == *gres[/:]gpu* ]]
+}
+
+slurm_job() {
+    local gpus='' pin='' status
+    : "${SLURM_JOB_ID:?submit this script with sbatch}"
+    ! has_gpus || gpus=yes
+    ((${SLURM_NTASKS:-2} == 1)) || job_first_node=$(first_node)
+    [[ -n $launch_is_plugin ]] || job_reach=$(signal_reach)
+    if [[ -n ${SLURM_ARRAY_JOB_ID-} && -z $launch_immutable ]]; then
+        launch_image=$(array_image "$launch_image" "$launch_is_file" "$launch_by_digest") ||
+            { say "cannot give all tasks of the array one image" && return 1; }
+        [[ -z $launch_is_file ]] || pin=${launch_image%/*}
+    fi
+    launch_token=${SLURM_CLUSTER_NAME:+$SLURM_CLUSTER_NAME.}$launch_token
+    plan_job "job-$(this_job)" "$(mktemp -u /tmp/imgbuild-job.XXXXXXXX)" \
+        "$SLURM_JOB_ID" "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" "${SLURM_ARRAY_TASK_ID-}" &&
+        run_job "$SLURM_JOB_NUM_NODES" "$gpus" task
+    status=$?
+    [[ -z $pin ]] || unpin_image "$pin"
+    return "$status"
+}
