@@ -28,6 +28,7 @@ SHARE_A_WORKER = {
     ),
     **dict.fromkeys(("test_doctor", "test_routes", "test_cluster_blocks", "test_verify"), "test_baking"),
     "test_examples": "test_projects",
+    "test_one_launch": "test_pool",
 }
 
 

@@ -1,36 +1,21 @@
 """`imgbuild job`: scripts that a real Slurm runs, and submit files that HTCondor's own parser reads."""
 
+import json
 import os
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+from testbed.awkward import AWKWARD, SHOW
 from testbed.catalog import TWO_RANKS, ranks
 from testbed.layouts import entry, layout
 from testbed.machine import OWN_LOOPBACK, TOOLS, imgbuild, imgbuild_json, new_directory, run, write
 from testbed.services import free_port, wait_until
-from testbed.slurm import needs_pyxis, submit
+from testbed.slurm import RUNTIMES, needs_pyxis, submit
 
 pytestmark = pytest.mark.usefixtures("work")
-RUNTIMES = [pytest.param("sif", id="apptainer"), pytest.param("sqsh", id="pyxis", marks=needs_pyxis)]
-AWKWARD = ["a b", "it's", '"q"', "$(id)", "$$(x)", "`id`", "", "two\nlines", "back\\slash", "é #", "--mem", "--"]
-SHOW = 'printf "[%s]" "$@" "$A" "$B" "$PYTHONPATH" "$(cat /dataset/f /extra/g)" >/tmp_log/log; '
-SHOW += "touch ~/made /final_log/direct"
-
-
-@pytest.fixture(scope="module")
-def small(busybox_root):
-    """Its label asks for a directory to write to, as the Isaac Lab image's does."""
-    directory = new_directory("small")
-    root = run("tar", "-C", busybox_root, "-cf", "-", ".", text=False).stdout
-    config = {"Env": ["PATH=/usr/bin:/bin", "B=image"], "Labels": {"imgbuild.writable": "/kit/cache"}}
-    files = {"sqsh": directory / "an image.sqsh", "sif": directory / "an image.sif"}
-    image = layout(directory / "image", [root, ["kit/cache/"]], config)
-    imgbuild("convert", image, "--sqsh", files["sqsh"], "--sif", files["sif"])
-    return files | {"layout": image}
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +45,8 @@ def test_a_submitted_script_forms_one_world(cluster, bundled, variant, kind):
 
 @needs_pyxis
 def test_pyxis_forms_one_world_on_two_nodes(cluster, bundled):
-    # The nodes share their homes, where enroot unpacks by default, and each has its own /tmp.
     script = job(bundled("mpich")["sqsh"], "--nodes=2", "--ntasks=2", "--", "mpi-selftest")
-    done = submit(cluster, script, user=True, env=["XDG_DATA_HOME=/tmp/data"])
+    done = submit(cluster, script, user=True)
     assert (done.status, ranks(done.output)) == (0, TWO_RANKS), done.output
 
 
@@ -79,8 +63,7 @@ def test_a_failing_job_keeps_its_status_results_and_awkward_text(cluster, small,
     run("shellcheck", "--severity=warning", "--exclude=SC2034", "-", typed=text)
     (work / "node").mkdir()
     (work / "node").chmod(0o777)
-    # Where /dev/fuse is root's alone, the job finds that out itself.
-    env = ["B=host", "PYTHONPATH=/host", f"SLURM_TMPDIR={work}/node", "APPTAINER_UNSQUASH="]
+    env = ["B=host", "PYTHONPATH=/host", f"SLURM_TMPDIR={work}/node"]
     done = submit(cluster, text, user=True, env=env)
     assert done.status == 3 and 'a "b" #c\n' in done.output, done.output
     shown = [*AWKWARD, " ".join(AWKWARD), "host", "", "staged bound"]
@@ -98,24 +81,20 @@ def test_every_node_gets_the_data_and_sends_its_logs_back(cluster, small, work):
 
 
 def test_results_come_back_at_the_warning_and_when_the_job_is_cancelled(cluster, small):
-    script = "echo early >/tmp_log/early; touch /final_log/up; sleep 99"
+    script = "echo early >/tmp_log/early; cd /final_log; touch up; until [ -e go ]; do sleep 0.1; done; "
+    script += "echo late >/tmp_log/late; touch written; sleep 99"
     text = job(small["sif"], "--time", "1:00:00", "--", "sh", "-c", script)
-    assert "--signal=B:USR1@120" in directives(text)
+    assert "--signal=B:URG@120" in directives(text)
     number, ended = submit(cluster, text, wait=False)
     results = Path(f"job-{number}")
     wait_until((results / "up").exists, "the command")
-    run(*cluster(), "scancel", "--batch", "--signal=USR1", number)
+    run(*cluster(), "scancel", "--batch", "--signal=URG", number)
     wait_until((results / "early").exists, "the first copy")
     assert not ended()
-    (results / "early").unlink()
+    write(results / "go", "")
+    wait_until((results / "written").exists, "the second file")
     run(*cluster(), "scancel", number)
-    assert wait_until(ended, "the end").state == "CANCELLED" and (results / "early").read_text() == "early\n"
-
-
-@pytest.mark.heavy
-def test_results_come_back_from_every_node_at_a_real_time_limit(cluster, small):
-    done = submit(cluster, job(small["sif"], "--nodes=2", "--time=1", "--", "sh", "-c", "date >/tmp_log/l; sleep 600"))
-    assert done.state == "TIMEOUT" and len(list(Path(f"job-{done.number}").rglob("l"))) == 2
+    assert wait_until(ended, "the end").state == "CANCELLED" and (results / "late").read_text() == "late\n"
 
 
 def test_missing_data_fails_the_job_before_its_command(cluster, small):
@@ -144,20 +123,39 @@ def test_the_interactive_line_runs(cluster, small, kind):
 
 
 def test_it_requests_only_what_was_asked_for(empty):
-    assert directives(job(empty["sqsh"], "--", "true")) == ["--signal=B:USR1@120"]
+    assert directives(job(empty["sqsh"], "--", "true")) == ["--signal=B:URG@120", "--open-mode=append"]
     options = ["--gpus", "a100:2", "--mem=4G", "-Aproject", "--exclusive", "--qos", "high", "--signal", "TERM@5"]
-    text = job(empty["sqsh"], *options, "--", "true")
-    assert directives(text) == [
-        "--mem=4G",
-        "--gpus=a100:2",
-        "-A project",
-        "--exclusive",
-        "--qos=high",
-        "--signal=TERM@5",
-    ]
-    assert "export NVIDIA_VISIBLE_DEVICES=all" in text and "NVIDIA_DRIVER_CAPABILITIES=compute,utility" in text
-    assert " --nv " in job(empty["sif"], "--gres=gpu:1", "--interactive")
-    assert " --nv " not in job(empty["sif"], "--interactive")
+    asked = ["--mem=4G", "--gpus=a100:2", "-A project", "--exclusive", "--qos=high", "--signal=TERM@5"]
+    assert directives(job(empty["sqsh"], *options, "--", "true")) == ["--open-mode=append", *asked]
+
+
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        (["--nodes=2", "--ntasks=8", "--gpus=8"], ["--ntasks-per-node=4", "--gpus-per-node=4"]),
+        (["--nodes=2", "--gpus=a100:8"], ["--gpus-per-node=a100:4"]),
+        (["--nodes=2", "--ntasks=3"], []),
+        (["--nodes=2-4", "--ntasks=8"], []),
+        (["--nodes=2", "--ntasks=8", "--distribution=cyclic"], []),
+    ],
+)
+def test_tasks_and_gpus_are_split_evenly_where_they_divide(empty, options, added):
+    assert [line for line in directives(job(empty["sif"], *options, "--", "true")) if "-per-node" in line] == added
+
+
+def test_it_says_when_sbatch_would_prefer_a_variable(empty):
+    argv = ["job", empty["sif"], "--account=mine", "--time=5", "--", "true"]
+    assert "env -u SBATCH_ACCOUNT" in imgbuild(*argv, env={"SBATCH_ACCOUNT": "other"}).stderr
+    assert not imgbuild(*argv, env={"SBATCH_ACCOUNT": "mine", "SBATCH_QOS": "low"}).stderr
+
+
+@pytest.mark.parametrize("variable", ["LD_LIBRARY_PATH=/opt/openmpi/lib:/usr/lib", ""])
+def test_it_finds_every_mpi_that_doctor_finds(variable):
+    write("root/opt/openmpi/lib/libmpi.so.40", "")
+    write("root/etc/environment", variable)
+    run("mksquashfs", "root", "a.sqsh")
+    assert "--mpi=pmix" in imgbuild("doctor", "a.sqsh", status=None).stdout
+    assert imgbuild_json("job", "a.sqsh", "--ntasks=2", "--interactive")["mpi"] == "pmix"
 
 
 @pytest.mark.parametrize("compression", ["gzip", "lzo", "zstd"])
@@ -167,8 +165,8 @@ def test_it_finds_the_mpi_in_somebody_elses_file(compression, library, mpi):
         write(f"root/usr/lib/x86_64-linux-gnu/{name}", "")
     write("root/etc/environment", f"NOISE={os.urandom(100_000).hex()}\nNVIDIA_DRIVER_CAPABILITIES=all\n")
     run("mksquashfs", "root", "a.sqsh", "-comp", compression, "-always-use-fragments")
-    made = imgbuild_json("job", "a.sqsh", "--gpus=1", "--interactive")
-    assert made["mpi"] == mpi and "CAPABILITIES" not in made["script"]
+    made = json.loads(job("a.sqsh", "--gpus=1", "--json", "--", "true"))
+    assert made["mpi"] == mpi and "\nlaunch_sets_capabilities=yes\n" in made["script"]
 
 
 @pytest.mark.parametrize(
@@ -191,16 +189,15 @@ def test_it_warns_of_tasks_that_would_not_form_one_world(argv, words):
 def test_an_image_that_cannot_be_read_needs_mpi_only_for_several_tasks():
     absent = f"127.0.0.1:{free_port()}/app"
     assert "Say which MPI" in imgbuild("job", absent, "--ntasks=2", "--", "true", status=1).stderr
-    assert "\nmpi=pmix\n" in job(absent, "--ntasks=2", "--mpi=pmix", "--", "true") and job(absent, "--", "true")
+    assert "\nlaunch_mpi=pmix\n" in job(absent, "--ntasks=2", "--mpi=pmix", "--", "true") and job(absent, "--", "true")
 
 
 def test_a_reference_is_spelled_for_each_runtime_and_read_from_its_registry(registry):
     layout("image", [[entry("a=1")]], {"Labels": {"imgbuild.srun-mpi": "pmix"}})
     run("skopeo", "copy", "--dest-tls-verify=false", "oci:image", f"docker://{registry}/job/app:1")
-    line = shlex.split(job(f"{registry}/job/app:1", "--interactive"))
-    assert {"--mpi=pmix", f"--container-image={registry}#job/app:1"} <= set(line)
-    line = shlex.split(job(f"{registry}#job/app:1", "--runtime=apptainer", "--interactive"))
-    assert line[-3:] == ["--no-https", f"docker://{registry}/job/app:1", "bash"]
+    assert f"\nlaunch_image='{registry}#job/app:1'\nlaunch_mpi=pmix\n" in job(f"{registry}/job/app:1", "--", "true")
+    script = job(f"{registry}#job/app:1", "--runtime=apptainer", "--", "true")
+    assert f"\nlaunch_image=docker://{registry}/job/app:1\n" in script
 
 
 @pytest.mark.parametrize(
@@ -218,6 +215,9 @@ def test_a_reference_is_spelled_for_each_runtime_and_read_from_its_registry(regi
         (["a.sif", "--time=2h", "--", "true"], "--time takes"),
         (["a.sif", "--comment=a\nrm x", "--", "true"], "line break"),
         (["a.sif", "--bind=/a,/b", "--", "true"], "once for each directory"),
+        (["a.sif", "--bind=/a:../b", "--", "true"], "inside the working directory"),
+        (["a.sif", "--bind=/a:/tmp_log/", "--", "true"], "the job itself mounts"),
+        (["a.sif", "--env-file=absent", "--", "true"], "cannot read absent"),
         (["a.sif", "--env=1A=b", "--", "true"], "--env takes"),
         (["a.sif", "--scheduler=htcondor", "--ntasks=2", "--", "true"], "one task on one node"),
     ],
@@ -228,33 +228,27 @@ def test_bad_usage_is_named(empty, argv, words):
     assert failed.returncode in (1, 2) and words in failed.stderr and not failed.stdout
 
 
-def test_htcondor_accepts_the_submit_file_and_its_arguments_run(small, work):
+def test_htcondor_accepts_the_submit_file(small, work):
     write("my data/f", "staged ")
-    write("it's, odd/g", "bound")
-    options = ["--stage", "my data", "--results", "the results", "--home", "a home", "--bind", "it's, odd:/extra:ro"]
-    options += ["--cpus-per-task=2", "--mem=4G", "--time=10", "--env", f"A={' '.join(AWKWARD)}", "--request-disk", "1G"]
-    command = ["sh", "-c", f"{SHOW} /kit/cache/f; exit 3", "sh", *AWKWARD]
+    options = [
+        "--stage",
+        "my data",
+        "--results",
+        "the results",
+        "--cpus-per-task=2",
+        "--mem=4G",
+        "--request-disk",
+        "1G",
+    ]
+    command = ["echo", *AWKWARD, "last\\"]
     ad = condor_ad(job(small["sif"], "--scheduler=htcondor", *options, '+Project="a b"', "--", *command))
     asked = [ad[name] for name in ("RequestCpus", "RequestMemory", "RequestDisk", "Project", "Iwd", "TransferOutput")]
     assert asked == [2, 4096, 1 << 20, "a b", str(work), "the results"] and "RequestGPUs" not in ad
 
-    # What the execute node would do: copy the inputs into a directory, and start the program there.
-    sandbox = new_directory("sandbox")
-    run("cp", "-r", *(path.strip() for path in ad["TransferInput"].split(",")), sandbox)
-    run(ad["Cmd"], *arguments(ad), cwd=sandbox, env={"APPTAINER_USERNS": "1", "PYTHONPATH": None}, status=3)
-    shown = [*AWKWARD, " ".join(AWKWARD), "image", "", "staged bound"]
-    assert (sandbox / "the results/log").read_text() == "".join(f"[{word}]" for word in shown)
-    assert Path("a home/made").exists() and (sandbox / "the results/direct").exists()
 
-
-def test_htcondor_gets_gpus_a_directory_under_scratch_and_an_interactive_line(small, work):
+def test_htcondor_gets_gpus_and_a_directory_under_scratch(small, work):
     ad = condor_ad(job(small["sif"], "--scheduler=htcondor", "--gpus=2", "--", "true", env={"SCRATCH": work}))
     assert (ad["RequestGPUs"], ad["Iwd"], ad["TransferOutput"]) == (2, str(work), "job-1.0")
-    assert " --nv " in arguments(ad)[1]
-    program, flag, *settings = shlex.split(job(small["sif"], "--scheduler=htcondor", "--gpus=1", "--interactive"))
-    ad = condor_ad("\n".join([*settings, "queue"]))
-    assert (program, flag, ad["RequestGPUs"]) == ("condor_submit", "-interactive", 1)
-    assert ad["ContainerImage"].endswith("an image.sif")
 
 
 def condor_ad(text):
@@ -263,10 +257,3 @@ def condor_ad(text):
     run(*OWN_LOOPBACK, *words, env={"CONDOR_CONFIG": write("pool", "NETWORK_INTERFACE = 127.0.0.1").absolute()})
     pairs = re.findall(r'(?m)^(\w+) ?= ?(".*"|\d+)$', Path("ad").read_text())
     return {name: value[1:-1].replace('\\"', '"') if value[0] == '"' else int(value) for name, value in pairs}
-
-
-def arguments(ad):
-    """Single quotes protect spaces, and inside them two stand for one."""
-    quoted = r"'((?:[^']|'')*)'"
-    words = (found[0] for found in re.finditer(rf"(?:{quoted}|[^' ])+", ad["Arguments"]))
-    return [re.sub(quoted, lambda part: part[1].replace("''", "'"), word) for word in words]

@@ -39,6 +39,13 @@ def test_open_mpi_starts_where_slurmd_offers_no_authentication(centre, bundled):
     assert ranks(run(*centre(), *own, "mpi-selftest", timeout=100).stdout) == TWO_RANKS
 
 
+@pytest.mark.parametrize(("variant", "mpi"), [("mpich", "pmi2"), ("openmpi", "pmix")])
+def test_run_as_a_task_of_srun_is_one_of_its_ranks(cluster, bundled, variant, mpi):
+    command = [*imgbuild_command(True), "run", bundled(variant)["sif"], "--", "mpi-selftest"]
+    done = run(*cluster(True), "srun", "--ntasks=2", f"--mpi={mpi}", *command, timeout=200)
+    assert ranks(done.stdout) == TWO_RANKS, done.stderr
+
+
 def worlds(cluster, source, *env):
     words = [*cluster(), "APPTAINER_USERNS=1", *env, *imgbuild_command(), "verify", source, "--json"]
     [verdict] = json.loads(run(*words, status=None).stdout)

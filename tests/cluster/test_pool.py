@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from testbed.awkward import AWKWARD, SHOW
+from testbed.htcondor import NOT_SHARED, finish, queue
 from testbed.machine import USER, imgbuild, run, write
 from testbed.services import wait_until
 
 pytestmark = pytest.mark.usefixtures("work")
-# /dev/fuse may be root's alone.
-UNSQUASH = "--setup=export APPTAINER_UNSQUASH=1 PATH=$PATH:/opt/imgbuild-testbed/bin"
 
 
 @pytest.fixture
@@ -24,15 +24,6 @@ def sif(busybox, work):
         return work / "out/pool-latest.sif"
 
     return build
-
-
-def queue(pool, *argv):
-    text = imgbuild("job", "--scheduler=htcondor", UNSQUASH, *argv).stdout
-    return run(*pool, "condor_submit", "-terse", write("job.sub", text.encode())).stdout.partition(".")[0]
-
-
-def finish(pool, number):
-    run(*pool, "condor_wait", "-wait", "90", f"job-{number}.log")
 
 
 def test_a_job_runs_with_its_data_and_sends_its_results_back(pool, sif):
@@ -61,7 +52,8 @@ def test_condor_ssh_to_job_gets_the_images_environment_back(pool, sif):
     number = queue(pool, sif(), "--env=OWN=job", "--", "sh", "-c", "echo up >/tmp_log/up; sleep 97")
     try:
         wait_until(
-            lambda: not run(*pool, "condor_ssh_to_job", number, "cat job-*/up", status=None).returncode, "the job"
+            lambda: not run(*pool, "condor_ssh_to_job", number, "./enter cat /tmp_log/up", status=None).returncode,
+            "the job",
         )
         show = shlex.quote('echo "$WORD $OWN ${PATH%%:*} $(id -un) $(readlink /bin/sh)"')
         shown = run(*pool, "condor_ssh_to_job", number, f"./enter sh -c {show}").stdout
@@ -75,3 +67,36 @@ def test_a_job_writes_to_a_volume_and_finds_what_the_image_has_there(pool, handm
     number = queue(pool, "a.sif", "--", "sh", "-c", "echo ' more' >>/data/index && cat /data/index")
     finish(pool, number)
     assert Path(f"job-{number}.0.out").read_text() == "seeded more\n", Path(f"job-{number}.0.err").read_text()
+
+
+def test_awkward_text_and_paths_arrive_and_apptainer_need_not_be_on_path(pool, small):
+    write("my data/f", "staged ")
+    write("it's, odd/g", "bound")
+    options = ["--stage", "my data", "--results", "the %j", "--home", "a home", "--bind", "it's, odd:/extra:ro"]
+    options += ["--env", f"A={' '.join(AWKWARD)}", "--setup", "export PYTHONPATH=/host"]
+    finish(pool, number := queue(pool, small["sif"], *options, "--", "sh", "-c", SHOW, "sh", *AWKWARD))
+    shown = [*AWKWARD, " ".join(AWKWARD), "image", "", "staged bound"]
+    assert Path(f"the {number}/log").read_text() == "".join(f"[{word}]" for word in shown)
+    assert Path("a home/made").exists() and Path(f"the {number}/direct").exists()
+
+
+@pytest.mark.parametrize("options", [[], [NOT_SHARED]], ids=["shared", "not shared"])
+def test_an_evicted_job_goes_on_with_its_files(pool, small, options, work):
+    script = "echo attempt; for f in /tmp_log/log relative ~/home; do echo x >>$f; done; touch /signs/up; "
+    script += '[ "$(cat /tmp_log/log | wc -l)" = 2 ] || exec sleep 96'
+    number = queue(pool, small["sif"], "--bind=.:/signs", *options, "--", "sh", "-c", script)
+    wait_until(Path("up").exists, "the first attempt")
+    wait_until(lambda: not run(*pool, "condor_vacate_job", number, status=None).returncode, "the eviction")
+    finish(pool, number)
+    own = work / f"job-{number}.0"
+    assert [path.read_text() for path in (own / "log", (own if options else work) / "relative", own / "home/home")] == [
+        "x\nx\n"
+    ] * 3
+    assert Path(f"job-{number}.0.out").read_text() == "attempt\n" * 2
+
+
+def test_the_time_limit_ends_the_command_and_its_files_come_back(pool, small):
+    script = "trap 'echo saved | gzip >/tmp_log/last.gz; exit' TERM; while :; do sleep 0.1; done"
+    finish(pool, number := queue(pool, small["sif"], "--time=0:04", "--", "sh", "-c", script))
+    assert run("zcat", f"job-{number}.0/last.gz").stdout == "saved\n"
+    assert "return value 124" in Path(f"job-{number}.log").read_text()

@@ -12,7 +12,7 @@ import pytest
 
 from testbed.layouts import entry, layout
 from testbed.machine import TOOLS, USER, imgbuild, imgbuild_command, new_directory, run, spawn, write
-from testbed.services import free_port
+from testbed.services import free_port, wait_until
 from testbed.slurm import PLUGIN, wait_for_queue
 from testbed.ssh import HOST, LoginNode
 
@@ -28,6 +28,7 @@ def login(cluster):
 
 @pytest.fixture
 def project(busybox, work):
+    write(".gitignore", "bulk")
     write("bulk", random.Random(0).randbytes(BULK))
     steps = "[copy: {from: bulk, to: /}, copy: {from: train.sh, to: /app/}]"
     write("imgbuild.yaml", f"name: {work.name.replace('_', 'x').lower()}\nbase: {busybox}\nsteps: {steps}\n")
@@ -60,8 +61,7 @@ def test_an_edit_runs_on_the_cluster_and_sends_under_two_percent(login, project)
     assert f"under {'pyxis' if PLUGIN else 'apptainer'}" in shown and login.logins == 2
     log, results = (Path(line.partition(f"{HOST}:")[2]) for line in shown.splitlines() if f"{HOST}:" in line)
     assert "version two" in log.read_text() and (results / "result").read_text() == "kept\n"
-    said = submit(login, *argv, "train.sh", status=3).stderr
-    assert "Building" not in said and "which has no train.sh" in said
+    assert "Building" not in submit(login, *argv, status=3).stderr
 
 
 def test_a_queued_job_runs_what_was_submitted_and_only_unneeded_versions_are_pruned(login, cluster, busybox_root):
@@ -120,7 +120,7 @@ def test_a_broken_transfer_goes_on_from_where_it_stopped(login, cluster, busybox
 
 def test_paths_and_arguments_stay_text_and_a_site_gives_defaults(login, busybox_root):
     odd = """it's "odd" $(touch made) é*"""
-    write(login.home / ".bash_profile", "echo welcome; read answer; export FROM_PROFILE=yes")
+    write(login.home / ".bash_profile", "echo welcome; read answer; export FROM_PROFILE=yes; exec sh")
     write(
         "imgbuild.yaml",
         f"""
@@ -228,3 +228,71 @@ def test_it_finds_singularity_where_that_is_all_there_is(cluster, busybox_root):
 def test_bad_usage_is_named_before_anything_connects(argv, words):
     write("imgbuild.yaml", "name: app\nbase: localhost/none\nsites: {lab: {}, slow: {time:  2h}}")
     assert words in imgbuild("submit", *argv, status=2).stderr
+
+
+def test_a_percent_sign_in_a_directory_is_no_pattern_and_every_logs_name_is_followed(login, small):
+    options = [small["sif"], "--remote-dir=100%accuracy", "--results=res", "--follow"]
+    assert "\nshown\n" in submit(login, *options, "--", "sh", "-c", "touch /tmp_log/f; echo shown").stdout
+    assert (login.home / "100%accuracy/res/f").exists()
+    assert "\nshown\n" in submit(login, small["sif"], "--output=%N-%5j.log", "--follow", "--", "echo", "shown").stdout
+    shown = [submit(login, small["sif"], "-o", "fixed.log", "--follow", "--", "echo", word).stdout for word in "ab"]
+    assert "\nb\n" in shown[1] and "\na\n" not in shown[1]
+
+
+def test_the_users_option_beats_a_variable_of_the_login_shell(cluster, small):
+    login = LoginNode(cluster, SBATCH_ACCOUNT="other", SBATCH_TIMELIMIT=9)
+    job = queued(login, small["sif"], "--account=mine", "--time=5", "--hold", "--", "true")["job"]
+    assert run(*cluster(), "squeue", "--noheader", f"--jobs={job}", "--format=%a %l").stdout == "mine 5:00\n"
+    run(*cluster(), "scancel", job)
+
+
+def test_a_killed_submit_leaves_no_login_behind(login, small, cluster):
+    argv = ["submit", small["sif"], "--host", HOST, "--hold", "--follow", "--", "true"]
+    with spawn(*imgbuild_command(), *argv, env=login.env, stdout=subprocess.PIPE, text=True) as process:
+        job = next(line for line in process.stdout if "Submitted" in line).split()[2]
+        assert str(login.directory) in run("ps", "-eo", "args").stdout
+        process.kill()
+    try:
+        wait_until(lambda: str(login.directory) not in run("ps", "-eo", "args").stdout, "ssh to end", 20)
+    finally:
+        run(*cluster(), "scancel", job)
+
+
+def test_a_slow_squeue_does_not_cost_another_submission_its_data(cluster, small, work):
+    """While one submission waits for squeue's answer, another queues its job, and newer versions arrive."""
+    real = shutil.which("squeue")
+    slow = (
+        f'#!/bin/sh\n{real} "$@"\n[ -e {work}/go ] || touch {work}/asked\nuntil [ -e {work}/go ]; do sleep 0.1; done\n'
+    )
+    path = f"PATH={write('bin/squeue', slow, 0o755).parent.absolute()}:{os.environ['PATH']}"
+    argv = [*imgbuild_command(), "submit", small["sif"], "--remote-dir=kept", "--hold", "--json"]
+
+    def version(text):
+        write("data/f", text)
+        return json.loads(run(*cluster(), *argv, "--stage=data", "--", "true").stdout)["job"]
+
+    with spawn(*cluster(), path, *argv, "--", "true", stdout=subprocess.PIPE) as first:
+        wait_until(Path("asked").exists, "the first submission")
+        jobs = [version(text) for text in ("needed", "newer", "newest")]
+        write("go", "")
+        jobs.append(json.load(first.stdout)["job"])
+    run(*cluster(), "scancel", *jobs)
+    assert sorted(path.read_text() for path in Path("kept/data").glob("*/f")) == ["needed", "newer", "newest"]
+
+
+def test_a_node_does_not_copy_an_unchanged_image_again(login, cluster, busybox_root):
+    argv = [image_file(busybox_root, "app.sif", "copied once"), "--nodelist=one", "--follow", "--", "true"]
+    digest = run("sha256sum", "app.sif").stdout.split()[0]
+    kept = []
+    for _ in range(2):
+        submit(login, *argv)
+        kept.append([(path, path.stat().st_ino) for path in cluster.disks[0].glob(f"*/*{digest}*")])
+    assert kept[0] == kept[1] and len(kept[0]) == 1
+
+
+def test_an_image_without_a_shell_gets_one_error(login, dockerd):
+    imgbuild("convert", image := layout("image", [["solver"]]), "--sif", "a.sif")
+    assert "has no /bin/sh" in submit(login, "a.sif", "--", "/solver", status=1).stderr
+    assert not (login.home / "imgbuild").exists()
+    for argv in (["a.sif"], [f"oci:{image}", "--runtime=docker"]):
+        assert "has no /bin/sh" in imgbuild("run", *argv, "--", "/solver", status=1).stderr

@@ -9,10 +9,9 @@ import pytest
 from testbed.layouts import entry, layout
 from testbed.machine import TOOLS, USER, imgbuild, imgbuild_command, imgbuild_json, new_directory, run, write
 from testbed.services import docker_registry, wait_until
-from testbed.slurm import needs_pyxis, submit, wait_for_queue
+from testbed.slurm import RUNTIMES, needs_pyxis, submit, wait_for_queue
 
 pytestmark = pytest.mark.usefixtures("work")
-RUNTIMES = [pytest.param("sif", id="apptainer"), pytest.param("sqsh", id="pyxis", marks=needs_pyxis)]
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def test_each_task_gets_the_variables_of_torch_distributed_unless_they_are_set(c
     make()
     show = ["sh", "-c", 'echo "task $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR $MASTER_PORT"']
     written = imgbuild("job", f"app.{kind}", "--nodes=2", "--ntasks=4", "--", *show)
-    done = submit(cluster, written.stdout, user=True, env=["XDG_DATA_HOME=/tmp/data"])
+    done = submit(cluster, written.stdout, user=True)
     found = sorted(line.split()[1:] for line in done.output.splitlines() if line.startswith("task"))
     assert found == [[str(rank), str(rank % 2), "4", "one", found[0][4]] for rank in range(4)], done.output
     assert 1024 < int(found[0][4]) < 32768 and not written.stderr
@@ -153,16 +152,16 @@ def test_a_store_that_another_user_has_planted_is_not_used(cluster, make, work):
 
 
 @pytest.mark.parametrize("kind", RUNTIMES)
-def test_caches_are_carried_from_job_to_job_and_used_on_the_node(cluster, make, kind, work):
+def test_caches_are_carried_from_job_to_job_and_used_on_the_node(centre, make, kind, work):
     make()
     caches = '"$CUDA_CACHE_PATH" "$WARP_CACHE_PATH" "$MESA_SHADER_CACHE_DIR" "$__GL_SHADER_DISK_CACHE_PATH" /kit/cache'
     script = f'for d in {caches}; do echo x >>"$d/f"; echo "seen $(wc -l <"$d/f") $(stat -fc %T "$d")"; done'
     text = job(f"app.{kind}", "--keep-caches", "--", "sh", "-c", script)
     for count in (1, 2):
         # Only the nodes' own /tmp is a tmpfs.
-        assert submit(cluster, text, user=True, env=[f"SCRATCH={work}"]).output.count(f"seen {count} tmpfs") == 5
+        assert submit(centre, text, user=True, env=[f"SCRATCH={work}"]).output.count(f"seen {count} tmpfs") == 5
     next(work.glob("imgbuild-caches/*")).write_text("damaged" * 999)
-    done = submit(cluster, text, user=True, env=[f"SCRATCH={work}"])
+    done = submit(centre, text, user=True, env=[f"SCRATCH={work}"])
     assert done.output.count("seen 1 tmpfs") == 5 and "the caches start empty" in done.output
 
 
@@ -190,13 +189,55 @@ def test_under_pyxis_only_a_job_with_an_nvidia_gpu_turns_the_hook_on(centre, mak
     script = job("app.sqsh", "--", "true")
     assert "nvidia-container-cli" in submit(centre, script, "--gpus=1", user=True).output
     assert submit(centre, script, "--gpus=1", user=True, env=["ROCR_VISIBLE_DEVICES=0"]).status == 0
+    assert submit(centre, script, user=True).status == 0
 
 
-def test_tasks_can_be_counted_for_each_gpu(centre, make):
+@pytest.mark.parametrize(
+    ("options", "env", "flag"),
+    [([], [], ""), (["--gpus=1"], [], "--nv"), (["--gpus=1"], ["ROCR_VISIBLE_DEVICES=0"], "--rocm")],
+)
+def test_so_it_does_in_an_interactive_job(centre, make, options, env, flag):
     make()
-    script = job("app.sif", "--gpus=1", "--ntasks-per-gpu=2", "--", "sh", "-c", 'echo "task $RANK"')
-    done = submit(centre, script)
-    assert (done.status, sorted(re.findall(r"task \d", done.output))) == (0, ["task 0", "task 1"]), done.output
+    line = job("app.sif", "--interactive", *options)
+    said = run(*centre(), *env, recording("apptainer"), "script", "-qec", line, os.devnull, timeout=60).stdout
+    assert "stand-in exec" in said and "".join(found for found in ("--nv", "--rocm") if f" {found} " in said) == flag
+
+
+def test_local_rank_names_a_gpu_that_the_task_has(centre, make):
+    make()
+    show = ["sh", "-c", 'echo "task $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES"']
+    done = submit(centre, job("app.sif", "--gpus=1", "--ntasks-per-gpu=2", "--", *show))
+    assert sorted(re.findall(r"task \d.*", done.output)) == ["task 0 0 0", "task 1 0 0"], done.output
+
+
+@pytest.mark.parametrize("kind", RUNTIMES)
+def test_where_tmp_is_ram_the_image_and_the_data_are_used_in_place(centre, make, kind):
+    make()
+    write("data/f", "staged")
+    script = job(
+        f"app.{kind}",
+        "--stage=data",
+        "--bind=/tmp:/node",
+        "--",
+        "sh",
+        "-c",
+        "stat -c 'inode %i' /dataset/f; find /node/job-* /node/imgbuild-images-* -size +500k",
+    )
+    done = submit(centre, script, user=True)
+    assert f"inode {Path('data/f').stat().st_ino}\n" in done.output and not re.search(r"(?m)^/node/", done.output), (
+        done.output
+    )
+
+
+def test_where_a_user_may_not_mount_images_they_are_unpacked(cluster, make):
+    make("unpacked")
+    script = job("app.sif", "--", "cat", "/text")
+    # A stand-in for srun starts the tasks on this machine, whose /dev/fuse is not the nodes'.
+    srun = '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nSLURM_NODEID=0 SLURMD_NODENAME=here exec "$@"\n'
+    path = f"PATH={write('bin/srun', srun, 0o755).parent.absolute()}:/usr/bin:/bin:{TOOLS}/bin"
+    done = run(*cluster(True), path, "SLURM_TMPDIR=/tmp", "salloc", "--ntasks=1", "bash", write("job", script.encode()))
+    may_mount = bool(Path("/dev/fuse").stat().st_mode & 2)
+    assert done.stdout == "unpacked" and ("may not use /dev/fuse" in done.stderr) != may_mount
 
 
 def test_singularity_pulls_onto_the_node_and_runs_the_interactive_line(cluster, make, work):
@@ -213,7 +254,7 @@ def test_singularity_pulls_onto_the_node_and_runs_the_interactive_line(cluster, 
 
 
 def test_a_missing_mpi_is_mentioned_only_with_a_sign_of_one():
-    write("root/opt/intel-mpi/lib/libmpi.so.12", "")
+    write("root/opt/intel-mpi/lib/libmpi.so.99", "")
     run("mksquashfs", "root", "mpi.sqsh")
     write("plain/opt/compiler/bin/train", "")
     run("mksquashfs", "plain", "plain.sqsh")

@@ -1,14 +1,17 @@
 """`job` and `run` with an image that nobody has adapted."""
 
+import os
+import re
+from pathlib import Path
+
 import pytest
 
-from testbed.machine import imgbuild, imgbuild_json, new_directory, run, write
+from testbed.machine import USER, imgbuild, imgbuild_json, new_directory, run, write
 from testbed.runtimes import docker_run, needs_enroot
-from testbed.slurm import needs_pyxis, submit
+from testbed.slurm import RUNTIMES, needs_pyxis, submit
 from testbed.traps import glvnd
 
 pytestmark = pytest.mark.usefixtures("work")
-RUNTIMES = [pytest.param("sif", id="apptainer"), pytest.param("sqsh", id="pyxis", marks=needs_pyxis)]
 HOSTS = {
     "SSL_CERT_FILE": "/etc/pki/tls/cert.pem",
     "R_LIBS_USER": "/data/ada/R",
@@ -17,8 +20,8 @@ HOSTS = {
     "JAVA_HOME": "/data/java",
     "CC": "icx",
     "LC_ALL": "de_DE.UTF-8",
-    "GROMACS_DIR": "/opt/gromacs/2024",
-    "SOLVER_PATH": "/data/a:/data/solver/lib",
+    "GROMACS_DIR": "/usr/share",
+    "SOLVER_PATH": "/data/a:/usr/lib",
     "EBVERSIONGCC": "13",
 }
 USERS = {
@@ -27,6 +30,8 @@ USERS = {
     "XLA_FLAGS": "--x=/a",
     "MODEL": "https://a/lib",
     "FC": "f",
+    "SPLIT": "/opt/splits/a",
+    "S3_PREFIX": "/apps/run7",
 }
 VOLUME = "cat /var/lib/aligner/index && echo ' more' >>/var/lib/aligner/index && touch /var/lib/owned/new"
 
@@ -49,6 +54,23 @@ def test_a_job_gets_the_users_settings_and_its_volumes_and_nothing_of_the_hosts(
     found = dict(line.split("=", 1) for line in done.output.splitlines() if "=" in line)
     assert done.status == 0 and "seeded" in done.output, done.output
     assert {name: found[name] for name in HOSTS | USERS if name in found} == USERS
+    [named] = re.findall(r"not passed on.*: (.*)", done.output)
+    assert {"GROMACS_DIR", "SOLVER_PATH", "JAVA_HOME"} <= set(named.split()) and not set(USERS) & set(named.split())
+
+
+@pytest.mark.parametrize("kind", RUNTIMES)
+def test_what_a_variable_names_on_the_cluster_is_mounted(cluster, small, kind):
+    # Runtimes mount /var/tmp, where the tests' directories are, by themselves. Each node has its own /tmp.
+    write(cluster.disks[0] / f"{kind}/opt", "beside")
+    (home := cluster.disks[0] / kind / "hf").mkdir()
+    run("chown", "-R", f"{USER}:", home.parent)
+    env = [f"HF_HOME=/tmp/{kind}/hf", f"TORCH_HOME=/tmp/{kind}/new", "NCCL_CONF_FILE=/etc/debian_version"]
+    script = 'touch "$HF_HOME/f" "$TORCH_HOME/f" && cat "$NCCL_CONF_FILE" && ! test -e "$HF_HOME/../opt"'
+    done = submit(
+        cluster, imgbuild("job", small[kind], "--nodelist=one", "--", "sh", "-c", script).stdout, user=True, env=env
+    )
+    assert done.status == 0 and Path("/etc/debian_version").read_text() in done.output, done.output
+    assert (home / "f").exists() and (home.parent / "new/f").exists()
 
 
 @needs_pyxis
@@ -57,9 +79,11 @@ def test_under_pyxis_kept_caches_start_with_the_images_files_too(cluster, files)
     assert done.status == 0 and "seeded" in done.output, done.output
 
 
-def test_the_interactive_line_unsets_the_same(files):
-    line = imgbuild("job", files["sif"], "--interactive", "--env", "FC", env=HOSTS | USERS).stdout
-    assert {name for name in HOSTS | USERS if f"-u {name} " in line} == set(HOSTS)
+def test_an_interactive_job_gets_the_same_variables(cluster, files):
+    line = imgbuild("job", files["sif"], "--interactive", "--env", "FC", "--", "env").stdout
+    env = [f"{name}={value}" for name, value in (HOSTS | USERS).items()]
+    shown = run(*cluster(True), *env, "script", "-qec", line, os.devnull, timeout=60).stdout
+    assert {name for name in HOSTS | USERS if re.search(f"(?m)^{name}=", shown)} == set(USERS)
 
 
 def test_a_job_takes_the_images_glvnd(cluster, files, work):

@@ -12,6 +12,7 @@ from testbed.bases import derive
 from testbed.machine import (
     LOGIN_USER,
     ROOT,
+    USER,
     imgbuild,
     imgbuild_command,
     imgbuild_json,
@@ -21,6 +22,7 @@ from testbed.machine import (
     write,
 )
 from testbed.runtimes import needs_enroot
+from testbed.services import wait_until
 
 pytestmark = pytest.mark.usefixtures("work")
 AWKWARD = """a b, it's "q" $(id) `id` ${HOME}\ntwo\\"""
@@ -69,6 +71,41 @@ def test_a_signal_ends_the_command(archive, runtime, user):
         assert process.wait(30) in (-signal.SIGTERM, 128 + signal.SIGTERM) and not process.stdout.read()
 
 
+@pytest.mark.parametrize(("runtime", "user"), WAYS)
+def test_the_scratch_directory_may_have_any_name(archive, runtime, user, work):
+    (scratch := work / """a:b,"c'd""").mkdir()
+    scratch.chmod(0o777)
+    done = imgbuild(
+        "run", archive, "--runtime", runtime, "--", "echo", "ran", user=user, env={"IMGBUILD_SCRATCH": scratch}
+    )
+    assert done.stdout == "ran\n"
+
+
+def test_ctrl_c_reaches_the_command_once_and_its_files_are_kept(archive):
+    script = "trap 'echo once >>/tmp_log/got' INT; echo up; sleep 97; sleep 1; exit 4"
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    argv = ["setsid", "--ctty", *imgbuild_command(), "run", archive, "--runtime=namespace", "--", "sh", "-c", script]
+    with spawn(*argv, **streams) as process:
+        shown = b""
+        while b"up\r\n" not in shown:
+            shown += os.read(ours, 1000)
+        wait_until(lambda: not run("pgrep", "-fx", "sleep 97", status=None).returncode, "the command")
+        os.write(ours, b"\x03")
+        assert process.wait(30) == 4 and Path("got").read_text() == "once\n"
+
+
+def test_a_sigkill_ends_the_command_too_and_what_it_has_written_is_kept(archive):
+    script = "echo kept >/tmp_log/f; echo up; exec sleep 95"
+    argv = [*imgbuild_command(), "run", archive, "--runtime=apptainer", "--", "sh", "-c", script]
+    with spawn(*argv, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL) as process:
+        assert process.stdout.readline() == b"up\n"
+        process.kill()
+        wait_until(
+            lambda: run("pgrep", "-fx", "sleep 95", status=None).returncode and Path("f").exists(), "the end", 20
+        )
+
+
 def test_our_own_limit_of_threads_does_not_confine_the_command(archive):
     cores = imgbuild("run", archive, "--", "nproc", env={"IMGBUILD_THREADS": 1}).stdout
     assert int(cores) == len(os.sched_getaffinity(0)) > 1
@@ -110,9 +147,14 @@ def test_the_summarys_line_runs_and_the_users_home_stays_outside(remote_busybox)
     write("imgbuild.yaml", f"name: summarised\nbase: {remote_busybox}")
     summary = imgbuild("build", "--engine=builtin", user=True).stdout
     argv = next(line for line in summary.splitlines() if "imgbuild run" in line).split()[1:]
-    for runtime in ("namespace", "apptainer"):
-        script = f'test ! -e {ROOT}/home/run -o -d /var/tmp/{ROOT.name} && echo "$HOME"'
-        assert imgbuild(*argv, f"--runtime={runtime}", "--", "sh", "-c", script, user=True).stdout == "/home/imgbuild\n"
+    # The home that passwd names, which is not under /var/tmp, where every command can look.
+    private = write(Path(f"~{USER}").expanduser() / ROOT.name, "")
+    try:
+        for runtime in ("namespace", "apptainer"):
+            command = ["sh", "-c", f'test ! -e {private} && echo "$HOME"']
+            assert imgbuild(*argv, f"--runtime={runtime}", "--", *command, user=True).stdout == "/home/imgbuild\n"
+    finally:
+        private.unlink()
 
 
 def test_files_and_references_run_and_only_the_last_version_is_kept(archive, registry, busybox):
@@ -155,6 +197,8 @@ def test_a_gpu_is_asked_for_if_the_machine_has_one(archive):
         (["python", "--engine=builtin"], "a command goes after --"),
         (["--runtime=aptainer"], 'Did you mean "apptainer"'),
         (["--bind=absent:/data"], "there is no"),
+        (["--stage=absent"], "there is no"),
+        (["--env=NOT_SET_ANYWHERE"], "no variable of that name"),
     ],
 )
 def test_bad_usage_is_named(argv, words):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from testbed.layouts import layout
 from testbed.machine import ROOT, imgbuild, new_directory, run, write
 
 DEBIAN = "localhost/imgbuild-bootstrap/debian:trixie-slim"
@@ -83,3 +84,15 @@ def remote_busybox(dockerd, busybox_root, registry):
 @pytest.fixture(scope="session")
 def busybox(remote_busybox):
     return BUSYBOX
+
+
+@pytest.fixture(scope="session")
+def small(busybox_root):
+    """Busybox as a .sqsh, a SIF and a layout. Its label asks for a directory to write to, as Isaac Lab's does."""
+    directory = new_directory("small")
+    root = run("tar", "-C", busybox_root, "-cf", "-", ".", text=False).stdout
+    config = {"Env": ["PATH=/usr/bin:/bin", "B=image"], "Labels": {"imgbuild.writable": "/kit/cache"}}
+    files = {"sqsh": directory / "an image.sqsh", "sif": directory / "an image.sif"}
+    image = layout(directory / "image", [root, ["kit/cache/"]], config)
+    imgbuild("convert", image, "--sqsh", files["sqsh"], "--sif", files["sif"])
+    return files | {"layout": image}

@@ -5,11 +5,16 @@ import subprocess
 
 import pytest
 
-from testbed.machine import TOOLS, USER, WITH_FUSE, new_directory, run, user_variables, write
+from testbed.machine import TOOLS, USER, WITH_FUSE, imgbuild, new_directory, run, user_variables, write
 from testbed.services import daemon, wait_until
 from testbed.slurm import own_network
 
 RELEASE = TOOLS / "htcondor"
+# An ordinary user's sshd gives no terminal unless they belong to the group tty from the start, as on most machines.
+TERMINALS = "mount -t devpts -o newinstance,gid=5,mode=620,ptmxmode=666 devpts /dev/pts"
+WITH_TERMINALS = ("sh", "-c", f'{TERMINALS} && mount --bind /dev/pts/ptmx /dev/ptmx && exec "$@"', "sh")
+# A job looks for its event log to tell whether it shares the submitter's filesystem. With this, it does not.
+NOT_SHARED = "--log=/dev/null"
 CONFIG = """
 RELEASE_DIR = {release}
 LOCAL_DIR = {directory}
@@ -35,6 +40,9 @@ NEGOTIATOR_INTERVAL = 1
 NEGOTIATOR_MIN_INTERVAL = 1
 NEGOTIATOR_CYCLE_DELAY = 1
 SCHEDD_MIN_INTERVAL = 1
+SCHEDD_INTERVAL = 2
+UPDATE_INTERVAL = 2
+CLAIM_WORKLIFE = 0
 RUNBENCHMARKS = False
 SINGULARITY = {tools}/bin/apptainer
 SSH_TO_JOB_SSHD = {tools}/openssh-server/usr/sbin/sshd
@@ -59,9 +67,25 @@ def pool(machine):
         words = [*stack.enter_context(own_network()), "setpriv", "--reuid", USER, "--regid", USER, "--clear-groups"]
         words += ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
         stack.enter_context(
-            daemon(*WITH_FUSE, *words, "condor_master", "-f", ready=lambda: True, stdin=subprocess.DEVNULL)
+            daemon(
+                *WITH_FUSE, *WITH_TERMINALS, *words, "condor_master", "-f", ready=lambda: True, stdin=subprocess.DEVNULL
+            )
         )
         wait_until(
             lambda: "true" in run(*words, "condor_status", "-af", "HasSingularity", status=None).stdout, "a slot", 120
         )
         yield words
+
+
+def queue(pool, *argv):
+    text = imgbuild("job", "--scheduler=htcondor", *argv).stdout
+    return run(*pool, "condor_submit", "-terse", write("job.sub", text.encode())).stdout.partition(".")[0]
+
+
+def finish(pool, number):
+    def has_ended():
+        states = run(*pool, "condor_q", number, "-af", "JobStatus", "HoldReason").stdout
+        assert not states.startswith("5"), states
+        return not states
+
+    wait_until(has_ended, "the job", 120)

@@ -1,6 +1,7 @@
 """The directories, users and programs that tests work with. Nothing here touches the machine's own images."""
 
 import contextlib
+import io
 import json
 import os
 import pwd
@@ -30,6 +31,7 @@ WITH_FUSE = (
     ' && umount /mnt && exec "$@"',
     "sh",
 )
+TEXT_COMMANDS = ("list", "show", "generate", "schema", "init", "job", "matrix", "doctor", "size")
 PASSED_ON = ("SSL_CERT_FILE", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
@@ -81,8 +83,35 @@ def imgbuild_command(user=False):
 
 
 def imgbuild(*argv, user=False, **options):
+    """A command that only prints text, or is to be refused, runs in this process, which saves half a second."""
+    is_refused = options.get("status") == 2 and argv[0] not in ("run", "attach")
+    if not user and set(options) <= {"status", "env"} and (argv[0] in TEXT_COMMANDS or is_refused):
+        return in_process(*argv, **options)
     done = run(*imgbuild_command(user), *argv, user=user, **options)
     assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def in_process(*argv, status=0, env=None):
+    from imgbuild import cli
+
+    streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", "surrogateescape", write_through=True) for _ in range(2)]
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(streams[0]),
+        contextlib.redirect_stderr(streams[1]),
+    ):
+        # What one command learns must not help the next.
+        patch.setattr("imgbuild.errors._masks", [])
+        patch.setattr("imgbuild.system.web._reached", set())
+        for name, value in (env or {}).items():
+            patch.delenv(name, raising=False) if value is None else patch.setenv(name, str(value))
+        with pytest.raises(SystemExit) as ended:
+            cli.run_command(list(map(str, argv)))
+    done = subprocess.CompletedProcess(
+        argv, ended.value.code or 0, *(os.fsdecode(s.buffer.getvalue()) for s in streams)
+    )
+    assert status is None or done.returncode == status, f"{argv} gave {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from testbed.login_node import mount
 from testbed.machine import CHECKOUT, ROOT, TOOLS, USER, WITH_FUSE, new_directory, run, user_variables, write
 from testbed.services import daemon, wait_until
 
@@ -23,6 +24,9 @@ PLUGIN = next((path for path in PLUGINS if path.exists()), None)
 needs_pyxis = pytest.mark.skipif(PLUGIN is None, reason="pyxis is not installed")
 Job = collections.namedtuple("Job", "number state status output")
 NODES = ("one", "two")
+QUOTA = 4 << 20  # The size of `cluster.quota`, a directory that all nodes have.
+RUNTIMES = [pytest.param("sif", id="apptainer"), pytest.param("sqsh", id="pyxis", marks=needs_pyxis)]
+ENROOT_DATA = "XDG_DATA_HOME=/tmp/imgbuild-test-enroot"
 CONFIG = """
 ClusterName=test
 FirstJobId={first_job}
@@ -39,7 +43,7 @@ ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 NodeName=one NodeAddr=127.0.0.1 Port=7001 CPUs=2 {gres}
 NodeName=two NodeAddr=127.0.0.1 Port=7002 CPUs=2 {gres}
-PartitionName=p Nodes=ALL Default=YES
+PartitionName=p Nodes=ALL Default=YES OverSubscribe=YES:8
 """
 WITH_GPUS = "SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\nGresTypes=gpu\n"
 PMI_HOOK = Path("/usr/local/share/enroot/hooks.d/50-slurm-pmi.sh")
@@ -84,6 +88,11 @@ def wait_for_queue(cluster):
     wait_until(lambda: not run(*cluster(), "squeue", "--noheader").stdout, "the jobs", 200)
 
 
+def left_on_nodes(cluster, number=""):
+    """The directories of a job, or of any, that the nodes still have."""
+    return [path for disk in cluster.disks for path in disk.glob(f"job-{number}*")]
+
+
 def submit(cluster, script, *options, user=False, env=(), wait=True):
     """Submit a job script from the current directory. Without `wait`, gives its number and a test for its end."""
     words = [*cluster(user), *([] if user else ["APPTAINER_USERNS=1"]), "APPTAINER_SILENT=1", *env]
@@ -126,14 +135,18 @@ def slurm(*, gpus=False, tmp_in_ram=False, importer=None, slurmd_env=None):
     munged = [f"--{name}={directory}/munge/{name}" for name in ("socket", "pid-file", "seed-file", "log-file")]
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(own_network())
+        # The nodes would not see a filesystem that is mounted later.
+        quota = stack.enter_context(mount("mount", "-t", "tmpfs", "-o", f"size={QUOTA}", "tmpfs"))
 
         def inside(user=False):
             words = list(network)
             if user:
                 words += ["setpriv", "--reuid", USER, "--regid", USER, "--clear-groups"]
             own = ["-i", *(f"{name}={value}" for name, value in user_variables().items())] if user else []
-            return [*words, "env", *own, f"SLURM_CONF={config}"]
+            # enroot unpacks into XDG_DATA_HOME, which sites put on each node's own disk.
+            return [*words, "env", *own, *([ENROOT_DATA] if user else []), f"SLURM_CONF={config}"]
 
+        inside.quota = quota
         inside.disks = [directory / name / "disk" for name in NODES]  # What each node has as /tmp.
         ready = (directory / "munge/socket").exists
         stack.enter_context(daemon("munged", "--foreground", "--force", f"--key-file={key}", *munged, ready=ready))

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from testbed.machine import TOOLS, USER, new_directory, run, user_variables, write
+from testbed.slurm import ENROOT_DATA
 
 HOST = "login"
 
@@ -20,7 +21,7 @@ class LoginNode:
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / name)
         enter, config = cluster()[:2], cluster()[-1]
         variables = {**user_variables(), "HOME": self.home, "APPTAINER_SILENT": 1} | variables
-        settings = " ".join([config, *(f'"{name}={value}"' for name, value in variables.items())])
+        settings = " ".join([config, ENROOT_DATA, *(f'"{name}={value}"' for name, value in variables.items())])
         server = f"HostKey {directory}/host\nAuthorizedKeysFile {directory}/key.pub\nStrictModes no\nUsePAM yes\n"
         write(directory / "sshd_config", f"{server}SetEnv {settings}\n")
         sshd = f"{' '.join(enter)} {TOOLS}/openssh-server/usr/sbin/sshd -i -f sshd_config -E log"

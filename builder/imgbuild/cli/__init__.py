@@ -8,7 +8,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, NoReturn
 
 import typer
@@ -82,9 +82,21 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
-    try:
+    with _reporting():
         limits.keep_to_allowance()
-        application([name for name in sys.argv[1:2] if name in COMMANDS.split()])(prog_name="imgbuild")
+    run_command(sys.argv[1:])
+
+
+def run_command(argv: list[str]) -> None:
+    """Do what a command line says, and raise SystemExit with its status."""
+    with _reporting():
+        application([name for name in argv[:1] if name in COMMANDS.split()])(argv, prog_name="imgbuild")
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
     except (Error, OSError, MemoryError, ImportError) as failure:
         failure.__traceback__ = None  # Its frames hold the memory that may have run out.
         error = _as_error(failure)

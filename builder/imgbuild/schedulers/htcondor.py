@@ -44,7 +44,7 @@ def batch_text(job: Job) -> str:
 
 
 def interactive_line(job: Job) -> str:
-    call = ["interactive", batch_text(job), str(_destination(job)[0]), shell.join(job.launch.command)]
+    call = ["interactive", batch_text(job), shell.join(job.launch.command)]
     text = f"{script.bundle(SCRIPTS / 'htcondor-interactive.sh')}{shell.join(call)}\n"
     return f"{script.packed(text)} {shell.join(['bash', '-c', script.loader()])}"
 
@@ -101,7 +101,7 @@ def _settings(job: Job) -> dict[str, str]:
     inputs = [*(path for path in (launch.image.location, launch.stage) if isinstance(path, Path)), *own]
     if len({path.name for path in inputs} | {sent_back}) <= len(inputs):
         raise bad_input("HTCondor puts the image, --stage and --results into one directory, so their names must differ")
-    arguments = [script.loader(), "job", sent_back, "$(Cluster)", number]
+    arguments = [script.loader(), "job", sent_back, "$(Cluster)", number, "$(log)"]
     environment = " ".join([script.packed(_script(job, initial, results, own)), job.option("--environment") or ""])
     settings = {
         "universe": "vanilla",
@@ -113,6 +113,7 @@ def _settings(job: Job) -> dict[str, str]:
         "transfer_input_files": ", ".join(map(_checked_path, inputs)),
         "transfer_output_files": sent_back,
         "when_to_transfer_output": "ON_EXIT_OR_EVICT",
+        "erase_output_and_error_on_restart": "false",
         "want_graceful_removal": "true",
         "output": f"{stem}.out",
         "error": f"{stem}.err",
@@ -135,7 +136,7 @@ def _settings(job: Job) -> dict[str, str]:
 
 
 def _script(job: Job, initial: Path, results: str, own: list[Path]) -> str:
-    """Its arguments are the directory that HTCondor sends back, and the two numbers of the job."""
+    """Its arguments are the directory that HTCondor sends back, the two numbers of the job, and its event log."""
     launch, resources, image, required = job.launch, job.resources, job.launch.image, ""
     if resources.array and image.by_digest:
         image = replace(image, location=image.by_digest)
@@ -145,7 +146,7 @@ def _script(job: Job, initial: Path, results: str, own: list[Path]) -> str:
     job = replace(job, launch=replace(launch, image=image, results=results, workdir=workdir))
     has_gpus = resources.gpu_count or any(re.fullmatch(r"(?i)--request.gpus", name) for name, _ in job.options)
     settings = [resources.array or "", str(initial), str(resources.seconds or ""), "yes" if has_gpus else ""]
-    call = f'htcondor_job "$2" "$3" {shell.join([*settings, *(path.name for path in own)])}'
+    call = f'htcondor_job "$2" "$3" "$4" {shell.join([*settings, *(path.name for path in own)])}'
     first = [SCRIPTS / "htcondor-arrival.sh"]
     return required + script.render(job.launch, job.start, SCRIPTS / "htcondor.sh", call, first=first)
 

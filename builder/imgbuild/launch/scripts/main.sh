@@ -7,6 +7,7 @@
 #   start_tasks seed|start GPU  runs in_container for each node, or for each task
 #   signal_tasks PID REACH SIGNAL
 #   report_failure TEXT         says it where the user looks if the log is on a full disk too
+#   announce_results
 #
 # Those here serve a job of one task on this machine.
 source ./launch.sh
@@ -19,6 +20,7 @@ prepare_tasks() { :; }
 start_tasks() { unset "${job_dropped[@]}" && in_container "$@"; }
 signal_tasks() { pass_on "$@"; }
 report_failure() { :; }
+announce_results() { say "the results are in $job_results"; }
 
 # Prints a script with this one's functions and values.
 job_script() {
@@ -90,7 +92,7 @@ run_job() {
         report_failure "job: cannot copy /tmp_log to $job_results; the files are in ${word%, }"
         ((status)) || status=1
     elif [[ -n $launch_is_job ]]; then
-        say "the results are in $job_results"
+        announce_results
     fi
     return "$status"
 }

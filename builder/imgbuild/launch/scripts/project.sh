@@ -38,5 +38,5 @@ remove_project() (
             [[ ${ours[i]} != "${theirs[i]-}" ]] || as_list "${files[i]}"
         done | each rm -f
     fi
-    find "$1/." -mindepth 1 -depth -type d -printf '%P\0' | each rmdir -- 2>/dev/null
+    find "$1/." -mindepth 1 -depth -type d -printf '%P\0' | each rmdir -- 2>/dev/null || :
 )

@@ -6,12 +6,7 @@ source ../../launch/scripts/supervise.sh
 
 find_apptainer() { command -v apptainer || command -v singularity; }
 
-has_apptainer() {
-    local program
-    find_apptainer || { { module load apptainer || module load singularity; } && find_apptainer; } && return
-    # HTCondor has one of its own, which is not on PATH.
-    program=$(PATH=${_CONDOR_BIN-}:$PATH condor_config_val SINGULARITY) && [[ -x $program ]] && export PATH=$PATH:${program%/*}
-} &>/dev/null
+has_apptainer() { find_apptainer || { { module load apptainer || module load singularity; } && find_apptainer; }; } &>/dev/null
 
 runtime_find() { has_apptainer; }
 

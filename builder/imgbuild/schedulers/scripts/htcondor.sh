@@ -46,16 +46,18 @@ signal_tasks() {
     if [[ $3 == XCPU && -e $_CONDOR_SCRATCH_DIR/.imgbuild-timed-out ]]; then pass_on "$1" descendants KILL; else pass_on "$@"; fi
 }
 
-# htcondor_job CLUSTER NUMBER IS-ARRAY INITIAL-DIRECTORY SECONDS HAS-GPUS INPUT...
+# htcondor_job CLUSTER NUMBER LOG IS-ARRAY INITIAL-DIRECTORY SECONDS HAS-GPUS INPUT...
 htcondor_job() {
-    local cluster=$1 number=$2 task=${3:+$2} initial=$4 seconds=$5 gpus=$6 scratch=$_CONDOR_SCRATCH_DIR
+    local cluster=$1 number=$2 log=$3 task=${4:+$2} initial=$5 seconds=$6 gpus=$7 scratch=$_CONDOR_SCRATCH_DIR
     local job=$cluster${task:+.$task} input timer='' status
-    shift 6
+    shift 7
     [[ -z $task ]] || export ARRAY_TASK_ID=$task
     [[ -z $launch_is_file ]] || launch_image=$scratch/${launch_image##*/}
     [[ -z $launch_stage ]] || launch_stage=$scratch/${launch_stage##*/}
     # condor_submit has written the job's log. If this machine has it, it shares the submitter's filesystem.
-    if ! { [[ -d $launch_workdir && -w $initial ]] && grep -qs "^000 (0*$cluster\." "$initial/job-$cluster.log"; }; then
+    if ! { [[ -d $launch_workdir && -w $initial ]] && (cd "$initial" && grep -qs "^000 (0*$cluster\." "$log"); }; then
+        # shellcheck disable=SC2329
+        announce_results() { say "the results are sent back to ${job_results#"$_CONDOR_SCRATCH_DIR"/}"; }
         initial=$scratch launch_workdir='' launch_project=$scratch/.imgbuild-inputs
         # shellcheck disable=SC2329
         copy_version_format() { echo %s; }
