@@ -12,7 +12,7 @@ import pytest
 
 from testbed.machine import imgbuild, run, write
 from testbed.services import wait_until
-from testbed.slurm import NODES, QUOTA, RUNTIMES, left_on_nodes, submit
+from testbed.slurm import NODES, QUOTA, RUNTIMES, left_on_nodes, requeue, submit
 
 pytestmark = pytest.mark.usefixtures("work")
 ENDINGS = ("scancel", "requeue", "time limit", "dead task", "full disk")
@@ -55,11 +55,7 @@ def end_at_random(cluster, script, signs, ending, chance):
     if ending == "scancel":
         run(*cluster(), "scancel", number)
     elif ending == "requeue":
-        run(*cluster(), "scontrol", "requeue", number)
-        wait_until(
-            lambda: "PENDING" in run(*cluster(), "squeue", f"--jobs={number}", "--format=%T").stdout, "the queue"
-        )
-        run(*cluster(), "scontrol", "update", f"JobId={number}", "StartTime=now")
+        requeue(cluster, number)
         wait_for_tasks(1)
         write(signs / "stop", "")
     elif ending == "time limit":

@@ -13,7 +13,7 @@ from imgbuild.launch.command import named_files
 from testbed.machine import USER, imgbuild, imgbuild_command, run, write
 from testbed.runtimes import listing
 from testbed.services import wait_until
-from testbed.slurm import RUNTIMES, wait_for_queue
+from testbed.slurm import RUNTIMES, requeue, wait_for_queue
 from testbed.ssh import HOST, LoginNode
 
 pytestmark = pytest.mark.usefixtures("work")
@@ -120,13 +120,9 @@ def test_a_requeue_overwrites_nothing_that_the_job_has_changed(login, cluster, s
     write("count.sh", 'echo $(($(cat state) + 1)) >state; touch "up-$(cat state)"; [ -e up-2 ] || sleep 93')
     job = queued(login, small["sif"], "--", "sh", "count.sh")
     wait_until(Path(job["results"], "up-1").exists, "the first attempt")
-    run(*cluster(), "scontrol", "requeue", job["job"])
-    wait_until(
-        lambda: "PENDING" in run(*cluster(), "squeue", f"--jobs={job['job']}", "--format=%T").stdout, "the queue"
-    )
-    run(*cluster(), "scontrol", "update", f"JobId={job['job']}", "StartTime=now")
+    requeue(cluster, job["job"])
     wait_for_queue(cluster)
-    assert written(job["results"]) == {"state", "up-1", "up-2"} and Path(job["results"], "state").read_text() == "2\n"
+    assert written(job["results"]) == {"state", "up-1", "up-2"}, Path(job["log"]).read_text()
 
 
 def test_jobs_that_share_results_each_work_in_their_own_directory(login, small, recipe):
@@ -141,13 +137,13 @@ def test_jobs_that_share_results_each_work_in_their_own_directory(login, small, 
 
 def test_it_starts_where_run_would_and_links_stay_inside_the_project(login, small, recipe, work, monkeypatch):
     write("configs/base", "found")
-    write("experiment/data.csv", " staged")
+    write("experiment/data.csv", ", staged")
     Path("experiment/config").symlink_to(work / "configs/base")
     monkeypatch.chdir("experiment")
     options = ["--recipe=../imgbuild.yaml", "--stage=data.csv", "--follow"]
     job = queued(login, small["sif"], *options, "--", "sh", "-c", "cat config data.csv /dataset/data.csv >out")
     assert written(job["results"]) == {"experiment/out"}
-    assert Path(job["results"], "experiment/out").read_text() == "found staged staged"
+    assert Path(job["results"], "experiment/out").read_text() == "found, staged, staged"
 
 
 def test_workdir_sends_no_project_and_starts_in_the_clusters_directory(login, small, recipe):

@@ -234,7 +234,7 @@ def test_a_percent_sign_in_a_directory_is_no_pattern_and_every_logs_name_is_foll
     options = [small["sif"], "--remote-dir=100%accuracy", "--results=res", "--follow"]
     assert "\nshown\n" in submit(login, *options, "--", "sh", "-c", "touch /tmp_log/f; echo shown").stdout
     assert (login.home / "100%accuracy/res/f").exists()
-    assert "\nshown\n" in submit(login, small["sif"], "--output=%N-%5j.log", "--follow", "--", "echo", "shown").stdout
+    assert "\nshown\n" in submit(login, *options, "--output=%N-%5j.log", "--", "echo", "shown").stdout
     shown = [submit(login, small["sif"], "-o", "fixed.log", "--follow", "--", "echo", word).stdout for word in "ab"]
     assert "\nb\n" in shown[1] and "\na\n" not in shown[1]
 

@@ -182,7 +182,8 @@ def test_a_gpu_is_asked_for_if_the_machine_has_one(archive):
     write("bin/apptainer", '#!/bin/sh\necho "$* "', 0o755)
     for device, flag in (("nvidiactl", " --nv "), ("kfd", " --rocm ")):
         with_device = (
-            f'mount -t tmpfs tmpfs /dev && mknod /dev/null c 1 3 && touch /dev/{device} /dev/fuse && exec "$@"'
+            f"mount -t tmpfs tmpfs /dev && mknod /dev/null c 1 3 && ln -s /proc/self/fd /dev/fd "
+            f'&& touch /dev/{device} /dev/fuse && exec "$@"'
         )
         argv = ["unshare", "--mount", "sh", "-c", with_device, "sh", *imgbuild_command(), "run", archive, "--", "true"]
         assert flag in run(*argv, env={"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}).stdout

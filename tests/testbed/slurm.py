@@ -88,6 +88,14 @@ def wait_for_queue(cluster):
     wait_until(lambda: not run(*cluster(), "squeue", "--noheader").stdout, "the jobs", 200)
 
 
+def requeue(cluster, number):
+    """Requeue a job, and spare it the pause that Slurm would give it."""
+    run(*cluster(), "scontrol", "requeue", number)
+    wait_until(lambda: "PENDING" in run(*cluster(), "squeue", f"--jobs={number}", "--format=%T").stdout, "the queue")
+    # The nodes refuse credentials from the second in which they revoked the job's last ones.
+    run(*cluster(), "scontrol", "update", f"JobId={number}", "StartTime=now+2")
+
+
 def left_on_nodes(cluster, number=""):
     """The directories of a job, or of any, that the nodes still have."""
     return [path for disk in cluster.disks for path in disk.glob(f"job-{number}*")]

@@ -14,8 +14,8 @@ answer() { printf '\0imgbuild-says\0%s' "$@"; }
 # cluster's name, those of the runtimes that it has, and those of the variables that it lacks.
 survey() {
     local directory=${1:-${SCRATCH:-$HOME}/imgbuild} cluster name runtimes='' unset=''
-    cluster=$(cluster_name) || exit
     command -v rsync >/dev/null || { echo "rsync: command not found" >&2 && exit 1; }
+    cluster=$(cluster_name) || exit
     for name in $3; do printenv "$name" >/dev/null || unset+=" $name"; done
     for name in $2; do ! "has_$name" || runtimes+=" $name"; done
     case $directory in \~ | \~/*) directory=$HOME${directory#\~} ;; /*) ;; *) directory=$PWD/$directory ;; esac

@@ -2,10 +2,13 @@
 # `submit --follow`, on the login node: copies a job's logs to the output, and exits as the job does.
 source ../../launch/scripts/numbers.sh
 
+# as_pattern PATH DIRECTORY: a % in the directory is no pattern.
+as_pattern() { if [[ $1 == "$2"/* ]]; then echo "${2//%/%%}${1#"$2"}"; else echo "$1"; fi; }
+
 # task_states OUTPUT ERROR <FACTS: prints a line for each task that scontrol describes. The names of the logs are
-# filled in here, since scontrol leaves some of their patterns as they are, and takes a directory's % for one.
+# filled in here, since scontrol leaves some of their patterns as they are.
 task_states() {
-    local line id array task state reason code name user node comment output error numbers
+    local line id array task state reason code name user node comment directory output error numbers
     while IFS= read -r line; do
         case $line in
             JobId=*)
@@ -17,10 +20,12 @@ task_states() {
             "   Requeue="*" ExitCode="*) code=${line#* ExitCode=} ;;
             "   BatchHost="*) node=${line#*=} ;;
             "   Comment=job: "*) comment=${line#*=} ;;
-            "   StdErr="*) error=${2:-${1:-${line#*=}}} ;;
+            "   WorkDir="*) directory=${line#*=} ;;
+            "   StdErr="*) error=${2:-${1:-$(as_pattern "${line#*=}" "$directory")}} ;;
             "   StdOut="*)
                 numbers=("j=$id" "J=$id" "A=$array" "a=${task:-4294967294}" "x=$name" "u=$user" "N=${node%%.*}" n=0 t=0 s=batch)
-                output=$(with_numbers "${1:-${line#*=}}" "${numbers[@]}") error=$(with_numbers "$error" "${numbers[@]}")
+                output=${1:-$(as_pattern "${line#*=}" "$directory")}
+                output=$(with_numbers "$output" "${numbers[@]}") error=$(with_numbers "$error" "${numbers[@]}")
                 printf '%s\037' "$array${task:+_$task}" "$state" "${reason#*=}" "$code" "$comment" "$output" "$error" && echo
                 ;;
         esac

@@ -69,7 +69,7 @@ tasks_step() {
         export TMPDIR=/tmp
         in_container "$1" "$2" "${options[@]}"
     fi
-    exec srun "${options[@]}" --job-name="${launch_command[0]##*/}" bash "$job_work/task" "$1" "$2"
+    exec srun "${options[@]}" bash "$job_work/task" "$1" "$2"
 }
 
 # with_first_status COMMAND...: returns the status of the task that has failed first, which only srun's messages tell.
