@@ -4,6 +4,7 @@ import json
 import os
 import random
 import stat
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -272,7 +273,7 @@ def test_a_dry_run_says_what_would_be_sent_and_changes_nothing(login, cluster, b
 
 @pytest.mark.parametrize("kind", RUNTIMES)
 def test_values_reach_the_command_and_nothing_else(cluster, small, recipe, kind):
-    login = LoginNode(cluster, BOTH="the-clusters")
+    login = LoginNode(cluster, BOTH="hush-of-the-cluster")
     secrets = {name: f"hush-{os.urandom(4).hex()}" for name in ("OURS", "TYPED", "FILED", "BOTH")}
     write(".env", f"# a comment\r\nexport FILED='{secrets['FILED']}'\r\nTYPED=overridden\r\n".encode("utf-8-sig"))
     write("show.sh", 'echo "$OURS $TYPED $FILED $BOTH" | tr a-z A-Z >seen; until [ -e stop ]; do sleep 0.1; done')
@@ -286,7 +287,7 @@ def test_values_reach_the_command_and_nothing_else(cluster, small, recipe, kind)
     holders = run("grep", "-rl", "hush-", login.home, state).stdout.split()
     write(Path(job["results"], "stop"), "")
     wait_for_queue(cluster)
-    assert seen == " ".join([*list(secrets.values())[:3], "the-clusters\n"]).upper()
+    assert seen == " ".join([*list(secrets.values())[:3], "hush-of-the-cluster\n"]).upper()
     assert not any("hush-" in done.stdout for done in public)
     [file] = map(Path, holders)
     assert (file.parent, stat.S_IMODE(file.stat().st_mode)) == (login.home / "imgbuild/variables", 0o600)
@@ -319,3 +320,29 @@ def test_a_site_gives_a_workdir_and_a_dotenv_file(login, small):
         imgbuild("submit", small["sif"], "--site=lab", "--dry-run", "--json", "--", "true", env=login.env).stdout
     )
     assert (facts["workdir"], facts["variables"], facts["project"]) == (str(login.home), ["A"], None)
+
+
+def test_a_home_is_no_project(work, recipe):
+    write("train.sh", "")
+    said = imgbuild("submit", "--host=nowhere.invalid", "--", "sh", "train.sh", env={"HOME": work}, status=2).stderr
+    assert "other than your home" in said
+
+
+def test_an_ignored_directory_need_not_be_readable(cluster, small, recipe):
+    write(".gitignore", "database")
+    write("database/f", "").parent.chmod(0o700)
+    run(*cluster(True), *imgbuild_command(True), "submit", small["sif"], "--dry-run", "--", "true")
+    write(".gitignore", "")
+    said = run(*cluster(True), *imgbuild_command(True), "submit", small["sif"], "--", "true", status=2).stderr
+    assert "cannot read database, which is in the project" in said
+
+
+@pytest.mark.parametrize("staged", ["data", "data/train"])
+@pytest.mark.parametrize("kind", RUNTIMES)
+def test_staged_data_behind_a_link_is_at_its_relative_path_here_and_there(login, small, recipe, kind, staged):
+    with tempfile.TemporaryDirectory(dir="/tmp") as elsewhere:
+        write(f"{elsewhere}/train/f", "[found]")
+        Path("data").symlink_to(elsewhere)
+        command = [f"--stage={staged}", "--", "cat", "data/train/f"]
+        assert imgbuild("run", small[kind], *command).stdout == "[found]"
+        assert "[found]" in submit(login, small[kind], "--follow", *command).stdout

@@ -145,3 +145,11 @@ def test_run_takes_the_images_glvnd_and_an_image_beyond_the_caches_limit(vendors
     small = {"IMGBUILD_CACHE": work / "cache", "IMGBUILD_CACHE_LIMIT": "1MB", "IMGBUILD_SCRATCH": work}
     done = imgbuild("run", f"oci:{vendors_image}", *options, "--", "sh", "-c", load, env=small)
     assert "/usr/lib/libGLdispatch.so.0" in done.stdout
+
+
+@pytest.mark.parametrize("kind", RUNTIMES)
+def test_variables_in_lower_case_keep_their_values(cluster, small, kind):
+    names = ["gpu", "image", "script", "name", "work", "home", "job_name"]
+    script = imgbuild("job", small[kind], "--env=name", "--", "env").stdout
+    done = submit(cluster, script, user=True, env=[f"{name}=mine" for name in names])
+    assert sorted(re.findall(r"(?m)^([a-z_]+)=mine$", done.output)) == sorted(names), done.output

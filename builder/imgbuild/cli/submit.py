@@ -150,7 +150,7 @@ def _project(
     if not plan and not own:
         return None
     root = project_directory(plan.recipe if plan else own[0]).resolve()
-    if not own and places.home().resolve().is_relative_to(root):  # A bundled variant does not make a home a project.
+    if places.home().resolve().is_relative_to(root):  # It has the user's keys.
         return None
     named = [*filter(None, [launch.stage]), *(asked.env_file or ()), *subject.build_options().secret_files()]
     named += (Path(bind.target) for bind in launch.binds if not bind.target.startswith("/"))

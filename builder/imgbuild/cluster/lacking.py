@@ -37,7 +37,7 @@ def check_project(launch: Launch, project: Project | None, progress: Progress) -
     if project:
         advice = "The job gets the project's files by their relative paths, without what git ignores."
     else:
-        advice = "Without a recipe there is no project to send."
+        advice = "No project is sent, since that needs a recipe in a directory other than your home."
     advice += " Send others with --stage, or copy them into the image."
     _check(launch, has, progress, advice=advice, may_stop=True)
 

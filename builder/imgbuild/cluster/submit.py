@@ -59,16 +59,19 @@ def on_site(
 
 def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress) -> Submitted:
     remote, store, token = site.remote, str(site.directory), secrets.token_hex(8)
-    values = script.values(job.launch)
-    job = replace(job, launch=replace(job.launch, values_file=site.directory / "variables" / token if values else None))
+    # The scheduler would record the values of the environment that it is called in.
+    moved = [name for name, value in job.launch.env.items() if value is None and not slurm.NEEDS.fullmatch(name)]
+    values, file = script.values(job.launch), site.directory / "variables" / token
+    job = replace(job, launch=replace(job.launch, values_file=file if values or moved else None))
     asked = slurm.arguments(job)
     if "%" in str(site.paths.directory):  # Slurm would put it before a log's relative name, and then look for patterns.
         asked += (f"{names[1]}={_in_directory(name, job, site)}" for names in LOGS if (name := job.option(*names)))
     remote.call("open_store", store, site.cluster, doing=f"use {store}", login=True)
     try:
         sent = sum(transfer.send(parcel, remote, site.directory, token, progress) for parcel in parcels)
-        arguments = [store, token, site.cluster, str(site.paths.directory), values, slurm.batch_text(job)]
-        number, cluster = remote.call("submit", *arguments, *asked, doing="submit the job", login=True)
+        arguments = [store, token, site.cluster, str(site.paths.directory), values, " ".join(moved)]
+        arguments += [slurm.batch_text(job), *asked]
+        number, cluster = remote.call("submit", *arguments, doing="submit the job", login=True)
     except Error:
         # After a lost connection the job may be queued all the same, but then this call fails too.
         with contextlib.suppress(Error):

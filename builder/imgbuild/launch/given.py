@@ -49,10 +49,9 @@ def local_paths() -> Paths:
 
 
 def inside(path: Path, directory: Path) -> str:
-    """Return the relative path at which something can be mounted in a directory, or "" if it is not in there."""
-    place = path.parent.resolve() / path.name
-    relative = str(place.relative_to(directory)) if directory in place.parents else ""
-    return "" if UNMOUNTABLE.search(relative) else relative
+    """Return a path relative to a directory, or "" if it is not in there."""
+    spellings = (path, path.parent.resolve() / path.name)
+    return next((str(one.relative_to(directory)) for one in spellings if directory in one.parents), "")
 
 
 def parse_bind(text: str, paths: Paths) -> Bind:

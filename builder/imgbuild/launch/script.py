@@ -37,10 +37,9 @@ def render(launch: Launch, start: Start, scheduler: Path, call: str, *, first: S
         settings,
         # Two submissions of one script have different numbers. One number may come again for another script.
         f"launch_token={hashlib.sha256(os.fsencode(f'{settings}{launch.values_file}')).hexdigest()[:12]}\n",
-        "" if launch.values_file else values(launch),
+        f"source {shell.quote(str(launch.values_file))} || exit\n" if launch.values_file else values(launch),
         "\n# The rest is the same in every job.\n\n",
         bundle(*first, SCRIPTS / "setup.sh", included=included),
-        f"source {shell.quote(str(launch.values_file))} || exit\n" if launch.values_file else "",
         *(
             f"IFS= read -r -d '' launch_{name} <<'END'\n{bundle(SCRIPTS / f'{name}.sh')}END\n"
             for name in ("start", "seed")

@@ -99,7 +99,7 @@ def our_own_files(outputs: str) -> Rule:
             return True
         if not has_children:
             return False
-        if (path / JOB_MARK).exists() or _is_remote_directory(path) or name.startswith(places.SCRATCH_PREFIX):
+        if _has(path, JOB_MARK) or _is_remote_directory(path) or name.startswith(places.SCRATCH_PREFIX):
             return True
         is_in_store = name in (*STORE_SIGNS, "variables", "projects") and _is_remote_directory(path.parent)
         return is_in_store or is_shared_context(path) or bool(generated_text(path))
@@ -107,20 +107,25 @@ def our_own_files(outputs: str) -> Rule:
     return rule
 
 
+def _has(directory: Path, name: str) -> bool:
+    """A directory that we may not enter has nothing. A later rule may leave it out."""
+    return os.access(directory / name, os.F_OK)
+
+
 def _is_remote_directory(path: Path) -> bool:
-    return all((path / name).is_dir() for name in STORE_SIGNS)
+    return all(_has(path, name) for name in STORE_SIGNS)
 
 
 def is_environment(path: Path, has_children: bool) -> bool:
     """Whether this is a virtual or conda environment, or Python's bytecode. They are the host's."""
     return has_children and (
-        path.name == "__pycache__" or any((path / sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
+        path.name == "__pycache__" or any(_has(path, sign) for sign in ("pyvenv.cfg", "conda-meta"))
     )
 
 
 def is_product(path: Path, has_children: bool) -> bool:
     """Whether a tool has made this directory for the host: an environment, or a build tree."""
-    is_build = has_children and (path.name.endswith(".egg-info") or (path / "CMakeCache.txt").exists())
+    is_build = has_children and (path.name.endswith(".egg-info") or _has(path, "CMakeCache.txt"))
     return is_build or is_environment(path, has_children)
 
 

@@ -8,7 +8,7 @@ run_here() {
     local reach=task
     if [[ -n ${SLURM_STEP_ID-} ]]; then
         [[ $(signal_reach) != descendants ]] || reach=descendants
-        ((${SLURM_STEP_NUM_TASKS:-1} == 1)) || job_first_node=$(first_node)
+        ((${SLURM_STEP_NUM_TASKS:-1} == 1)) || job_first_node=$(first_node "$SLURM_STEP_NODELIST")
     fi 2>/dev/null
     plan_job "job-$$" "$(work_directory "$1")" "$$" "$$" '' && run_job 1 "$2" "$reach" "$1"
 }

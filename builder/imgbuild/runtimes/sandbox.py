@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.errors import Error, check_choice
-from imgbuild.runtimes import Unavailable, apptainer
+from imgbuild.runtimes import SCRIPTS, Unavailable, apptainer
 from imgbuild.sandbox.namespace import Request
 from imgbuild.system import limits, local, process
 
@@ -21,11 +21,6 @@ SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that
 # The runtime needs these. Any other, such as APPTAINER_BIND, could expose the host.
 KEPT_VARIABLES = ("PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "CONTAINERS_STORAGE_CONF", "LD_LIBRARY_PATH")
 START = "import sys; sys.path.append(sys.argv.pop(1)); from imgbuild.sandbox.namespace import main; main()"
-# Apptainer's variables must not reach the command, except those of the fakeroot(1) that it starts.
-WITH_EXACT_ENV = (
-    'cd "$1" && shift && PATH=/usr/bin:/bin && exec env -i ${FAKEROOTKEY:+"FAKEROOTKEY=$FAKEROOTKEY"'
-    ' "LD_PRELOAD=/.singularity.d/libs/${LD_PRELOAD##*/}" FAKEROOTDONTTRYCHOWN=1 FAKED_MODE=unknown-is-root} "$@"'
-)
 ASK_THE_ADMINISTRATOR = (
     "Ask the administrator for one of these: user namespaces (the sysctl user.max_user_namespaces above 0, and on\n"
     "Ubuntu kernel.apparmor_restrict_unprivileged_userns=0), enroot, or a setuid Apptainer with fakeroot."
@@ -65,7 +60,7 @@ class Sandbox:
         for source, target, writable in request.mounts:
             options += ["--bind", f"{source}:{target}:{'rw' if writable else 'ro'}"]
         variables = (f"{name}={value}" for name, value in request.env.items())
-        start = ["/bin/sh", "-c", WITH_EXACT_ENV, "sh", request.workdir, *variables]
+        start = ["/bin/sh", "-c", (SCRIPTS / "exact-env.sh").read_text(), "sh", request.workdir, *variables]
         return [*self.argv, *options, request.root, *start, *(request.argv or ["true"])]
 
 

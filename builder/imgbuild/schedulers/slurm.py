@@ -18,6 +18,7 @@ from imgbuild.system import process
 
 HAS_PLUGINS = True
 LOGIN_SCRIPTS = (SCRIPTS / "slurm-queue.sh", SCRIPTS / "follow.sh")  # With the functions that `submit` calls.
+NEEDS = re.compile(r"PATH|HOME|LD_\w+|SLURM\w*|SBATCH_\w+|KRB5\w+")  # The variables that sbatch itself reads.
 WARNING_SECONDS = 120
 QUEUE_SECONDS = 60
 CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")

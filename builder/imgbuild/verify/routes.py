@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from imgbuild.errors import Error
 from imgbuild.runtimes import ON_NODES, Unavailable, apptainer, enroot, pyxis
@@ -19,11 +20,10 @@ from imgbuild.verify.image import TestedImage
 
 OTHER_UID = "1457"
 OTHER_HOME = "/tmp/another-home"
-# probe.sh recognises this process by the 86399.
-HOLD = ["/bin/sh", "-c", 'echo "imgbuild-holds $$" && exec sleep 86399']
+HOLD = ["/bin/sh", "-c", Path(__file__).with_name("hold.sh").read_text()]
 MARKER = "IMGBUILD_VERIFY=1"  # probe.sh kills only processes that have this variable.
 IN_SLURM = [word for pair in hostile.SLURM.items() for word in ("--env", "=".join(pair))]
-LOGIN = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -l -c \'exec "$@"\' login "$@"', "sh"]
+LOGIN = ["/bin/sh", "-c", Path(__file__).with_name("login.sh").read_text(), "sh"]
 
 
 @dataclass(frozen=True)

@@ -129,14 +129,20 @@ sizes() {
     for file; do answer "$(wc -c 2>/dev/null <"$file" || echo 0)"; done
 }
 
-# submit DIRECTORY TOKEN CLUSTER WHERE VALUES SCRIPT OPTION...: submits from WHERE. Gives the job's number, and its
-# cluster if that is another.
+# submit DIRECTORY TOKEN CLUSTER WHERE VALUES NAMES SCRIPT OPTION...: submits from WHERE. The variables with these NAMES
+# move from the environment to the file of values. Gives the job's number, and its cluster if that is another.
 submit() {
-    local said job cluster
+    local imgbuild_name imgbuild_values=$5 imgbuild_said
     cd -- "$1" && : >>"needs/$2" || exit
-    [[ -z $5 ]] || (umask 077 && printf %s "$5" >"variables/$2" && sync "variables/$2") || exit
-    said=$(cd -- "$4" && queue_job "${@:6}") || exit
-    job=${said% *} cluster=${said#* }
+    for imgbuild_name in $6; do
+        printenv "$imgbuild_name" >/dev/null || continue
+        # shellcheck disable=SC2016
+        imgbuild_values+=$(printf '\n[[ -n ${%s+set} ]] || export %s=%q' "$imgbuild_name" "$imgbuild_name" "${!imgbuild_name}")
+        export -n "${imgbuild_name?}"
+    done
+    [[ -z $5$6 ]] || (umask 077 && printf '%s\n' "$imgbuild_values" >"variables/$2" && sync "variables/$2") || exit
+    imgbuild_said=$(cd -- "$4" && queue_job "${@:7}") || exit
+    local job=${imgbuild_said% *} cluster=${imgbuild_said#* }
     answer "$job" "$cluster"
     echo "job ${cluster:-$3} $job" >>"needs/$2" && prune "$3"
     return 0

@@ -10,23 +10,26 @@ source ./launch.sh
 runtime_find() { :; }
 runtime_prepare() { :; }
 
-# export_lines NAME=VALUE...: prints them for any POSIX shell.
-export_lines() {
+# assignments PREFIX NAME=VALUE...: prints them for any POSIX shell.
+assignments() {
     local pair value quote="'\\''"
-    for pair; do value=${pair#*=} && printf "export %s='%s'\n" "${pair%%=*}" "${value//\'/$quote}"; done
+    for pair in "${@:2}"; do value=${pair#*=} && printf "%s%s='%s'\n" "$1" "${pair%%=*}" "${value//\'/$quote}"; done
 }
 
 # write_start DIRECTORY: what start.sh reads. A runtime's options would alter the values, and `ps` would show them.
 write_start() {
-    local uid=${launch_uid:-$UID} user=root line id=$launch_required_id
+    local uid=${launch_uid:-$UID} user=root line id=$launch_required_id context=("${launch_context[@]}")
     [[ $uid == 0 ]] || user=$(id -un 2>/dev/null) || user=${USER:-user}
     printf %s "$launch_start" >"$1/start" && printf %s "$launch_seed" >"$1/seed" || return
-    export_lines "${job_values[@]}" >"$1/values" || return
+    assignments 'export ' "${job_values[@]}" >"$1/values" || return
     [[ -z $launch_is_file || -z $launch_is_job ]] || id=${id:-unknown; the file is $(stat -L -c '%s bytes, from %y' "$launch_image")}
-    export_lines "${launch_context[@]}" "imgbuild_home=$job_home_inside" "imgbuild_caches=$job_caches" \
-        "imgbuild_workdir=$job_workdir_inside/$launch_subdirectory" "imgbuild_first_node=$job_first_node" \
-        "imgbuild_is_job=$launch_is_job" "imgbuild_image=${id:-$launch_image}" "imgbuild_required_id=$launch_required_id" |
-        sed 's/^export imgbuild_/imgbuild_/' >"$1/settings" || return
+    [[ -z $launch_is_job ]] || context+=("${launch_lower_case[@]}")
+    {
+        assignments 'export ' "${context[@]}" &&
+            assignments imgbuild_ "home=$job_home_inside" "workdir=$job_workdir_inside/$launch_subdirectory" \
+                "caches=$job_caches" "first_node=$job_first_node" "is_job=$launch_is_job" "image=${id:-$launch_image}" \
+                "required_id=$launch_required_id"
+    } >"$1/settings" || return
     {
         echo "$user:x:$uid:$(id -g)::$job_home_inside:/bin/sh"
         while IFS= read -r line; do

@@ -44,11 +44,11 @@ plan_values() {
     local name value
     job_values=()
     for name in "${launch_inherited[@]}"; do
-        if [[ -n ${!name+set} ]]; then
+        if printenv "$name" >/dev/null; then
             job_values+=("$name=${!name}")
             continue
         fi
-        for value in "${launch_fallbacks[@]}"; do
+        for value in "${launch_lower_case[@]}" "${launch_fallbacks[@]}"; do
             [[ $value != "$name="* ]] || { job_values+=("$value") && continue 2; }
         done
         say "--env $name: the job has no variable of that name"

@@ -39,6 +39,7 @@ declare -a launch_context   # NAME=VALUE, which a command on this machine gets w
 declare -a launch_values    # NAME=VALUE.
 declare -a launch_inherited # Names, whose values come from the job's environment,
 declare -a launch_fallbacks # or else from these NAME=VALUE.
+declare -a launch_lower_case # NAME=VALUE, which setup.sh has taken out of that environment.
 
 # What the scheduler's script and plan_job add, once the job has its number.
 declare job_name job_id   # job-N, and the same with the token.

@@ -44,7 +44,7 @@ signalled() {
 # run_job NODES HAS-GPU REACH [PARENT]: after plan_job.
 # Returns the command's status, unless that is 0 and something is not kept.
 run_job() {
-    local count=$1 gpu='' orders reports keepers status=1 mark word make index name disk
+    local count=$1 gpu='' orders reports keepers status=1 has_started='' mark word make index name disk
     local -A unfinished
     runtime_find
     on_signals keep_signal
@@ -72,7 +72,7 @@ run_job() {
     elif ((${#unfinished[@]} == $1)) && seed_nodes; then
         # shellcheck disable=SC2064
         trap "tell $orders c" URG
-        pending_signal=''
+        pending_signal='' has_started=yes
         supervise "$3" "signalled $orders" without "$orders" start_tasks start "$gpu"
         status=$?
     fi
@@ -91,7 +91,7 @@ run_job() {
         say "cannot copy /tmp_log to $job_results; the files are in ${word%, }"
         report_failure "job: cannot copy /tmp_log to $job_results; the files are in ${word%, }"
         ((status)) || status=1
-    elif [[ -n $launch_is_job ]]; then
+    elif [[ -n $launch_is_job && -n $has_started ]]; then
         announce_results
     fi
     return "$status"

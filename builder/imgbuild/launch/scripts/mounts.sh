@@ -16,6 +16,15 @@ is_mountable() {
 # place_for PATH OTHERWISE: prints where a directory appears in the container.
 place_for() { if is_mountable "$1"; then printf %s "$1"; else printf %s "$2"; fi; }
 
+# in_workdir PATH: prints where a relative path leads in the container, since it may be a link. Fails if nothing can be
+# mounted there.
+in_workdir() {
+    local top=${launch_project:-$job_workdir} path
+    top=$(realpath -m -- "$top") path=$(realpath -m -- "$top/$1")
+    [[ $path != "${top%/}"/* ]] || path=$job_workdir_inside/${path#"${top%/}"/}
+    printf %s "$path" && is_mountable "$path"
+}
+
 # Sets job_mounts and job_dropped.
 plan_mounts() {
     local disk=$job_work/disk table directory target i
@@ -41,11 +50,16 @@ plan_mounts() {
         target=/dataset/${launch_stage##*/}
         [[ -z $launch_stage ]] || ! is_plain "$target" || table+=("$job_work/staged" "$target" ro)
     fi
-    [[ -z $launch_stage_inside ]] || table+=("$job_work/staged" "$job_workdir_inside/$launch_stage_inside" ro)
+    if [[ -n $launch_stage_inside ]] && target=$(in_workdir "$launch_stage_inside"); then
+        table+=("$job_work/staged" "$target" ro)
+    fi
 
     for ((i = 0; i < ${#launch_binds[@]}; i += 3)); do
         target=${launch_binds[i + 1]}
-        [[ $target == /* ]] || target=$job_workdir_inside/${launch_subdirectory:+$launch_subdirectory/}$target
+        if [[ $target != /* ]] && ! target=$(in_workdir "$launch_subdirectory/$target"); then
+            say "--bind: cannot mount anything at ${launch_binds[i + 1]}, which leads to $target"
+            return 1
+        fi
         table+=("${launch_binds[i]}" "$target" "${launch_binds[i + 2]}")
     done
     job_mounts=("${table[@]}")
@@ -65,6 +79,7 @@ plan_variables() {
         [[ $kind != software || " ${job_values[*]%%=*} " == *" $name "* ]] || software+=("$name")
     done < <(host_variables "${targets[@]}")
     ((${#software[@]} == 0)) || say "not passed on, since they are about the host's software: ${software[*]}"
+    [[ -z $launch_is_job ]] || passed+=("${launch_lower_case[@]}")
     for value in "${passed[@]}" "${job_values[@]}"; do
         name=${value%%=*} path=${value#*=}
         { [[ $path == /* ]] && is_plain "$path" && ! is_below "$path" "${targets[@]}"; } || continue

@@ -19,16 +19,20 @@ copy_project() {
 remove_project() (
     local entry path files=() ours=() theirs=() i
     local -A submitted
-    local format=%y:%s:%Ts # Some filesystems keep only whole seconds.
-    while IFS= read -r -d '' entry; do submitted[$entry]=yes; done < <(list_files "$1" "$format")
+    local format='%s:%Y ./%n\0' # Some filesystems keep only whole seconds.
+    cd -- "$1" || exit
+    while IFS= read -r -d '' entry; do submitted[$entry]=yes; done < <(find . ! -type d -printf '%P\0' | each stat --printf "$format" --)
     cd -- "$2" || exit
     while IFS= read -r -d '' entry; do
-        path=./${entry#* }
-        case ${submitted[$entry]-}:$entry in
-            yes:f*) [[ ! -r $path ]] || files+=("$path") ;;
-            yes:l*) [[ $(readlink "$path") != "$(readlink "$1/$path")" ]] || rm -f "$path" ;;
-        esac
-    done < <(list_files . "$format" 2>/dev/null)
+        path=${entry#* }
+        if [[ -z ${submitted[$entry]-} ]]; then
+            continue
+        elif [[ -L $path ]]; then
+            [[ $(readlink "$path") != "$(readlink "$1/$path")" ]] || rm -f "$path"
+        elif [[ -f $path && -r $path && ! -L $1/$path ]]; then
+            files+=("$path")
+        fi
+    done < <(find "$1/." ! -type d -printf '%P\0' | each stat --printf "$format" -- 2>/dev/null)
     if ((${#files[@]})); then
         mapfile -t theirs < <(cd -- "$1" && as_list "${files[@]}" | each sha1sum)
         mapfile -t ours < <(as_list "${files[@]}" | each sha1sum)

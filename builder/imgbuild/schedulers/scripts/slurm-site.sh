@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # What a process in a Slurm job can find out about the site.
 
-# Prints a name or an address under which the other nodes reach the first one.
+# first_node NODES: prints a name or an address under which the other nodes reach the first one.
 first_node() {
     local name
-    name=$(scontrol show hostnames "${SLURM_STEP_NODELIST:-$SLURM_JOB_NODELIST}" | head -n 1)
+    name=$(scontrol show hostnames "$1" | head -n 1)
     getent hosts "$name" >/dev/null || name=$(sinfo --noheader --nodes="$name" --format=%o | head -n 1)
     echo "$name"
 }

@@ -9,8 +9,10 @@ source ./array.sh
 once_on_each_node() {
     # srun would refuse the count beside these, or look for GPUs.
     unset SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_TRES "${!SLURM_GPUS@}" SLURM_GPU_BIND SLURM_TRES_PER_TASK SLURM_TRES_BIND
-    unset SLURM_CPUS_PER_GPU SLURM_MEM_PER_GPU SLURM_LABELIO SLURM_STDINMODE SLURM_STDOUTMODE
-    "$@" --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --mpi=none --gres=none --quiet
+    unset SLURM_CPUS_PER_GPU "${!SLURM_MEM_PER_@}" SLURM_LABELIO SLURM_STDINMODE SLURM_STDOUTMODE
+    # Before Slurm 22.05, steps that overlap share only CPUs. With --mem=0, this one takes no memory from the tasks.
+    "$@" --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --mpi=none --gres=none \
+        --mem=0 --quiet
 }
 
 start_keepers() {
@@ -22,7 +24,7 @@ start_keepers() {
 keepers_step() {
     # shellcheck disable=SC2016
     exec srun "$@" --overlap --export=ALL --job-name=keeper --kill-on-bad-exit=0 --wait=0 \
-        bash -c 'trap "" USR1 USR2; IFS= read -r -d "" script && eval "$script" && keep_slurm_node'
+        bash -c 'trap "" USR1 USR2 TERM; IFS= read -r -d "" script && eval "$script" && keep_slurm_node'
 }
 
 brief_keepers() { job_script && printf '\0'; }
@@ -117,7 +119,7 @@ slurm_job() {
     local gpus='' pin='' status
     : "${SLURM_JOB_ID:?submit this script with sbatch}"
     ! has_gpus || gpus=yes
-    ((${SLURM_NTASKS:-2} == 1)) || job_first_node=$(first_node)
+    ((${SLURM_NTASKS:-2} == 1)) || job_first_node=$(first_node "$SLURM_JOB_NODELIST")
     [[ -n $launch_is_plugin ]] || job_reach=$(signal_reach)
     if [[ -n ${SLURM_ARRAY_JOB_ID-} && -z $launch_immutable ]]; then
         launch_image=$(array_image "$launch_image" "$launch_is_file" "$launch_by_digest") ||
