@@ -31,6 +31,25 @@ ENGINE_PREFIXES = {
 FILE_PREFIXES = ("docker-archive:", "oci-archive:", "oci:")
 
 
+@dataclass(frozen=True)
+class Source:
+    """A SOURCE that `run` or `submit` uses. For a variant, its tag may soon name another project's build."""
+
+    name: str
+    id: str = ""  # In its engine.
+    owner: str = ""  # Tells apart the files that are kept for two projects of one name.
+
+    @property
+    def key(self) -> str:
+        """A name for those files, which stays the same from one build to the next."""
+        return f"{self.name} {self.owner}".strip()
+
+    @property
+    def in_engine(self) -> str:
+        """What to ask its engine for."""
+        return self.id or self.name.partition(":")[2].removeprefix("//")
+
+
 @contextmanager
 def open_source(
     source: str, platform: str | None = None, progress: Progress = SILENT, access: Access | None = None
@@ -126,16 +145,21 @@ class Conversion:
     platform: str | None = None
     access: Access = field(default_factory=Access)
 
-    def file(self, source: str, kind: str, progress: Progress) -> Path:
+    def open(self, source: Source, progress: Progress) -> AbstractContextManager[Image]:
+        if source.id and (stored := engine_name(source.name)):
+            return _open_in_engine(source.id, stored[0], progress)
+        return open_source(source.name, self.platform, progress, self.access)
+
+    def file(self, source: Source, kind: str, progress: Progress) -> Path:
         """Return a "sqsh" or a "sif" of what the source is now. A source of that kind is returned as it is."""
         from imgbuild.convert.kept import kept_file
         from imgbuild.convert.outputs import Outputs, convert_image
 
-        if file_kind(source) == kind:
-            return Path(source).absolute()
-        keep = functools.partial(kept_file, source, kind=kind, compression=self.compression)
-        if not (name := registry_name(source)):
-            with open_source(source, self.platform, progress, self.access) as image:
+        if file_kind(source.name) == kind:
+            return Path(source.name).absolute()
+        keep = functools.partial(kept_file, source.key, kind=kind, compression=self.compression)
+        if not (name := registry_name(source.name)):
+            with self.open(source, progress) as image:
                 return keep(image.config.digest, write=lambda outputs: convert_image(image, outputs, progress))
 
         from imgbuild.convert.published import fetch_published

@@ -42,6 +42,22 @@ def test_a_branch_is_followed_until_a_lock_pins_it(busybox):
     assert f'imgbuild.yaml:4:5: {source} has no branch or tag "v2"' in imgbuild("build", status=1).stderr
 
 
+def test_the_commit_last_seen_is_built_offline_but_never_published_or_locked(busybox, registry):
+    git(source := repository({"version": "1"}), "update-server-info")
+
+    def respond(request):
+        path = source / ".git" / request.path.partition("?")[0].lstrip("/")
+        return (200, {}, path.read_bytes()) if path.is_file() else (404, {}, b"")
+
+    with web_server(respond) as server:
+        checked_out(busybox, step := f"{{url: 'http://{server.address}', to: /src}}")
+    assert "stays at" in checked_out(busybox, step)[1]
+    to = ["--engine=builtin", f"--image={registry}/cloned"]
+    for command in (["build", "--push", *to], ["push", *to], ["lock", "--bases-only"]):
+        assert "imgbuild.yaml:4:5" in imgbuild(*command, status=1).stderr
+    assert not Path("imgbuild.lock").exists()
+
+
 def test_credentials_stay_out_of_the_image_and_the_lock(busybox):
     git(source := repository({"version": "1"}), "update-server-info")
     password, wanted = "very-secret-77", "Basic " + base64.b64encode(b"ada:very-secret-77").decode()

@@ -11,7 +11,7 @@ from imgbuild import Overrides, Recipe
 from imgbuild.environment.credentials import holds_credential
 from testbed.bases import derive
 from testbed.layouts import entry, layout, tar
-from testbed.machine import imgbuild, imgbuild_json, run, write
+from testbed.machine import imgbuild, imgbuild_command, imgbuild_json, run, write
 from testbed.runtimes import mounted
 from testbed.services import web_server
 
@@ -47,14 +47,55 @@ def files_in(sqsh, directory="app"):
 
 
 @pytest.mark.parametrize("command", ["generate", pytest.param("build", marks=pytest.mark.testbed)])
-def test_private_files_are_named_before_they_are_copied(request, command):
+def test_a_credential_that_only_lies_in_a_copied_directory_stops_the_build(request, command):
     project("from: .", request.getfixturevalue("busybox") if command == "build" else "localhost/none")
-    before = imgbuild(command).stderr.partition("Building")[0]
-    assert "imgbuild.yaml:4:5: this step copies what looks like a credential: .env, .ssh/id_ed25519\n" in before
-    assert "what git ignores: .env, .venv, src/run.log\n" in before and "hush" not in before
-    assert "`exclude: [.env]`" in before and "`gitignore: true`" in before
-    project("from: ., gitignore: true, exclude: [.ssh]", Recipe(Path("imgbuild.yaml")).plan("latest").base)
+    said = imgbuild(command, status=2).stderr
+    assert "imgbuild.yaml:4:5" in said and "is not in git: .env, .ssh/id_ed25519\n" in said and "hush" not in said
+    assert "--allow-file .env" in said and not Path("images").exists()
+    assert "is not in git: .env\n" in imgbuild(command, "--allow-file", ".ssh", status=2).stderr
+    run("git", "add", "--force", ".env")
+    before = imgbuild(command, "--allow-file", ".ssh").stderr.partition("Building")[0]
+    assert "imgbuild.yaml:4:5: this step copies what looks like a credential: .env\n" in before
+    assert "what git ignores: .venv, src/run.log\n" in before and "`gitignore: true`" in before
+    project("from: ., gitignore: true, exclude: [.ssh, .env]", Recipe(Path("imgbuild.yaml")).plan("latest").base)
     assert "warning" not in imgbuild(command).stderr
+
+
+def test_outside_a_repository_no_credential_counts_as_tracked():
+    project("from: .", repository=False)
+    for command in (["generate"], ["matrix", "--format", "bake", "--image", "localhost/app"]):
+        assert "is not in git: .env, .ssh/id_ed25519" in imgbuild(*command, status=2).stderr
+
+
+def test_ignore_files_in_utf16_are_never_disregarded():
+    project("from: .")
+    write(".dockerignore", ".env\r\n.ssh\r\n.venv\r\nsrc\r\n".encode("utf-16"))
+    assert copied() == set()
+    Path(".dockerignore").unlink()
+    project("from: ., gitignore: true")
+    write("src/.gitignore", b"data\n" + "*.py\r\n".encode("utf-16-le"))
+    assert "src/.gitignore:2" in (said := imgbuild("generate", status=2).stderr) and "not UTF-8" in said
+
+
+def test_a_recipe_with_sites_and_the_builds_own_log_stay_out(busybox):
+    sites = "sites: {big: {host: login.example.org}}"
+    write("imgbuild.yaml", f"name: app\nbase: {busybox}\n{sites}\nsteps: [copy: {{from: ., to: /app/}}]")
+    write("train.py", "")
+    run("sh", "-c", '"$@" >log 2>&1', "sh", *imgbuild_command(), "build", "--engine=builtin", "--format=sqsh")
+    assert files_in("out/app-latest.sqsh") == {"train.py"}
+
+
+def test_a_value_that_only_a_step_has_used_is_not_recorded(busybox):
+    stage = f"FROM {busybox} AS made\nARG TOKEN\nRUN test $TOKEN && echo made >/made\n"
+    write("Dockerfile", f"{stage}FROM {busybox}\nCOPY --from=made /made /made\n")
+    [built] = imgbuild_json("build", "--file=Dockerfile", "--build-arg=TOKEN=hush-word", "--format=sqsh")
+    steps = "[run: 'test ${{ vars.token }}']"
+    write("imgbuild.yaml", f"name: app\nbase: {busybox}\nvars: {{token: none}}\nsteps: {steps}")
+    imgbuild("build", "--set=token=hush-word", "--format=sqsh")
+    for sqsh in (built["sqsh"], "out/app-latest.sqsh"):
+        with mounted(sqsh) as root:
+            assert (root / ".imgbuild/recipe.json").exists()
+            assert not run("grep", "-rl", "hush-word", root, status=None).stdout
 
 
 @pytest.mark.parametrize("repository", [True, False])
@@ -106,11 +147,20 @@ def test_secrets_and_our_own_outputs_are_never_copied(busybox, engine, work):
 
 def test_what_the_recipe_plainly_asks_for_is_done_and_said(busybox):
     write("deploy", KEY)
-    steps = ["copy: {from: deploy, to: /app/key}", "env: {HF_TOKEN: hush}", "run: cat /run/secrets/a >/app/kept"]
-    write("imgbuild.yaml", f"name: app\nbase: {busybox}\nsteps: [{', '.join(steps)}]")
-    said = imgbuild("build", "--secret", "id=a,env=A", "--format", "sqsh", env={"A": os.urandom(8).hex()}).stderr
-    assert all(text in said for text in ("deploy looks like a", "HF_TOKEN looks like a", "--secret into /app/kept"))
-    assert files_in("out/app-latest.sqsh") == {"key", "kept"}
+    steps = "[copy: {from: deploy, to: /app/key}, env: {HF_TOKEN: hush}]"
+    write("imgbuild.yaml", f"name: app\nbase: {busybox}\nsteps: {steps}")
+    said = imgbuild("build", "--format", "sqsh").stderr
+    assert "deploy looks like a" in said and "HF_TOKEN looks like a" in said
+    assert files_in("out/app-latest.sqsh") == {"key"}
+
+
+@pytest.mark.parametrize("engine", ["docker", "builtin"])
+def test_a_step_that_leaves_a_secret_in_a_file_fails(busybox, engine):
+    options, env = ["--engine", engine, "--secret", "id=a,env=A"], {"A": os.urandom(8).hex()}
+    for rest, status in (("", 1), (" && rm /kept", 0)):
+        write("imgbuild.yaml", f"name: app\nbase: {busybox}\nsteps: [run: cat /run/secrets/a >/kept{rest}]")
+        said = imgbuild("build", *options, env=env, status=status).stderr
+        assert ("would keep a --secret" in said) == bool(status) and env["A"] not in said
 
 
 @pytest.mark.parametrize("url", ["http://ada:hush-word@{}/a.tar", "http://{}/a.tar?x=1&token=hush-word"])

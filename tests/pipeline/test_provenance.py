@@ -28,7 +28,7 @@ def test_an_image_says_how_it_was_made(remote_busybox):
     assert (labels["base.name"], labels["base.digest"]) == (remote_busybox, remote(remote_busybox)["Digest"])
     assert labels["revision"] == run("git", "rev-parse", "HEAD").stdout.strip() and labels["created"].endswith("Z")
     record = json.loads(docker_run(built["image"], "cat", "/.imgbuild/recipe.json").stdout)
-    assert (record["format"], record["base"], record["steps"][1]) == (1, remote_busybox, {"run": "true"})
+    assert (record["format"], record["base"], record["steps"][1]) == (2, remote_busybox, {"run": {}})
 
 
 def test_syft_lists_the_packages(debian):

@@ -32,18 +32,20 @@ def test_push_sends_what_was_built_last(registry, engine):
     digests = set()
     for version in (1, 2):
         imgbuild("build", *options, "--set", f"v={engine}{version}")
-        [pushed] = imgbuild_json("push", *remote)
+        [pushed] = imgbuild_json("push", *remote, "--set", f"v={engine}{version}")
         assert pushed["digest"] == remote_digest(f"{registry}/pushed:latest-{engine}")
         digests.add(pushed["digest"])
     assert len(digests) == 2
 
 
-def test_an_image_that_is_older_than_its_recipe_is_pushed_with_a_warning(registry):
+def test_an_image_that_is_older_than_its_recipe_is_not_pushed(registry):
     options = ["--engine", "docker", "--tag-suffix", "-stale"]
     imgbuild("build", *options)
     assert "warning" not in imgbuild("push", *options, "--image", f"{registry}/pushed").stderr
     write("imgbuild.yaml", Path("imgbuild.yaml").read_text().replace("v: 1", "v: 2"))
-    assert "not what a build would make now" in imgbuild("push", *options, "--image", f"{registry}/pushed").stderr
+    said = imgbuild("push", *options, "--image", f"{registry}/never", status=1).stderr
+    assert "not what a build would make now" in said and "imgbuild build --variant latest" in said
+    assert requests.get(f"http://{registry}/v2/never/tags/list", timeout=10).status_code == 404
 
 
 @each_engine

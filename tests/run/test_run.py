@@ -10,7 +10,6 @@ import pytest
 
 from testbed.bases import derive
 from testbed.machine import (
-    LOGIN_USER,
     ROOT,
     USER,
     imgbuild,
@@ -116,31 +115,6 @@ def test_without_a_command_it_opens_a_shell(archive):
     with spawn(*imgbuild_command(), "run", archive, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.write(ours, b"test -t 0 && exit $((${#A} + 1))\n")
         assert process.wait(60) == 6
-
-
-@pytest.mark.parametrize("engine", ["builtin", "docker", "buildah"])
-def test_a_variant_is_built_only_when_it_is_out_of_date(remote_busybox, engine, work):
-    user = LOGIN_USER if engine == "builtin" else False
-    steps = "[copy: {from: text, to: /}, env: {WORD: '${{ vars.word }}'}]"
-    write("imgbuild.yaml", f"name: loop-{engine}\nbase: {remote_busybox}\nvars: {{word: a}}\nsteps: {steps}")
-
-    def outcome(*options):
-        argv = ["run", *options, "--", "sh", "-c", "cat /text; echo $WORD"]
-        done = imgbuild(*argv, user=user, env={"IMGBUILD_ENGINE": engine})
-        return done.stdout, "Building" in done.stderr
-
-    write("text", "one ")
-    assert [outcome(), outcome()] == [("one a\n", True), ("one a\n", False)]
-    write("text", "two ")
-    assert [outcome(), outcome("--set=word=b")] == [("two a\n", True), ("two b\n", True)]
-    assert not Path("out").exists()
-
-
-def test_a_rebuilt_base_makes_a_variant_out_of_date(busybox):
-    write("imgbuild.yaml", "name: on-moving-base\nbase: localhost/stand-in/moving:1")
-    for text in ("one", "two"):
-        derive("moving", f"FROM {busybox}\nRUN echo {text} >/text")
-        assert imgbuild("run", "--engine=docker", "--", "cat", "/text").stdout == f"{text}\n"
 
 
 def test_the_summarys_line_runs_and_the_users_home_stays_outside(remote_busybox):

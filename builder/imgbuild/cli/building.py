@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from imgbuild.pipeline.options import BuildOptions
     from imgbuild.plan import Plan
     from imgbuild.progress import Progress
-    from imgbuild.sources import Conversion
+    from imgbuild.sources import Conversion, Source
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Building:
     snapshot: options.Snapshot = None
     network: options.Network = None
     secrets: options.Secrets = None
+    allow_files: options.AllowFiles = None
     no_cache: Annotated[bool, option("no-cache", "Run every step and check again.")] = False
     no_checks: Annotated[bool, option("no-checks", "Skip the recipe's checks.")] = False
     sandbox: options.Sandbox = "auto"
@@ -51,12 +52,12 @@ class Subject:
             raise bad_input(f"choose one variant and platform, not {len(plans)}: {', '.join(p.variant for p in plans)}")
         return plans[0]
 
-    def source(self, platform: str | None, progress: "Progress") -> str:
-        """Return a SOURCE. A variant is built if it is out of date."""
-        from imgbuild.sources import source_named
+    def source(self, platform: str | None, progress: "Progress") -> "Source":
+        """A variant is built if it is out of date."""
+        from imgbuild.sources import Source, source_named
 
         if self.name is not None:
-            return source_named(self.name, self.building.engine)
+            return Source(source_named(self.name, self.building.engine))
 
         from imgbuild.pipeline.current import current_source
 
@@ -64,9 +65,9 @@ class Subject:
 
     def is_built(self, platform: str | None) -> bool:
         """Whether the variant is up to date."""
-        from imgbuild.pipeline.current import built_source
+        from imgbuild.pipeline.current import is_built
 
-        return built_source(self._locked(platform), self.build_options()) is not None
+        return is_built(self._locked(platform), self.build_options())
 
     def _locked(self, platform: str | None) -> "Plan":
         [plan] = with_lock([self.plan(platform)], self.building.locked, bootstrap=self.building.bootstrap)

@@ -15,6 +15,7 @@ def generate(
     shared: Annotated[bool, option("shared", "Make --output one build context for all variants.")] = False,
     check: Annotated[bool, option("check", "Write nothing, and fail if anything would change.")] = False,
     locked: options.Locked = False,
+    allow_files: options.AllowFiles = None,
     as_json: options.Json = False,
 ) -> None:
     """Write each variant's Dockerfile and Singularity.def, with all that they copy.
@@ -22,15 +23,17 @@ def generate(
     Example: imgbuild generate --shared
     """
     from imgbuild.cli.display import Lines
-    from imgbuild.pipeline.private import exposures
+    from imgbuild.pipeline.private import exposures, without_own_files
     from imgbuild.plan.generated import is_shared_context
     from imgbuild.render.output import update
 
     if platform and "," in platform:
         raise bad_input("this command takes one --platform at a time")
-    plans = with_lock(chosen.plans(platform, default_all=True), locked)
+    plans = list(map(without_own_files, with_lock(chosen.plans(platform, default_all=True), locked)))
     if not check:
-        for warning in dict.fromkeys(text for plan in plans for text in exposures(plan, generated=True)):
+        for warning in dict.fromkeys(
+            text for plan in plans for text in exposures(plan, allow_files or (), generated=True)
+        ):
             Lines().warn(warning)
     changes = update(plans, output, shared=shared, complete=chosen.everything or not chosen.variant, check=check)
     if as_json:

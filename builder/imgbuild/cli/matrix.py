@@ -27,6 +27,7 @@ def matrix(
     bootstrap: Annotated[bool, option("bootstrap", "The images are built with --bootstrap.")] = False,
     locked: options.Locked = False,
     network: options.Network = None,
+    allow_files: options.AllowFiles = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
@@ -44,10 +45,12 @@ def matrix(
         from imgbuild.pipeline.bakefile import bake_file
         from imgbuild.pipeline.matrix import changed_plans
 
-        asked = options.build_options(naming, caching, bootstrap=bootstrap, network=network, insecure=insecure)
+        asked = options.build_options(
+            naming, caching, bootstrap=bootstrap, network=network, insecure=insecure, allow_files=allow_files
+        )
         plans = changed_plans(plans, asked, Lines()) if changed else plans
         if form == "bake":
-            options.print_json(bake_file(plans, asked, output))
+            options.print_json(bake_file(plans, asked, output, Lines()))
             return
     names = dict.fromkeys(plan.variant for plan in plans)
     if len(names) > MAX_JOBS:

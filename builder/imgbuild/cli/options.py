@@ -33,6 +33,11 @@ Compression = Annotated[str, option("compression", "gzip runs everywhere; zstd i
 KeepOwners = Annotated[bool, option("keep-owners", "Keep the owners of files. Default: all belong to root.")]
 Network = Annotated[str | None, option("network", "The network of steps, such as host or none.", "NAME")]
 Secrets = Annotated[list[str] | None, option("secret", "Shown to run steps as /run/secrets/NAME.", "id=NAME,src=FILE")]
+# A variable's value would be split into words.
+AllowFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--allow-file", help="Copy this, though it looks like a credential.", metavar="PATH"),
+]
 Locked = Annotated[bool, option("locked", "Fail unless imgbuild.lock exists and is up to date.")]
 Snapshot = Annotated[str | None, option("snapshot", "Take Debian's packages from this dated archive.", "URL")]
 Insecure = Annotated[bool, option("insecure", "Skip TLS verification of registries, and allow plain HTTP.")]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from imgbuild.launch.image import LaunchImage
     from imgbuild.plan import Plan
     from imgbuild.progress import Progress
+    from imgbuild.sources import Source
 
 
 class Parser(WithCommand):
@@ -90,14 +91,15 @@ def submit(
             launch = in_own_directory(launch, project)
         elif asked.workdir:
             lacking.check_workdir(launch, site, progress)
-        kind = file_kind(source) if source else None
+        kind = file_kind(source.name) if source else None
         runtime = schedulers.runtime_for(kind or "", "slurm", site.runtime(asked.runtime, kind))
         platform = platform or str(site.platform)
 
-        label = f"{plan.name}-{plan.variant}" if plan else _label(source or "")
+        label = f"{plan.name}-{plan.variant}" if plan else _label(source.name if source else "")
         job, to_do = replace(job, launch=launch, runtime=runtime, name=file_name(label)), ""
-        if dry_run and not (source and _is_ready(source)):
-            to_do = f"{source or label}, {'' if source or subject.is_built(platform) else 'built and '}converted first"
+        if dry_run and not (source and _is_ready(source.name)):
+            work = "converted" if source or subject.is_built(platform) else "built and converted"
+            to_do = f"{source.name if source else label}, {work} first"
         else:
             source = source or subject.source(platform, progress)
             image = _image(source, subject, stack, runtime=runtime, platform=platform, progress=progress)
@@ -172,14 +174,20 @@ def _label(source: str) -> str:
 
 
 def _image(
-    source: str, subject: Subject, stack: contextlib.ExitStack, *, runtime: str, platform: str, progress: "Progress"
+    source: "Source",
+    subject: Subject,
+    stack: contextlib.ExitStack,
+    *,
+    runtime: str,
+    platform: str,
+    progress: "Progress",
 ) -> "LaunchImage":
     from imgbuild import runtimes
     from imgbuild.convert.kept import held
     from imgbuild.schedulers.needs import locate
 
-    if _is_ready(source):
-        return locate(source)
+    if _is_ready(source.name):
+        return locate(source.name)
     kind, conversion = runtimes.on_nodes(runtime).KINDS[0], subject.conversion(platform)
     return locate(str(stack.enter_context(held(lambda: conversion.file(source, kind, progress), progress))))
 

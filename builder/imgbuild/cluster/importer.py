@@ -19,7 +19,7 @@ from imgbuild.errors import Error, bad_input
 from imgbuild.oci.reference import DOCKER_HUB, Reference
 from imgbuild.progress import Progress
 from imgbuild.registry.credentials import Access, Credentials, config_home
-from imgbuild.sources import Conversion, engine_name, registry_name
+from imgbuild.sources import Conversion, Source, engine_name, registry_name
 from imgbuild.system import abandoned, cache, local, places, process
 
 DEFAULT_PARENT = "/var/tmp"
@@ -45,9 +45,9 @@ def get(uri: str, progress: Progress) -> Path:
                 if old.name == link or abandoned.is_old(old.stat(), HELD_SECONDS):
                     old.unlink()
         try:
-            (directory / "steps" / link).hardlink_to(conversion.file(source, "sqsh", progress))
+            (directory / "steps" / link).hardlink_to(conversion.file(Source(source), "sqsh", progress))
         except FileNotFoundError:  # Another step has pruned it in between.
-            (directory / "steps" / link).hardlink_to(conversion.file(source, "sqsh", progress))
+            (directory / "steps" / link).hardlink_to(conversion.file(Source(source), "sqsh", progress))
     return directory / "steps" / link
 
 

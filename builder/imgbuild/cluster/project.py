@@ -48,6 +48,8 @@ def select(root: Path, named: Iterable[Path]) -> Project:
             *git_rules(root, root),
         ]
     except Error as error:
+        if error.at:
+            raise
         raise bad_input(f"cannot tell what git ignores in {root}: {error.summary}", advice=_without_project()) from None
     sizes, left_out = dict[Path, int](), list[Path]()
 

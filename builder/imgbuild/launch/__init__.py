@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 WHERE_STARTED = Path()  # As a working directory: the one in which the script starts.
 GLVND = "/job_glvnd"  # Where glvnd.sh makes its links.
+SEED = "/.imgbuild-seed"  # Where seed.sh copies to.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Launch:
     values_file: Path | None = None  # If the values are to stay out of the script, this file has them.
     # What a command gets of the host's variables. None for all that are not about the host's software.
     context: Mapping[str, str] | None = None
-    kept: Path | None = None  # Holds the image's writable directories, if they outlast the command.
+    kept: Path | None = None  # Holds copies of the image's writable directories already, which outlast the command.
     setup: Sequence[str] = ()  # Shell commands for the host.
     keep_caches: bool = False
     interactive: bool = False

@@ -83,7 +83,6 @@ def _settings(launch: Launch, start: Start) -> dict[str, object]:
         "caches": launch.keep_caches and image.name,
         "writable": [] if start.is_writable else list(image.writable),
         "kept": launch.kept,
-        "seeded": launch.kept and f".seeded-{hashlib.sha256(os.fsencode(image.id)).hexdigest()[:16]}",
         "is_job": launch.context is None,
         "is_interactive": launch.interactive,
         "is_plugin": start.is_plugin,

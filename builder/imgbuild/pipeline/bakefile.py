@@ -9,13 +9,15 @@ from typing import Any
 from imgbuild.errors import bad_input
 from imgbuild.pipeline import labels
 from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.private import exposures, without_own_files
 from imgbuild.pipeline.publish import by_variant
 from imgbuild.plan import Plan, unused_name
+from imgbuild.progress import Progress
 from imgbuild.render.lower import BuildInputs
 from imgbuild.render.output import write_context
 
 
-def bake_file(plans: Sequence[Plan], options: BuildOptions, directory: Path) -> dict[str, Any]:
+def bake_file(plans: Sequence[Plan], options: BuildOptions, directory: Path, progress: Progress) -> dict[str, Any]:
     """Return the bake file, and write each target's build context under `directory`."""
     targets: dict[str, Any] = {}
     for per_platform in by_variant(plans).values():
@@ -23,9 +25,10 @@ def bake_file(plans: Sequence[Plan], options: BuildOptions, directory: Path) -> 
         if len({replace(other, platform=plan.platform, checks=(), own_parts=()) for other in per_platform}) > 1:
             summary = f"{plan.variant} has other steps on each platform, and a bake target has one Dockerfile"
             raise bad_input(summary, advice="Write a file for each --platform, or use `imgbuild build`.")
-        recorded = labels.record(plan)
-        write_context(plan, BuildInputs(record=recorded), directory / plan.variant)
-        image_labels = labels.standard_labels(plan, reference.tag, recorded, {})
+        for warning in exposures(plan := without_own_files(plan), options.allow_files, generated=True):
+            progress.warn(warning)
+        write_context(plan, BuildInputs(record=labels.record(plan)), directory / plan.variant)
+        image_labels = labels.standard_labels(plan, reference.tag, {labels.INPUTS: labels.inputs(plan, options)})
         target: dict[str, Any] = {
             "context": _literal(str(directory / plan.variant)),
             "tags": [str(reference)],

@@ -45,10 +45,11 @@ class Base:
     archive: Path | None = None
     bootstrapped: bool = False
     substitute: bool = False  # It was bootstrapped only because its registry could not be reached.
+    to_pull: Config | None = None  # For an engine that keeps no images: what it will find.
 
     @property
     def contents(self) -> str:
-        return self.config.contents if self.config else ""
+        return config.contents if (config := self.config or self.to_pull) else ""
 
 
 def engine_for(options: BuildOptions, host: HostSettings) -> Engine:
@@ -81,6 +82,15 @@ def peek_at_base(name: str, platform: Platform, options: BuildOptions, *, anywhe
         if distribution and UNREACHABLE.search(str(error)):
             return distribution.config()
         raise
+
+
+def config_to_pull(name: str, platform: Platform, options: BuildOptions) -> Config | None:
+    """Return what a base is at its origin, or None if that cannot be asked."""
+    with contextlib.suppress(Error):
+        if (reference := parse_reference(name)).local:
+            return peek_at_base(name, platform, options, anywhere=True)
+        return _repository(reference, options).image(platform).config
+    return None
 
 
 def _repository(reference: Reference, options: BuildOptions, progress: Progress = SILENT) -> "Repository":
@@ -153,7 +163,8 @@ class Bases:
         else:
             failure = self._ping(reference) if distribution else None
         if not failure:
-            return self._pulled(given, reference, dict(plan.pins).get(name))
+            base = self._pulled(given, reference, dict(plan.pins).get(name))
+            return base if base.config else replace(base, to_pull=config_to_pull(given, plan.platform, self.options))
         error = Error(f"cannot pull the base {given}", details=f"  {failure}")
         if not distribution or not UNREACHABLE.search(failure):
             raise error

@@ -21,14 +21,24 @@ CREDENTIALS = (
 ASK_SECONDS = 60
 
 
-def with_current_commits(plan: p.Plan, progress: Progress = SILENT, *, strict: bool = True) -> p.Plan:
-    """Ask the repositories what each ref is that no lock file pins. Without `strict`, leave a failure for later."""
+def with_current_commits(
+    plan: p.Plan, progress: Progress = SILENT, *, strict: bool = True, offline: bool = True
+) -> p.Plan:
+    """Ask the repositories what each ref is that no lock file pins.
+
+    With `offline`, one that cannot be reached stays at the commit last seen. Without `strict`, a failure is left
+    for later.
+    """
     commits = {}
     for step in (step for step in plan.every_step if isinstance(step, p.Git) and not step.commit):
         answer = _ask(_location(step), step.ref)
         if isinstance(answer, str):
             commits[git_key(step)] = answer
-        elif answer.advice == CREDENTIALS and (last := cache.read_record("checkouts", f"{_location(step)} {step.ref}")):
+        elif (
+            offline
+            and answer.advice == CREDENTIALS
+            and (last := cache.read_record("checkouts", f"{_location(step)} {step.ref}"))
+        ):
             progress.warn(f"{step.origin.own_place}: {answer.summary}, so {step.ref} stays at {last[:12]}")
             commits[git_key(step)] = last
         elif strict:

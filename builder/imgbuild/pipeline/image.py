@@ -19,9 +19,9 @@ from imgbuild.pipeline.bases import Base, Bases, engine_for
 from imgbuild.pipeline.checkouts import checkout, with_current_commits
 from imgbuild.pipeline.entrypoint import note_entrypoint
 from imgbuild.pipeline.options import BuildOptions
-from imgbuild.pipeline.private import exposures, without_files
+from imgbuild.pipeline.private import exposures, without_own_files, without_secrets
 from imgbuild.pipeline.steps import StepRunner
-from imgbuild.plan import Env, Fetch, Git, Labels, Origin, Plan, Step, Variable
+from imgbuild.plan import Copy, Env, Fetch, Git, Labels, Origin, Plan, Step, Variable
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import BuildInputs
 from imgbuild.system import limits, threads
@@ -52,9 +52,10 @@ class ImageBuilder:
 
         `shared` has the parts that other variants need too, which are built first and only once.
         """
-        plan = with_current_commits(plan, progress)
-        recorded, plan = labels.record(plan), without_files(plan, self._options, progress)
-        for mistake in dict.fromkeys([*likely_mistakes(plan), *exposures(plan)]):
+        options = self._options
+        asked = without_own_files(with_current_commits(plan, progress, offline=not options.push), options.summary)
+        plan = without_secrets(asked, options, progress)
+        for mistake in dict.fromkeys([*likely_mistakes(plan), *exposures(plan, options.allow_files)]):
             progress.warn(mistake)
         fetches = {step.sha256: step for step in plan.every_step if isinstance(step, Fetch)}
         paths = threads.each(
@@ -73,8 +74,10 @@ class ImageBuilder:
         archives = {found.name: found.archive for found in bases.values() if found.archive}
         runtime = base.config.runtime if base.config else None
         inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads, checkouts=checkouts)
+        # Only now, since the user may have gone on editing during the downloads.
+        versions, digest, recorded = _versions(plan), labels.inputs(asked, options), labels.record(plan)
         if not isinstance(self.engine, Store):
-            all_labels = self._labels(plan, bases, recorded, created=int(time.time()))
+            all_labels = self._labels(plan, bases, digest, created=int(time.time()))
             step = Labels(Origin(Place(str(plan.recipe))), tuple(all_labels.items()))
             plan = replace(plan, steps=(*plan.steps, step))
             self._steps.run(plan, bases, replace(inputs, record=recorded), progress, sif=sif)
@@ -85,11 +88,13 @@ class ImageBuilder:
                 warn_of_modes(sif, plan, progress)
             return str(sif), report
         for key, part in shared:
-            part = without_files(with_current_commits(part), self._options, SILENT)
+            part = without_secrets(without_own_files(with_current_commits(part), options.summary), options, SILENT)
             self._parts.get(key, self._steps.run, part, bases, inputs, progress, shared=True)
         image = self._steps.run(plan, bases, replace(inputs, record=recorded), progress)
         report, config = self._read_report(image, plan, progress), self.engine.config(image)
-        all_labels = self._labels(plan, bases, recorded, created=config.created if config else 0)
+        # Nothing says which version of a file that has been edited meanwhile a step has seen.
+        digest = digest if _versions(plan) == versions else "edited during the build"
+        all_labels = self._labels(plan, bases, digest, created=config.created if config else 0)
         image = self._steps.finish(image, plan, variables=report.baked | report.defaults, labels=all_labels)
         if base.config and (report.closed or base.config.runtime.volumes) and (built := self.engine.config(image)):
             from imgbuild.pipeline.modes import repair_modes
@@ -104,20 +109,21 @@ class ImageBuilder:
 
         return self._downloads.get(step.sha256, download, step, progress)
 
-    def _labels(self, plan: Plan, bases: Mapping[str, Base], recorded: bytes, created: int) -> dict[str, str]:
+    def _labels(self, plan: Plan, bases: Mapping[str, Base], inputs: str, created: int) -> dict[str, str]:
         base, epoch = bases[plan.base], os.environ.get("SOURCE_DATE_EPOCH")
         contents = (labels.BOOTSTRAPPED if b.bootstrapped else b.contents for b in bases.values())
         more = {
             f"{labels.OCI}created": timestamp(int(epoch) if epoch else created),
             f"{labels.OCI}base.digest": base.digest,
-            labels.BASE_CONTENTS: " ".join(filter(None, contents)),
+            labels.BASE_CONTENTS: " ".join(found or "unknown" for found in contents),
+            labels.INPUTS: inputs,
         }
         if base.bootstrapped:
             more[f"{labels.OCI}base.name"] = base.name
         if substitutes := [name for name, found in bases.items() if found.substitute]:
             more[labels.SUBSTITUTE] = " ".join(substitutes)
         inherited = base.config.runtime.labels if base.config else {}
-        found = labels.standard_labels(plan, self._options.reference(plan).tag, recorded, more)
+        found = labels.standard_labels(plan, self._options.reference(plan).tag, more)
         return {name: text for name, text in found.items() if text or name in inherited}
 
     def _read_report(self, image: str, plan: Plan, progress: Progress) -> Report:
@@ -133,6 +139,13 @@ class ImageBuilder:
                 raise Error(stale, advice="Run `imgbuild lock`, and commit the file.")
             progress.warn(stale)
         return report
+
+
+def _versions(plan: Plan) -> list[int | None]:
+    """Return what changes with each copied file, even if the edit is undone."""
+    steps = (step for step in plan.every_step if isinstance(step, Copy))
+    paths = (step.source / name for step in steps for name in (("",) if step.members is None else step.members))
+    return [path.lstat().st_ctime_ns if os.path.lexists(path) else None for path in paths]
 
 
 def _without_repeats(plan: Plan, in_base: Mapping[str, str]) -> Plan:

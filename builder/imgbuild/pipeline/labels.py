@@ -1,10 +1,12 @@
-"""What an image records about its build: labels, and the resolved recipe."""
+"""What an image records about its build: labels, and an outline of the recipe."""
 
 import json
+from typing import Any
 
-from imgbuild.oci.image import digest_of
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline.checkouts import with_current_commits
+from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.private import without_own_files
 from imgbuild.plan import Labels, Plan
 from imgbuild.plan.describe import describe, fingerprint
 from imgbuild.render.lower import BuildInputs, lower
@@ -17,24 +19,46 @@ BASE_CONTENTS = "imgbuild.base.contents"
 BOOTSTRAPPED = "bootstrapped"
 # On an image whose base was bootstrapped during an outage; it names the base that was meant.
 SUBSTITUTE = "imgbuild.base.substitutes"
-RECORD_FORMAT = 1
+# The digests that a lock file or the recipe has pinned the bases to.
+BASE_PINS = "imgbuild.base.pins"
+RECORD_FORMAT = 2
+# What the record says of each kind of step. The rest may hold a value of --set or --build-arg that the image lacks.
+RECORDED = {"fetch": ("sha256", "to"), "git": ("commit", "to"), "copy": ("contents", "to"), "file": ("path",)}
+RECORDED_OF_A_STAGE = ("sha256", "commit", "contents")
 
 
 def record(plan: Plan) -> bytes:
-    """Return the resolved recipe, as /.imgbuild/recipe.json holds it."""
+    """Return the outline of the resolved recipe, as /.imgbuild/recipe.json holds it."""
     described = describe(with_current_commits(plan, strict=False), portable=True)
-    return json.dumps({"format": RECORD_FORMAT, **described}, indent=1).encode() + b"\n"
+
+    def outline(step: dict[str, Any], *, in_stage: bool) -> dict[str, Any]:
+        kind, value = next(iter(step.items()))
+        if kind == "packages" and not in_stage:
+            return step
+        keys = (key for key in RECORDED.get(kind, ()) if key in RECORDED_OF_A_STAGE or not in_stage)
+        return {kind: {key: value[key] for key in keys if key in value}}
+
+    stages = [[outline(step, in_stage=True) for step in stage["steps"]] for stage in described["stages"]]
+    document = {
+        "format": RECORD_FORMAT,
+        **{key: described[key] for key in ("name", "variant", "base", "platform")},
+        "blocks": list(plan.blocks),
+        "stages": [{"name": stage.name, "steps": steps} for stage, steps in zip(plan.stages, stages, strict=True)],
+        "steps": [outline(step, in_stage=False) for step in described["steps"]],
+    }
+    return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def inputs(plan: Plan, recorded: bytes) -> str:
+def inputs(plan: Plan, options: BuildOptions) -> str:
     """Return a digest of the plan, the files that it copies, and the imgbuild scripts that it uses."""
+    plan = without_own_files(with_current_commits(plan, strict=False), options.summary)
     sources = lower(plan, BuildInputs(private=True)).sources()
     ours = [source for source in sources if source.name.startswith("imgbuild/")]
     scripts = {name: repr(file.content) for source in ours for name, file in source.under(source.name).items()}
-    return fingerprint([digest_of(recorded), scripts])
+    return fingerprint([describe(plan, portable=True), scripts])
 
 
-def standard_labels(plan: Plan, tag: str, recorded: bytes, more: dict[str, str]) -> dict[str, str]:
+def standard_labels(plan: Plan, tag: str, more: dict[str, str]) -> dict[str, str]:
     """Return imgbuild's labels, except those that the recipe sets. An empty value hides the base's label."""
     base = parse_reference(plan.pinned(plan.base))
     labels = {
@@ -44,8 +68,9 @@ def standard_labels(plan: Plan, tag: str, recorded: bytes, more: dict[str, str])
         f"{OCI}base.digest": base.digest,
         f"{OCI}source": git.web_address(plan.recipe.parent),
         f"{OCI}revision": git.revision(plan.recipe.parent),
-        INPUTS: inputs(plan, recorded),
         BASE_CONTENTS: "",
+        BASE_PINS: " ".join(filter(None, (plan.pinned(name).partition("@")[2] for name in plan.bases))),
+        SUBSTITUTE: "",
         **more,
     }
     from_recipe = {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}

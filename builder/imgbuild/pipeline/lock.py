@@ -42,7 +42,10 @@ def lock(
 
     pinned = [replace(plan, pins=tuple((base, pin(plan, base)) for base in plan.bases)) for plan in plans]
     for plan in pinned:
-        platforms, current = locks[lock_path(plan)].setdefault(key_of(plan), {}), with_current_commits(plan, progress)
+        platforms, current = (
+            locks[lock_path(plan)].setdefault(key_of(plan), {}),
+            with_current_commits(plan, progress, offline=False),
+        )
         entry = _captured(plan, current, options, progress) if capture else Entry(dict(plan.pins))
         commits = {git_key(step): step.commit for step in current.every_step if isinstance(step, Git)}
         if (old := platforms.get(str(plan.platform))) and (old.packages, old.others) == (entry.packages, entry.others):
@@ -59,7 +62,8 @@ def lock(
 def _captured(plan: Plan, at_commits: Plan, options: BuildOptions, progress: Progress) -> Entry:
     # A cached step would have the packages of the day on which it ran.
     installs = bool(keys_of(plan)) or any(isinstance(step, Run) for step in plan.every_step)
-    builder, recording = ImageBuilder(replace(options, no_cache=installs), progress), Recording(at_commits)
+    options = replace(options, no_cache=installs, allow_files=[Path("/")])  # This image gets no name, and goes nowhere.
+    builder, recording = ImageBuilder(options, progress), Recording(at_commits)
     with cache.scratch() as scratch:
         image, report = builder.build(recording.plan, progress, sif=scratch / "image.sif")
         packages, others = recording.read(builder.engine, image)

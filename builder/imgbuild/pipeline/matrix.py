@@ -8,10 +8,10 @@ from imgbuild.errors import Error
 from imgbuild.oci.image import Config
 from imgbuild.oci.manifest import NoSuchPlatform
 from imgbuild.oci.reference import parse_reference
-from imgbuild.pipeline import labels
 from imgbuild.pipeline.bases import peek_at_base
 from imgbuild.pipeline.find import engines_for
 from imgbuild.pipeline.options import BuildOptions
+from imgbuild.pipeline.stale import BaseNow, why_stale
 from imgbuild.plan import Plan
 from imgbuild.progress import Progress
 from imgbuild.registry.repository import NotFound, Repository
@@ -48,22 +48,15 @@ def _why_changed(plan: Plan, options: BuildOptions, bases: Once[Config], progres
         return "not published yet"
     if not plan.platform.accepts(published.platform):
         return "not published yet"
-    found = published.runtime.labels
-    if found.get(labels.INPUTS) != labels.inputs(plan, labels.record(plan)):
-        return "its recipe, blocks or files have changed"
 
-    def current(name: str) -> Config:
+    def pulled(name: str) -> Config:
         if (reference := parse_reference(plan.pinned(name))).local:
             return local_base(plan, name, options)
         return Repository(reference, options.access, progress).image(plan.platform).config
 
-    bootstrapped = {n for n in plan.bases if options.bootstrap and distribution_of(parse_reference(n), plan.platform)}
-    pulled = [name for name in plan.bases if name not in bootstrapped]
-    configs = {name: bases.get((plan.pinned(name), plan.platform), current, name) for name in pulled}
-    if stated := found.get(labels.BASE_CONTENTS):
-        contents = (labels.BOOTSTRAPPED if name in bootstrapped else configs[name].contents for name in plan.bases)
-        same = stated == " ".join(contents)
-    else:  # An image built from a bake file lacks that label, so compare the base's layers.
-        layers = configs[plan.base].diff_ids if plan.base in configs else None
-        same = layers == published.diff_ids[: len(layers or ())]
-    return None if same else "its base has changed"
+    def base_now(name: str) -> Config | BaseNow:
+        if options.bootstrap and distribution_of(parse_reference(name), plan.platform):
+            return BaseNow.BOOTSTRAPPED
+        return bases.get((plan.pinned(name), plan.platform), pulled, name)
+
+    return why_stale(published.runtime.labels, plan, options, base_now, published.diff_ids)

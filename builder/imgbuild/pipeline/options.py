@@ -56,6 +56,8 @@ class BuildOptions:
     """The file that the command line appends its table to, which `copy` leaves out."""
     snapshot: str | None = None
     """The URL of a dated copy of Debian's archive, which apt uses in place of today's."""
+    allow_files: Sequence[Path] = ()
+    """Files and directories that may be copied although they look like credentials."""
 
     def for_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)

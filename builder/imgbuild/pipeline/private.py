@@ -1,19 +1,21 @@
-"""Private files that a plan would put into an image: which to leave out, and which to warn of."""
+"""Private files that a plan would put into an image: which to leave out, to refuse, and to warn of."""
 
 import contextlib
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from imgbuild import plan as p
+from imgbuild import shell
 from imgbuild.environment.credentials import HEAD, holds_credential, holds_password
 from imgbuild.environment.rules import is_secret
 from imgbuild.errors import Error, bad_input, hidden, shown
 from imgbuild.progress import Progress
 from imgbuild.recipe.blocks import bundled_directory
 from imgbuild.recipe.ignored import GitIgnore
+from imgbuild.system import git
 
 if TYPE_CHECKING:  # `generate` needs none of what that module imports.
     from imgbuild.pipeline.options import BuildOptions
@@ -23,23 +25,39 @@ READABLE = "Anyone who gets the image can read"
 USE_A_SECRET = "A step can get a secret from `build --secret` instead."
 
 
-def without_files(plan: p.Plan, options: "BuildOptions", progress: Progress) -> p.Plan:
-    """Take the files that --secret reads, and the summary, out of every `copy` step, under any name."""
-    secrets, others = options.secret_files(), filter(None, [options.summary])
-    identities = {_identity(path.resolve()): path in secrets for path in (*others, *secrets) if path.is_file()}
+def without_own_files(plan: p.Plan, summary: Path | None = None) -> p.Plan:
+    """Take what this command writes to out of every copy of a directory, and a recipe that has the user's sites."""
+    own = [summary, Path("/dev/stdout"), Path("/dev/stderr"), plan.recipe if plan.has_sites else None]
+    return _without(plan, filter(None, own), lambda step, name: None)
+
+
+def without_secrets(plan: p.Plan, options: "BuildOptions", progress: Progress) -> p.Plan:
+    """Take the files that --secret reads out of every `copy` step."""
+
+    def found(step: p.Copy, name: str | None) -> None:
+        if name is None:
+            advice = "`run` steps find it in /run/secrets, and it stays out of the image."
+            raise bad_input(f"{shown(step.source)} is a --secret, so it cannot be copied", step.origin.at, advice)
+        progress.note(f"{step.origin.at}: {name} is not copied, because --secret reads it")
+
+    return _without(plan, options.secret_files(), found)
+
+
+def _without(plan: p.Plan, files: Iterable[Path], found: Callable[[p.Copy, str | None], None]) -> p.Plan:
+    """Leave these out under any name, and tell `found` of each. It gets None for a step that names the file itself."""
+    identities = {(status.st_dev, status.st_ino) for status in (file.stat() for file in files if file.is_file())}
 
     def without(step: p.Step) -> p.Step:
         if not identities or not isinstance(step, p.Copy):
             return step
         if step.members is None:
-            if identities.get(_identity(step.source)):
-                advice = "`run` steps find it in /run/secrets, and it stays out of the image."
-                raise bad_input(f"{shown(step.source)} is a --secret, so it cannot be copied", step.origin.at, advice)
+            if _identity(step.source) in identities:
+                found(step, None)
             return step
-        found = {name: identities.get(_identity(step.source / name)) for name in step.members}
-        for name in (name for name, is_a_secret in found.items() if is_a_secret):
-            progress.note(f"{step.origin.at}: {name} is not copied, because --secret reads it")
-        return replace(step, members=tuple(name for name in step.members if found[name] is None))
+        left_out = [name for name in step.members if _identity(step.source / name) in identities]
+        for name in left_out:
+            found(step, name)
+        return replace(step, members=tuple(name for name in step.members if name not in left_out))
 
     return plan.with_steps(lambda _, steps: map(without, steps))
 
@@ -49,12 +67,16 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def exposures(plan: p.Plan, *, generated: bool = False) -> Iterator[str]:
-    """Yield a warning for each step that brings in what looks private. With `generated`, also for its files' text."""
+def exposures(plan: p.Plan, allowed: Sequence[Path], *, generated: bool = False) -> Iterator[str]:
+    """Yield a warning for each step that brings in what looks private. With `generated`, also for its files' text.
+
+    Raises for such a file that only happens to be in a copied directory: one that no step names, that git does not
+    track, and that is not at or below an `allowed` path.
+    """
     for step in plan.every_step:
         at = step.origin.own_place
         if isinstance(step, p.Copy) and not step.source.is_relative_to(bundled_directory().resolve()):
-            yield from (f"{at}: {text}" for text in _copied(step, plan.recipe.resolve().parent))
+            yield from (f"{at}: {text}" for text in _copied(step, plan.recipe.resolve().parent, allowed))
         elif isinstance(step, p.File) and step.origin.used_at:
             if generated and holds_password(step.content.encode()):
                 yield f"{at}: the generated files hold a password from this step. `imgbuild build` keeps it out."
@@ -67,16 +89,23 @@ def exposures(plan: p.Plan, *, generated: bool = False) -> Iterator[str]:
             yield f"{at}: the generated files hold this URL with its password or token. `imgbuild build` keeps it out."
 
 
-def _copied(step: p.Copy, top: Path) -> Iterator[str]:
+def _copied(step: p.Copy, top: Path, allowed: Sequence[Path]) -> Iterator[str]:
     if step.members is None:
         if _is_credential(step.source, step.to) or _is_credential(step.source, f"/{step.source.name}"):
             yield f"{shown(step.source)} looks like a credential. {READABLE} it. {USE_A_SECRET}"
         return
-    if private := [name for name in step.members if _is_credential(step.source / name, posixpath.join(step.to, name))]:
-        yield (
-            f"this step copies what looks like a credential: {_listed(private)}\n"
-            f"{READABLE} it. Leave it out with `exclude: [{private[0]}]`, or in .dockerignore. {USE_A_SECRET}"
-        )
+    files = (
+        step.source / name for name in step.members if _is_credential(step.source / name, posixpath.join(step.to, name))
+    )
+    private = [file for file in files if not any(file.is_relative_to(path.resolve()) for path in allowed)]
+    if stray := [shown(file) for file in private if not git.tracks(file)]:
+        summary = f"this step would copy what looks like a credential, and is not in git: {_listed(stray)}"
+        advice = f"{READABLE} it. Leave it out with .dockerignore, `exclude` or `gitignore: true`.\n"
+        advice += f"{USE_A_SECRET} If it belongs in the image, pass --allow-file {shell.quote(stray[0])}"
+        raise bad_input(summary, step.origin.own_place, advice)
+    if private:
+        listed = _listed(list(map(shown, private)))
+        yield f"this step copies what looks like a credential: {listed}\n{READABLE} it. {USE_A_SECRET}"
     if step.gitignore is None and (ignored := _ignored_by_git(step.source, step.members, top)):
         yield (
             f"this step copies what git ignores: {_listed(ignored)}\n"

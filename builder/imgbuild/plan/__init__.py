@@ -255,6 +255,8 @@ class Plan:
     """From a lock file that pins packages: those that `run` steps have installed, as "MANAGER PLACE NAME VERSION"."""
     locked_at: str = ""
     """When the lock file pinned the packages."""
+    has_sites: bool = False
+    """Whether the recipe's file names the user's clusters, and so stays out of copied directories."""
 
     @property
     def bases(self) -> list[str]:

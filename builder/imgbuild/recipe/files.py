@@ -68,6 +68,8 @@ class SourceDirectory:
         try:
             return [*rules, *git_rules(source, self.context)] if gitignore else rules
         except Error as error:
+            if error.at:
+                raise
             raise bad_input(f"`gitignore: true` needs git, but {error.summary}", at, "`exclude` does not.") from None
 
     def _is_from_a_job(self, path: Path, has_children: bool) -> bool:

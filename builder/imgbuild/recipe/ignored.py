@@ -1,12 +1,14 @@
 """The three ways to keep files out of a `copy` step: .dockerignore, git's rules, and `exclude`."""
 
+import contextlib
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from imgbuild.errors import Error, Place, bad_input
+from imgbuild.errors import Error, Place, bad_input, shown
+from imgbuild.recipe.document import read_text
 from imgbuild.system import process
 
 # Says whether a path is left out. For a directory, that is with everything in it.
@@ -17,7 +19,7 @@ class DockerIgnore:
     def __init__(self, directory: Path) -> None:
         from docker.utils.build import PatternMatcher
 
-        text = (directory / ".dockerignore").read_text("utf-8-sig", "replace")
+        text = read_text(directory / ".dockerignore")
         lines = (line.strip() for line in text.splitlines())
         self._directory = directory
         self._matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
@@ -56,6 +58,8 @@ class GitIgnore:
         if not shutil.which("git"):
             raise Error("git is not installed")
         self._ignored: set[Path] = set()
+        for parent in (directory, *(parent for parent in directory.parents if parent.is_relative_to(context))):
+            _check_encoding(parent)
         holder = next((parent for parent in (directory, *directory.parents) if (parent / ".git").exists()), None)
         # A repository that ignores the whole context, as one for a home's dotfiles does, is not the context's.
         if holder and (holder.is_relative_to(context) or _git(context, "check-ignore", "--quiet", ".").status):
@@ -75,9 +79,21 @@ class GitIgnore:
         self._ignored |= {directory / os.fsdecode(name) for name in found.stdout.split(b"\0") if name}
 
     def __call__(self, path: Path, has_children: bool) -> bool:
-        if has_children and path not in self._ignored and (path / ".git").exists():
-            self._ask(path)  # A submodule, or a clone of its own.
+        if has_children:
+            _check_encoding(path)  # Even if it is ignored: git reads "*.log" in UTF-16 as "*".
+            if path not in self._ignored and os.access(path / ".git", os.F_OK):
+                self._ask(path)  # A submodule, or a clone of its own.
         return path in self._ignored
+
+
+def _check_encoding(directory: Path) -> None:
+    """git cannot read UTF-16, which PowerShell writes, also when it adds a line with >>."""
+    with contextlib.suppress(OSError):
+        if (end := (text := (file := directory / ".gitignore").read_bytes()).find(b"\0")) >= 0:
+            at = Place(shown(file), text.count(b"\n", 0, end) + 1)
+            raise bad_input(
+                "this is not UTF-8 text, so git does not ignore what it lists", at, "Save the file as UTF-8."
+            )
 
 
 def _git(directory: Path, *words: str) -> process.Result:

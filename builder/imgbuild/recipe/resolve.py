@@ -149,6 +149,7 @@ class Recipe:
             warnings=tuple(dict.fromkeys([*bases.warnings, *resolver.warnings])),
             base_files=tuple(bases.files.items()),
             base_facts=tuple((*key, value) for key, value in bases.facts_read.items()),
+            has_sites=bool(self._sites),
         )
 
 

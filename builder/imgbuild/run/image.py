@@ -20,18 +20,18 @@ from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress, Task
 from imgbuild.runtimes import Unavailable
 from imgbuild.sandbox.unpack import unpack
-from imgbuild.sources import Conversion, engine_name, file_kind, open_source
+from imgbuild.sources import Conversion, Source, engine_name, file_kind
 from imgbuild.system import cache, local
 
 
 class RunImage(contextlib.ExitStack):
     """Until it is closed, none of its files is pruned."""
 
-    def __init__(self, source: str, conversion: Conversion, progress: Progress, scratch: Path) -> None:
+    def __init__(self, source: Source, conversion: Conversion, progress: Progress, scratch: Path) -> None:
         super().__init__()
         self.scratch = scratch  # It lasts as long as the command.
         self.source, self._conversion, self._progress = source, conversion, progress
-        self.engines: Sequence[str] = stored[0] if (stored := engine_name(source)) else ()
+        self.engines: Sequence[str] = stored[0] if (stored := engine_name(source.name)) else ()
         self._files: dict[str, Path] = {}
 
     def file(self, kind: str) -> Path:
@@ -49,18 +49,19 @@ class RunImage(contextlib.ExitStack):
 
     def in_engine(self, name: str) -> tuple[Store, Config]:
         """Return an engine and the image's config in it. The image is loaded if it is from elsewhere."""
-        if file_kind(self.source):
+        if file_kind(self.source.name):
             raise Unavailable("it cannot run a .sqsh or a SIF")
         try:
             engine = next(stores([name]))
         except Error as error:
             raise Unavailable(error.summary.removeprefix(f"cannot use {name}: ")) from error
-        if name in self.engines and (config := engine.config(self.source.partition(":")[2].removeprefix("//"))):
+        if name in self.engines and (config := engine.config(self.source.in_engine)):
             return engine, config
-        conversion = self._conversion
-        with open_source(self.source, conversion.platform, self._progress, conversion.access) as image:
+        with self._conversion.open(self.source, self._progress) as image:
             # One name for each source, so that the engine's own pruning finds the older versions.
-            tag = Reference("localhost", "imgbuild-run", hashlib.sha256(ascii(self.source).encode()).hexdigest()[:16])
+            tag = Reference(
+                "localhost", "imgbuild-run", hashlib.sha256(ascii(self.source.key).encode()).hexdigest()[:16]
+            )
             config = engine.config(image.config.digest)
             config = config or engine.config(store(engine, image, tag, parent=None, progress=self._progress))
         assert config is not None

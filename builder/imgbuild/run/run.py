@@ -1,5 +1,6 @@
 """Chooses a runtime, and becomes the script that runs a Launch under it."""
 
+import functools
 import hashlib
 import os
 import re
@@ -11,13 +12,14 @@ from typing import NoReturn
 
 from imgbuild import runtimes, shell
 from imgbuild.errors import Error, bad_input, check_choice
-from imgbuild.launch import Launch, Start, script
+from imgbuild.launch import SEED, Bind, Launch, Start, script
 from imgbuild.launch.given import local_paths
 from imgbuild.launch.image import LaunchImage
 from imgbuild.progress import Progress
 from imgbuild.run.image import RunImage
+from imgbuild.run.kept import bring_up_to_date
 from imgbuild.runtimes import Unavailable
-from imgbuild.sources import Conversion, file_kind
+from imgbuild.sources import Conversion, Source, file_kind
 from imgbuild.system import cache, local, process
 
 HOME = "/home/imgbuild"
@@ -39,7 +41,7 @@ def check(launch: Launch, runtime: str) -> None:
             raise bad_input(f"--env {name}: you have no variable of that name", advice=f"Write --env {name}=VALUE.")
 
 
-def run(launch: Launch, source: str, conversion: Conversion, progress: Progress, *, runtime: str) -> NoReturn:
+def run(launch: Launch, source: Source, conversion: Conversion, progress: Progress, *, runtime: str) -> NoReturn:
     """`launch` has all but its image, which `source` names."""
     # Not afterwards, when the image's own file could go.
     cache.prune(cache.limit())
@@ -53,20 +55,40 @@ def run(launch: Launch, source: str, conversion: Conversion, progress: Progress,
             progress.warn(f"the command will not see the GPU: {name} lacks {start.lacks}")
         # Not the user's own home, whose packages and start-up files would reach the command.
         home = local.root() / "home"
+        kept = home / ".writable" / hashlib.sha256(os.fsencode(source.key)).hexdigest()[:16]
+        if image.writable:
+            version = image.id or ascii(Path(str(image.location)).stat().st_mtime_ns)
+            bring_up_to_date(kept, version, functools.partial(_copy_out, image, start))
         launch = replace(
             launch,
             image=image,
             results=launch.results or local_paths().pattern("."),
             home=launch.home or home,
             home_inside="" if launch.home else HOME,
-            kept=home / ".writable" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16],
+            kept=kept,
             context=_context(image, progress),
         )
-        call = shell.join(["run_here", str(local.root()), gpu])
-        (file := scratch / "run").write_bytes(
-            os.fsencode(script.render(launch, start, Path(__file__).with_name("here.sh"), call))
-        )
-        process.become(["bash", str(file)], {**start.env, "BASH_ENV": None})
+        process.become(_command(launch, start, gpu, scratch), {**start.env, "BASH_ENV": None})
+
+
+def _command(launch: Launch, start: Start, gpu: str, scratch: Path) -> list[str]:
+    call = shell.join(["run_here", str(local.root()), gpu])
+    text = script.render(launch, start, Path(__file__).with_name("here.sh"), call)
+    (scratch / "run").write_bytes(os.fsencode(text))
+    return ["bash", str(scratch / "run")]
+
+
+def _copy_out(image: LaunchImage, start: Start, to: Path) -> None:
+    """Start the container once more, to copy what the image has in its writable directories."""
+    for directory in image.writable:
+        Path(f"{to}{directory}").mkdir(parents=True, exist_ok=True)
+    command = ["/bin/sh", "/.imgbuild-start/seed", *image.writable]
+    bare, binds, beside = replace(image, writable=()), [Bind(to, SEED)], to.parent
+    launch = Launch(
+        bare, command, workdir=beside, results=str(beside).replace("%", "%%"), home=beside, binds=binds, context={}
+    )
+    done = process.run(_command(launch, start, "", beside), env={**start.env, "BASH_ENV": None})
+    done.checked("cannot copy the image's writable directories")
 
 
 def _context(image: LaunchImage, progress: Progress) -> dict[str, str]:
@@ -80,7 +102,9 @@ def _context(image: LaunchImage, progress: Progress) -> dict[str, str]:
 
 def _preferred(image: RunImage) -> list[str]:
     """Order the runtimes: first the one that has the image already."""
-    first = [runtimes.NATIVE[form] for form in (*image.engines, file_kind(image.source)) if form in runtimes.NATIVE]
+    first = [
+        runtimes.NATIVE[form] for form in (*image.engines, file_kind(image.source.name)) if form in runtimes.NATIVE
+    ]
     return list(dict.fromkeys([*first, *runtimes.LOCAL]))
 
 

@@ -123,6 +123,10 @@ def _supervise(request: Request) -> int:
 
 def _only_change_root(request: Request) -> NoReturn:
     libc("unshare", NEW_MOUNTS)
+    if request.overlay:  # One request may be run twice, and a volatile overlay's work directory serves only once.
+        upper, work, *lower = request.overlay
+        os.mkdir(work := f"{work}/{os.getpid()}")
+        request = request._replace(overlay=[upper, work, *lower])
     _enter_root(request)
     for source, target, writable in request.mounts:
         if not os.path.exists(point := f".{_resolved(target)}"):

@@ -23,6 +23,14 @@ def web_address(directory: Path) -> str:
     return re.sub(r"(?<=//)[^/]*@|\?.*", "", url).removesuffix(".git") if re.match(r"https?://", url) else ""
 
 
+def tracks(file: Path) -> bool:
+    return bool(_ask(file.parent, "ls-files", "--", f":(literal){file.name}"))
+
+
 def _ask(directory: Path, *words: str) -> str:
-    found = process.run(["git", "-C", str(directory), *words], timeout=10) if shutil.which("git") else None
+    found = (
+        process.run(["git", "-C", str(directory), "-c", "core.fsmonitor=", *words], timeout=10)
+        if shutil.which("git")
+        else None
+    )
     return found.text if found and not found.status and found.text.isprintable() else ""

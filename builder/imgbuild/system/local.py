@@ -5,6 +5,7 @@ rename, and its modification time says when it was last used.
 """
 
 import contextlib
+import json
 import os
 import re
 import stat
@@ -79,9 +80,19 @@ def start_tree(path: Path) -> Path:
     return path / "root"
 
 
-def keep_tree(path: Path, target: Path, size: int) -> None:
-    """Move a finished tree out of its scratch directory. If another process has been quicker, its tree stays."""
+def keep_tree(path: Path, target: Path, size: int, *, is_final: bool = True) -> None:
+    """Move a finished tree out of its scratch directory. If another process has been quicker, its tree stays.
+
+    Nothing is ever removed from a tree that `is_final`, so its stamp lists what it has.
+    """
     (path / "size").write_text(str(size))
+    if is_final:
+        listing = {
+            directory.removeprefix(f"{path}/"): (os.lstat(directory).st_ctime_ns, [*directories, *files])
+            for directory, directories, files in os.walk(path / "root")
+        }
+        (path / "stamp").write_text(json.dumps(listing))
+        os.utime(path / "stamp", (0, 0))
     if target.exists() and not is_whole(target):
         _remove(target)
     with contextlib.suppress(OSError):
@@ -89,7 +100,15 @@ def keep_tree(path: Path, target: Path, size: int) -> None:
 
 
 def is_whole(tree: Path) -> bool:
-    return (tree / "stamp").exists()
+    """Whether no cleaner has been at it. Only a directory whose own time has changed is read."""
+    try:
+        return all(
+            os.lstat(f"{tree}/{directory}").st_ctime_ns == changed
+            or {path.name for path in (tree / directory).iterdir()}.issuperset(names)
+            for directory, (changed, names) in json.loads((tree / "stamp").read_bytes() or "{}").items()
+        )
+    except (OSError, ValueError):
+        return False
 
 
 def items() -> list[cache.Item]:

@@ -57,7 +57,7 @@ def _cache(name: str) -> Iterator[Path]:
     if not local.is_whole(tree):
         with local.scratch() as scratch:
             local.start_tree(scratch / "tree").chmod(0o777)
-            local.keep_tree(scratch / "tree", tree, 0)
+            local.keep_tree(scratch / "tree", tree, 0, is_final=False)
     cache.mark_used(tree)
     yield tree / "root"
     with contextlib.suppress(OSError):

@@ -55,11 +55,11 @@ class Overlay:
             local.keep_tree(scratch / "tree", path, size)
 
     def _find_stamps(self) -> list[int | None]:
-        return [(tree / "stamp").stat().st_ctime_ns if local.is_whole(tree) else None for tree in self._lower]
+        return [stamp.stat().st_ctime_ns if (stamp := tree / "stamp").exists() else None for tree in self._lower]
 
     def check(self) -> None:
         """Fail if the step may have missed some of the image's files."""
-        if None in self._stamps or self._stamps != self._find_stamps():
+        if None in self._stamps or self._stamps != self._find_stamps() or not all(map(local.is_whole, self._lower)):
             raise Error(f"files in {self._scratch.parent} were removed while a step used them", advice="Build again.")
 
     def finish(self, *, new_layer: bool) -> None:

@@ -97,7 +97,7 @@ class PlainTree:
         """The tree is this step's alone."""
 
     def finish(self, *, new_layer: bool) -> None:
-        local.keep_tree(self._tree, local.root() / f"{self._name}-{secrets.token_hex(4)}", self._size)
+        local.keep_tree(self._tree, local.root() / f"{self._name}-{secrets.token_hex(4)}", self._size, is_final=False)
 
 
 def _identity(node: Node[Any]) -> bytes:

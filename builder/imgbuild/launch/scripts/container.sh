@@ -38,9 +38,6 @@ write_start() {
     } >"$1/passwd"
 }
 
-# Whether the copies of the writable directories still lack the image's files.
-needs_seed() { ((${#launch_writable[@]})) && [[ -z $launch_kept || ! -e $launch_kept/$launch_seeded ]]; }
-
 # in_container seed|start GPU [OPTION...]: becomes the runtime, which runs that script. The options are srun's, for a plugin.
 in_container() {
     local script=$1 gpu=$2 image=$launch_image arguments=("${launch_command[@]}") listed=() i

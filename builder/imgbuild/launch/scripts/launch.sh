@@ -20,8 +20,7 @@ declare launch_home_inside # Empty for the same path as outside.
 declare launch_stage
 declare launch_stage_inside # Where in the working directory the staged data appears too.
 declare launch_caches       # The name of the archive for --keep-caches.
-declare launch_kept         # Holds the writable directories, if they outlast the command.
-declare launch_seeded       # The file there which says that they have this image's files.
+declare launch_kept         # Holds copies of the writable directories already, which outlast the command.
 declare launch_per_user     # Not empty if the image keeps caches in /tmp/imgbuild-UID.
 declare launch_sets_capabilities # Not empty if the image sets NVIDIA_DRIVER_CAPABILITIES.
 declare launch_uid          # The user inside the container, if that is another than outside.

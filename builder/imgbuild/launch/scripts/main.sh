@@ -102,7 +102,6 @@ without() { eval "exec $1>&-" && "${@:2}"; }
 
 # The directories that are mounted over the image's start with its files.
 seed_nodes() {
-    needs_seed || return 0
+    [[ ${#launch_writable[@]} != 0 && -z $launch_kept ]] || return 0
     (start_tasks seed '') </dev/null || { say "cannot copy the image's writable directories" && return 1; }
-    [[ -z $launch_kept ]] || touch "$launch_kept/$launch_seeded"
 }

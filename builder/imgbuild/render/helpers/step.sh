@@ -91,12 +91,14 @@ PATH=$_path "$_shell" -e -c "$_script"
 [ -n "$_passwords$_secrets" ] || exit 0
 mkdir -p "$_scratch" # The step may have emptied /tmp.
 touch -d "@$_start" "$_scratch/start"
-holding "$_secrets" | while IFS= read -r _file; do
-    printf 'imgbuild: warning: a step has written a --secret into %s, where anyone with the image can read it\n' "$_file"
-done
-_files=$(holding "$_passwords")
-if [ -n "$_files" ]; then
+
+# refuse TEXT WHAT
+refuse() {
+    _files=$(holding "$1")
+    [ -n "$_files" ] || return 0
     printf '%s\n' "$_files" | sed 20q >&2
-    echo "imgbuild: these files would keep a password of the host's proxy or package index in the image" >&2
+    echo "imgbuild: these files would keep $2 in the image" >&2
     exit 1
-fi
+}
+refuse "$_secrets" 'a --secret'
+refuse "$_passwords" "a password of the host's proxy or package index"
