@@ -95,6 +95,17 @@ def test_an_evicted_job_goes_on_with_its_files(pool, small, options, work):
     assert Path(f"job-{number}.0.out").read_text() == "attempt\n" * 2
 
 
+def test_a_held_job_gives_its_files_back_without_a_shared_filesystem(pool, small):
+    script = "echo a >/tmp_log/log; echo b >relative; touch /signs/up; exec sleep 96"
+    number = queue(pool, small["sif"], "--bind=.:/signs", NOT_SHARED, "--", "sh", "-c", script)
+    wait_until(Path("up").exists, "the command")
+    run(*pool, "condor_hold", number)
+    wait_until(lambda: not run(*pool, "condor_q", number, "-af", "RemoteHost").stdout.count("@"), "the hold")
+    run(*pool, "condor_evicted_files", "get", f"{number}.0")
+    run(*pool, "condor_rm", number)
+    assert [Path(f"{number}.0/job-{number}.0", name).read_text() for name in ("log", "relative")] == ["a\n", "b\n"]
+
+
 def test_the_time_limit_ends_the_command_and_its_files_come_back(pool, small):
     script = "trap 'echo saved | gzip >/tmp_log/last.gz; exit' TERM; while :; do sleep 0.1; done"
     finish(pool, number := queue(pool, small["sif"], "--time=0:04", "--", "sh", "-c", script))
