@@ -126,6 +126,41 @@ def test_a_requeue_overwrites_nothing_that_the_job_has_changed(login, cluster, s
     assert written(job["results"]) == {"state", "up-1", "up-2"}, Path(job["log"]).read_text()
 
 
+@pytest.mark.parametrize("kind", RUNTIMES)
+def test_a_requeue_brings_back_nothing_that_the_job_has_deleted(login, cluster, small, recipe, kind):
+    for name in ("todo/a", "todo/b", "gone/c", "configs/d", "configs/unused", "more/e"):
+        write(name, name)
+    script = 'for f in todo/*; do [ ! -f "$f" ] || { cat "$f" >>done; rm "$f"; }; done; rm -rf gone; '
+    script += 'if [ -z "$SLURM_RESTART_COUNT" ]; then touch up; sleep 99; fi; '
+    script += (
+        'test -f configs/unused && ln -s configs/d used && ln -s "$PWD/more" all && touch todo/new && ! mkdir /out'
+    )
+    job = queued(login, small[kind], "--", "sh", "-c", script)
+    wait_until(Path(job["results"], "up").exists, "the first attempt")
+    requeue(cluster, job["job"])
+    wait_for_queue(cluster)
+    assert written(job["results"]) == {"up", "done", "todo/new", "used", "configs/d", "more/e"}
+    assert Path(job["results"], "done").read_text() == "todo/atodo/b"
+    assert "Read-only file system" in Path(job["log"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--output=absent/%j.log"], "Slurm will not make it"),
+        (["--results=/etc/passwd/%j"], "--results: you cannot make"),
+        (["--stage=a", "--stage", "b"], "--stage takes one path"),
+    ],
+)
+def test_a_job_that_could_not_keep_its_files_is_not_queued(login, small, options, words):
+    assert words in submit(login, small["sif"], *options, "--", "true", status=2).stderr
+
+
+def test_a_link_that_leads_out_of_the_project_is_named(login, small, recipe):
+    Path("outside").symlink_to(small["sif"])
+    assert "not sent: outside" in submit(login, small["sif"], "--dry-run", "--", "true").stderr
+
+
 def test_jobs_that_share_results_each_work_in_their_own_directory(login, small, recipe):
     command = ["--results=shared", "--follow", "--", "sh", "-c", "echo $0 >own; echo $0 >/final_log/$0"]
     jobs = [queued(login, small["sif"], *command, word)["job"] for word in ("a", "b")]

@@ -8,6 +8,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from imgbuild.errors import bad_input
+
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -28,6 +30,10 @@ class WithCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
         ctx.meta["command"] = args[end + 1 :]
+        if sum(word.partition("=")[0] == "--stage" for word in args[:end]) > 1:  # The parser would keep only the last.
+            raise bad_input(
+                "--stage takes one path", advice="Name a directory that holds all, or mount more with --bind."
+            )
         return super().parse_args(ctx, args[:end])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:

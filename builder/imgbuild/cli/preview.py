@@ -9,7 +9,7 @@ from imgbuild.cli import options
 from imgbuild.cli.display import size, table
 from imgbuild.cluster.project import Project
 from imgbuild.cluster.site import Site
-from imgbuild.cluster.submit import filled_in, log_pattern, results_pattern
+from imgbuild.cluster.submit import places_of
 from imgbuild.cluster.transfer import Parcel
 from imgbuild.schedulers import slurm
 from imgbuild.schedulers.job import Job
@@ -36,8 +36,7 @@ def preview(
         "variables": list(launch.env),
         "command": list(launch.command),
         "workdir": launch.workdir and str(site.paths.path(launch.workdir)),
-        "log": filled_in(log_pattern(job, site), "N", job),
-        "results": filled_in(results_pattern(job, site), "N", job),
+        **dict(zip(("log", "results"), places_of(job, site, "N"), strict=True)),
     }
     if as_json:
         options.print_json(facts)

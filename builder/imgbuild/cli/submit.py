@@ -57,7 +57,7 @@ def submit(
     from imgbuild.cluster import lacking
     from imgbuild.cluster.project import in_own_directory, parcel
     from imgbuild.cluster.site import visited
-    from imgbuild.cluster.submit import logs_to_follow, on_site, submit
+    from imgbuild.cluster.submit import check_places, logs_to_follow, on_site, submit
     from imgbuild.launch.image import file_name
     from imgbuild.schedulers.needs import with_image_needs
     from imgbuild.sources import file_kind
@@ -91,6 +91,7 @@ def submit(
             launch = in_own_directory(launch, project)
         elif asked.workdir:
             lacking.check_workdir(launch, site, progress)
+        check_places(replace(job, launch=launch), site)
         kind = file_kind(source.name) if source else None
         runtime = schedulers.runtime_for(kind or "", "slurm", site.runtime(asked.runtime, kind))
         platform = platform or str(site.platform)

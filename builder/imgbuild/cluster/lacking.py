@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgbuild.cluster.project import Project
 from imgbuild.cluster.site import Site
-from imgbuild.errors import bad_input
+from imgbuild.errors import bad_input, shown
 from imgbuild.launch import Launch
 from imgbuild.launch.command import named_files
 from imgbuild.launch.given import absolute
@@ -40,6 +40,14 @@ def check_project(launch: Launch, project: Project | None, progress: Progress) -
         advice = "No project is sent, since that needs a recipe in a directory other than your home."
     advice += " Send others with --stage, or copy them into the image."
     _check(launch, has, progress, advice=advice, may_stop=True)
+    links = (project.root / name for name in project.sizes if (project.root / name).is_symlink()) if project else ()
+    if project and (broken := [shown(link) for link in links if link.exists() and _leads_away(link, project, launch)]):
+        progress.warn(f"these links lead to what is not sent: {', '.join(broken[:5])}{' ...' * (len(broken) > 5)}")
+
+
+def _leads_away(link: Path, project: Project, launch: Launch) -> bool:
+    mounted = [*filter(None, [launch.stage]), *(Path(bind.target) for bind in launch.binds)]
+    return not project.has(link) and not any(link.resolve().is_relative_to(path.resolve()) for path in mounted)
 
 
 def check_workdir(launch: Launch, site: Site, progress: Progress) -> None:

@@ -1,6 +1,7 @@
 """`imgbuild submit`: send a site the image, the data and the project, and queue the job."""
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -11,7 +12,7 @@ from pathlib import Path
 from imgbuild.cluster import transfer
 from imgbuild.cluster.site import Site
 from imgbuild.cluster.transfer import Parcel
-from imgbuild.errors import Error
+from imgbuild.errors import Error, bad_input
 from imgbuild.launch import script
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
@@ -77,8 +78,26 @@ def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress) 
         with contextlib.suppress(Error):
             remote.call("abandon", store, token, doing="clean up")
         raise
-    log, results = (filled_in(pattern, number, job) for pattern in (log_pattern(job, site), results_pattern(job, site)))
+    log, results = places_of(job, site, number)
     return Submitted(number, remote.host, cluster, job.runtime, str(job.launch.image.location), log, results, sent)
+
+
+def check_places(job: Job, site: Site) -> None:
+    """Slurm would queue a job that cannot open its log, and then fail it without a word."""
+
+    def fixed(pattern: str) -> str:
+        """Return the directories before the first name that has a number in it."""
+        names = itertools.takewhile(lambda name: "%" not in name.replace("%%", ""), pattern.split("/"))
+        return "/".join(names).replace("%%", "%")
+
+    for names in LOGS:
+        directory = fixed(_in_directory(name, job, site).rpartition("/")[0]) if (name := job.option(*names)) else ""
+        is_ours = not directory or site.directory.is_relative_to(directory)
+        if not is_ours and not site.remote.call("has", "/", directory, doing="look"):
+            raise bad_input(f"{names[1]}: there is no {site.remote.place(Path(directory))}, and Slurm will not make it")
+    results = "" if job.launch.setup else fixed(job.launch.results or "")
+    if results and not site.remote.call("can_make", results, doing="look"):
+        raise bad_input(f"--results: you cannot make or write the directory {site.remote.place(Path(results))}")
 
 
 def logs_to_follow(job: Job, site: Site) -> list[str]:
@@ -89,7 +108,13 @@ def logs_to_follow(job: Job, site: Site) -> list[str]:
     return [*patterns, *(site.remote.call("sizes", *fixed, doing="look") if is_kept else ["0", "0"])]
 
 
-def log_pattern(job: Job, site: Site) -> str:
+def places_of(job: Job, site: Site, number: str) -> tuple[str, str]:
+    """Return the log and the results."""
+    log, results = _log_pattern(job, site), _results_pattern(job, site)
+    return _filled_in(log, number, job, "AajJNnstux"), _filled_in(results, number, job, "Aaj")
+
+
+def _log_pattern(job: Job, site: Site) -> str:
     return _in_directory(job.option(*LOGS[0]) or ("slurm-%A_%a.out" if job.is_array else "slurm-%j.out"), job, site)
 
 
@@ -98,7 +123,7 @@ def _in_directory(pattern: str, job: Job, site: Site) -> str:
     return os.path.normpath(Path(str(directory).replace("%", "%%"), pattern))
 
 
-def results_pattern(job: Job, site: Site) -> str:
+def _results_pattern(job: Job, site: Site) -> str:
     """As plan_job names the directory."""
     own, pattern = "job-%A_%a" if job.is_array else "job-%j", job.launch.results
     if not pattern:
@@ -107,9 +132,9 @@ def results_pattern(job: Job, site: Site) -> str:
     return f"{pattern}/{own}" if is_shared else pattern
 
 
-def filled_in(pattern: str, number: str, job: Job) -> str:
-    """Fill in what is known of a name. A * stands for the rest."""
+def _filled_in(pattern: str, number: str, job: Job, letters: str) -> str:
+    """Fill in what is known of a name. A * stands for the rest of these `letters`."""
     known = {"%": "%", "A": number} | ({} if job.is_array else {"j": number})
     return re.sub(
-        r"%(\d*)([%AajJNnstux])", lambda m: known[m[2]].zfill(int(m[1] or 0)) if m[2] in known else "*", pattern
+        rf"%(\d*)([%{letters}])", lambda m: known[m[2]].zfill(int(m[1] or 0)) if m[2] in known else "*", pattern
     )

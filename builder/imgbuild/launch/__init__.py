@@ -61,5 +61,4 @@ class Start:
     env: Mapping[str, str] = field(default_factory=dict)  # For the runtime itself.
     uid: int | None = None  # The user inside the container, if that is another than outside.
     is_plugin: bool = False  # Whether srun itself starts the container.
-    is_writable: bool = False  # Whether the image's own directories can be written, so that no copies are mounted.
     lacks: str = ""  # What the runtime would need to pass the GPU on.

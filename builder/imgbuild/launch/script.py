@@ -81,7 +81,7 @@ def _settings(launch: Launch, start: Start) -> dict[str, object]:
         "context": _pairs(launch.context or {}),
         "setup": list(launch.setup),
         "caches": launch.keep_caches and image.name,
-        "writable": [] if start.is_writable else list(image.writable),
+        "writable": list(image.writable),
         "kept": launch.kept,
         "is_job": launch.context is None,
         "is_interactive": launch.interactive,

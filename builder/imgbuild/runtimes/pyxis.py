@@ -11,13 +11,11 @@ IS_PLUGIN = True
 
 
 def on_node(launch: Launch) -> Start:
-    image, location = launch.image, launch.image.location
+    location = launch.image.location
     if isinstance(location, Reference):
         name = f"{location.path}:{location.version}"
         location = name if location.host == DOCKER_HUB else f"{location.host}#{name}"
-    # pyxis can make its own copy of the image writable, which saves a second start. Caches must outlast that copy.
-    words = ["--container-writable"] if image.writable else []
-    return Start(SCRIPT, location, words, is_plugin=True, is_writable=not launch.keep_caches)
+    return Start(SCRIPT, location, is_plugin=True)
 
 
 def require(timeout: float) -> None:

@@ -63,6 +63,13 @@ receive() {
 # has DIRECTORY PATH
 has() { [[ ! -e $1/$2 ]] || answer yes; }
 
+# can_make DIRECTORY: whether it can be written, or else the nearest one above it.
+can_make() {
+    local path=$1
+    until [[ -e ${path:-/} ]]; do path=${path%/*}; done
+    [[ ! -d ${path:-/} || ! -w ${path:-/} ]] || answer yes
+}
+
 # accept DIRECTORY INCOMING PATH: gives what has arrived its final name, once it is on the disk.
 accept() {
     local from=$2

@@ -72,6 +72,7 @@ open_job() {
 # Takes out of the job's own directory what open_job and the mounts have put there, unless the command has used it.
 close_job() {
     [[ -n $job_own ]] || return 0
+    [[ -z $launch_project ]] || note_deletions "$launch_project" "$job_own" || return 0
     remove_mount_points "$job_own" "${job_mounts[@]}"
     [[ -z $launch_project ]] || remove_project "$launch_project" "$job_own"
     rmdir -- "$job_own/home" 2>/dev/null

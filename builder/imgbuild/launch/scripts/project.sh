@@ -1,31 +1,58 @@
 # shellcheck shell=bash
-# The submitted project in a job's own directory.
+# The submitted project in a job's own directory. .imgbuild-copied there says that the copy is in place, and while it
+# is not, .imgbuild-deleted lists what an earlier attempt has deleted.
 source ./launch.sh
 source ./files.sh
 
-# copy_project PROJECT TO: what an earlier attempt has left stays as it is.
+# copy_project PROJECT TO: what an earlier attempt has changed or deleted stays so.
 copy_project() {
-    local entry staging=$2/.imgbuild-partial-project
+    local path staging=$2/.imgbuild-partial-project
+    local -A deleted
     [[ -d $1 ]] || { say "the submitted project has been removed from $1; submit again" && return 1; }
-    while IFS= read -r -d '' entry; do
-        ! is_vacant "$2/${entry#* }" || as_list "${entry#* }"
-    done < <(list_files "$1" '') | copy_into "$1" "$staging" && merge "$staging" "$2" && return
+    [[ ! -e $2/.imgbuild-copied ]] || return 0
+    [[ ! -f $2/.imgbuild-deleted ]] || while IFS= read -r -d '' path; do deleted[./$path]=yes; done <"$2/.imgbuild-deleted"
+    while IFS= read -r -d '' path; do
+        [[ -n ${deleted[./$path]-} ]] || ! is_vacant "$2/$path" || as_list "$path"
+    done < <(find "$1/." -mindepth 1 -printf '%P\0') | copy_into "$1" "$staging" && merge "$staging" "$2" &&
+        : >"$2/.imgbuild-copied" && return
     rm -rf -- "$staging"
     say "cannot copy the project to $2"
     return 1
 }
 
-# remove_project PROJECT FROM: removes the copies whose time and content are still as submitted.
+# note_deletions PROJECT IN
+note_deletions() {
+    local path gone=()
+    [[ -e $2/.imgbuild-copied ]] || return 0
+    while IFS= read -r -d '' path; do exists "$2/$path" || gone+=("$path"); done < <(find "$1/." -mindepth 1 -printf '%P\0')
+    rm -f -- "$2/.imgbuild-deleted" && { ((${#gone[@]} == 0)) || as_list "${gone[@]}" >"$2/.imgbuild-deleted"; } &&
+        rm -- "$2/.imgbuild-copied"
+}
+
+# linked_to PROJECT: prints what the job's own links lead to in the current directory, directly and in the end.
+linked_to() {
+    local link target
+    while IFS= read -r -d '' link && IFS= read -r -d '' target; do
+        [[ ! -L $1/$link || $(readlink -- "$1/$link") != "$target" ]] || continue
+        [[ $target == /* ]] || target=${link%/*}/$target
+        realpath -zms --relative-base=. -- "$target" && realpath -zm --relative-base=. -- "$target"
+    done < <(find . -path ./home -prune -o -type l -printf '%p\0%l\0' 2>/dev/null) 2>/dev/null | grep -zv '^/' | sort -zu
+}
+
+# remove_project PROJECT FROM: removes the copies whose time and content are still as submitted, unless a link
+# of the job's leads to them.
 remove_project() (
     local entry path files=() ours=() theirs=() i
-    local -A submitted
+    local -A submitted needed
     local format='%s:%Y ./%n\0' # Some filesystems keep only whole seconds.
     cd -- "$1" || exit
     while IFS= read -r -d '' entry; do submitted[$entry]=yes; done < <(find . ! -type d -printf '%P\0' | each stat --printf "$format" --)
     cd -- "$2" || exit
+    while IFS= read -r -d '' path; do needed[./$path]=yes; done < <(linked_to "$1")
     while IFS= read -r -d '' entry; do
-        path=${entry#* }
-        if [[ -z ${submitted[$entry]-} ]]; then
+        path=${entry#* } i=${entry#* }
+        while [[ $i == */* && -z ${needed[$i]-} ]]; do i=${i%/*}; done
+        if [[ -z ${submitted[$entry]-} || $i != . ]]; then
             continue
         elif [[ -L $path ]]; then
             [[ $(readlink "$path") != "$(readlink "$1/$path")" ]] || rm -f "$path"

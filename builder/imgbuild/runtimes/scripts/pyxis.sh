@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# enroot, through Slurm's plugin pyxis. launch_runtime has further options for srun.
+# enroot, through Slurm's plugin pyxis.
 source ../../launch/scripts/launch.sh
 source ../../launch/scripts/container.sh
 
@@ -7,7 +7,7 @@ has_pyxis() { [[ $(srun --help 2>&1) == *--container-image* ]]; }
 
 # The command follows srun's own options.
 runtime_exec() {
-    local work=$1 image=$2 gpu=$3 mounts=$5 value options=("${launch_runtime[@]}") names=''
+    local work=$1 image=$2 gpu=$3 mounts=$5 value options=() names=''
     shift 5
     # enroot's NVIDIA hook fails on a node without NVIDIA's tools, unless it is told that there is no GPU.
     if [[ $gpu == nvidia ]]; then
@@ -23,6 +23,7 @@ runtime_exec() {
     [[ -z $names ]] || options+=("--container-env=${names#,}")
     unset LD_LIBRARY_PATH
     # The real home's .profile would run in the container, and PMIx refuses a user who is remapped to root.
-    exec srun --no-container-mount-home --no-container-remap-root --container-workdir=/ "--container-image=$image" \
-        "--container-mounts=$mounts,$work/start/passwd:/etc/passwd:ro" "${options[@]}" "$@"
+    # A site may make the root writable, and whatever is written there is gone when the step ends.
+    exec srun --no-container-mount-home --no-container-remap-root --container-readonly --container-workdir=/ \
+        "--container-image=$image" "--container-mounts=$mounts,$work/start/passwd:/etc/passwd:ro" "${options[@]}" "$@"
 }
