@@ -308,8 +308,11 @@ def test_a_dry_run_says_what_would_be_sent_and_changes_nothing(login, cluster, b
 
 @pytest.mark.parametrize("kind", RUNTIMES)
 def test_values_reach_the_command_and_nothing_else(cluster, small, recipe, kind):
-    login = LoginNode(cluster, BOTH="hush-of-the-cluster")
-    secrets = {name: f"hush-{os.urandom(4).hex()}" for name in ("OURS", "TYPED", "FILED", "BOTH")}
+    hush = (
+        f"hush{os.urandom(4).hex()}-"  # Slurm may still have an earlier test's job, with the whole login environment.
+    )
+    login = LoginNode(cluster, BOTH=f"{hush}of-the-cluster")
+    secrets = {name: f"{hush}{os.urandom(4).hex()}" for name in ("OURS", "TYPED", "FILED", "BOTH")}
     write(".env", f"# a comment\r\nexport FILED='{secrets['FILED']}'\r\nTYPED=overridden\r\n".encode("utf-8-sig"))
     write("show.sh", 'echo "$OURS $TYPED $FILED $BOTH" | tr a-z A-Z >seen; until [ -e stop ]; do sleep 0.1; done')
     options = ["--env=OURS", f"--env=TYPED={secrets['TYPED']}", "--env-file=.env", "--env=BOTH"]
@@ -319,11 +322,11 @@ def test_values_reach_the_command_and_nothing_else(cluster, small, recipe, kind)
     seen = wait_until(lambda: (path := Path(job["results"], "seen")).exists() and path.read_text(), "the command")
     public = [run("ps", "-eww", "-o", "args"), run(*cluster(), "scontrol", "write", "batch_script", job["job"], "-")]
     state = Path(cluster()[-1].partition("=")[2]).with_name("state")
-    holders = run("grep", "-rl", "hush-", login.home, state).stdout.split()
+    holders = run("grep", "-rl", hush, login.home, state).stdout.split()
     write(Path(job["results"], "stop"), "")
     wait_for_queue(cluster)
-    assert seen == " ".join([*list(secrets.values())[:3], "hush-of-the-cluster\n"]).upper()
-    assert not any("hush-" in done.stdout for done in public)
+    assert seen == " ".join([*list(secrets.values())[:3], f"{hush}of-the-cluster\n"]).upper()
+    assert not any(hush in done.stdout for done in public)
     [file] = map(Path, holders)
     assert (file.parent, stat.S_IMODE(file.stat().st_mode)) == (login.home / "imgbuild/variables", 0o600)
     assert file.owner() == USER and secrets["BOTH"] not in file.read_text()

@@ -39,11 +39,11 @@ def test_the_workflow_is_valid_and_this_repository_has_the_same():
         ({"url": "file:///nowhere/imgbuild.whl"}, ""),
     ],
 )
-def test_a_pull_request_from_a_fork_needs_no_variable_to_install_imgbuild(origin, wanted, work):
+def test_a_pull_request_from_a_fork_needs_no_variable_to_install_imgbuild(origin, wanted, work, monkeypatch):
     write("site/imgbuild-1.dist-info/METADATA", "Name: imgbuild\nVersion: 1\n")
     write("site/imgbuild-1.dist-info/direct_url.json", json.dumps(origin))
-    path = os.pathsep.join(filter(None, [str(work / "site"), os.environ.get("PYTHONPATH")]))
-    said = imgbuild("init", "--github", env={"PYTHONPATH": path}).stderr
+    monkeypatch.syspath_prepend(work / "site")
+    said = imgbuild("init", "--github").stderr
     env = yaml.safe_load(Path(".github/workflows/images.yml").read_text())["env"]
     assert env["IMGBUILD_REQUIREMENT"] == f"${{{{ vars.IMGBUILD_REQUIREMENT || '{wanted}' }}}}"
     assert ("pull requests from forks will fail" in said) == (not wanted)

@@ -84,8 +84,11 @@ def imgbuild_command(user=False):
 
 def imgbuild(*argv, user=False, **options):
     """A command that only prints text, or is to be refused, runs in this process, which saves half a second."""
-    is_refused = options.get("status") == 2 and argv[0] not in ("run", "attach")
-    if not user and set(options) <= {"status", "env"} and (argv[0] in TEXT_COMMANDS or is_refused):
+    command = argv[0] if argv else None
+    is_refused = options.get("status") == 2 and command not in ("run", "attach")
+    is_read_at_start = any(name.startswith(("PYTHON", "IMGBUILD_THREADS")) for name in options.get("env") or ())
+    is_plain = not user and set(options) <= {"status", "env"} and not is_read_at_start
+    if is_plain and (command in TEXT_COMMANDS or is_refused):
         return in_process(*argv, **options)
     done = run(*imgbuild_command(user), *argv, user=user, **options)
     assert "Traceback" not in done.stderr, done.stderr
