@@ -136,7 +136,8 @@ class Images:
 
     def add_image(self, image: Image, advance: Callable[[int], None]) -> str:
         """Store an image from elsewhere, and return its ID."""
-        return self.save(image.config, [self._add_blob(layer, advance) for layer in image.layers])
+        config = parse_config(image.config.data)  # Docker's and podman's ID is not the digest of what they tell us.
+        return self.save(config, [self._add_blob(layer, advance) for layer in image.layers])
 
     def pull(self, image: Image, codec: Codec, task: Task) -> str:
         """Like `add_image`, for an image that keeps its own blobs in blobs/. They are compressed as they arrive."""
