@@ -18,6 +18,7 @@ def build(
     jobs: Annotated[int, option("jobs", "How many variants to build in parallel.", "N")] = 1,
     file: Annotated[Path | None, option("file", "Build a Dockerfile, a definition or a project.", "FILE")] = None,
     build_args: Annotated[list[str] | None, option("build-arg", "An argument of --file.", "NAME=VALUE")] = None,
+    target: Annotated[str, option("target", "The stage of --file to build. Default: its last.", "STAGE")] = "",
     platform: options.Platforms = None,
     dry_run: Annotated[bool, option("dry-run", "Check everything, and say what would be made.")] = False,
     as_json: options.Json = False,
@@ -41,8 +42,16 @@ def build(
             if chosen != Variants(context=chosen.context, base=chosen.base) or building.locked:
                 raise bad_input("--file goes with none of --recipe, --variant, --all, --set and --locked")
             plans = plans_of_file(
-                file, asked, progress, arguments=build_args or (), platforms=platforms(platform), context=chosen.context
+                file,
+                asked,
+                progress,
+                arguments=build_args or (),
+                platforms=platforms(platform),
+                context=chosen.context,
+                target=target,
             )
+        elif target:
+            raise bad_input("--target goes with --file", advice="A recipe's variants are chosen with --variant.")
         elif build_args:
             raise bad_input("--build-arg goes with --file", advice="A recipe's vars are set with --set.")
         else:

@@ -12,6 +12,7 @@ def init(
     recipe: Annotated[Path, option("recipe", "The file to write.", "FILE")] = Path("imgbuild.yaml"),
     source: Annotated[Path | None, option("from", "A project, Dockerfile or definition file.", "PATH")] = None,
     context: Annotated[Path | None, option("context", "The build context of --from.", "DIR")] = None,
+    target: Annotated[str, option("target", "The stage of --from to translate. Default: its last.", "STAGE")] = "",
     github: Annotated[bool, option("github", "Write a workflow that builds and publishes the variants.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -28,7 +29,7 @@ def init(
     if found and not as_json and not recipe.exists() and sys.stdin.isatty() and sys.stdout.isatty():
         source = recipe.parent if typer.confirm(f"Write the recipe from {found[0]}?", default=True) else None
         found = []
-    started = write_starter(recipe, source=source, context=context, github=github, progress=Lines())
+    started = write_starter(recipe, source=source, context=context, target=target, github=github, progress=Lines())
     if as_json:
         remarks = [{"file": remark.at.file, "line": remark.at.line, "text": remark.text} for remark in started.remarks]
         options.print_json({"recipe": started.recipe, "workflow": started.workflow, "remarks": remarks, "found": found})

@@ -13,7 +13,7 @@ from imgbuild.errors import Error, bad_input, shown
 from imgbuild.launch import Launch
 from imgbuild.launch.given import absolute, inside
 from imgbuild.launch.image import file_name
-from imgbuild.recipe.files import git_rules, is_environment, is_from_a_job, our_own_files, walk
+from imgbuild.recipe.files import git_rules, is_environment, is_from_a_job, is_git, our_own_files, walk
 
 MAX_BYTES = 200_000_000
 MAX_FILES = 10_000
@@ -43,6 +43,7 @@ def select(root: Path, named: Iterable[Path]) -> Project:
         rules = [
             lambda path, _: path in apart,
             our_own_files(""),
+            is_git,
             is_from_a_job,
             is_environment,
             *git_rules(root, root),

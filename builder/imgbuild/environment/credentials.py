@@ -27,6 +27,7 @@ _URL_PASSWORD = re.compile(rb"://[\w.%+-]+:[^/\s@$<{%*][^/\s@]*@\w")
 _ASSIGNMENT = re.compile(
     rb"""(passw(or)?d|secret|(api|access|secret)_?key|token|"auth)["']?[ \t]*[=:][ \t]*["']?(?=\S*\d)\w[^\s(]{7}"""
 )
+_HEADER = re.compile(rb"authorization: *(basic|bearer) +[a-z0-9+/._-]{16}")  # As CI leaves it in .git/config.
 
 
 def holds_credential(path: str, head: bytes) -> bool:
@@ -45,7 +46,9 @@ def holds_credential(path: str, head: bytes) -> bool:
 def holds_password(text: bytes) -> bool:
     """Whether settings or a command give a password, outside comments."""
     in_force = re.sub(rb"(?m)^[ \t]*#.*", b"", text) if b"#" in text else text
-    return bool(_URL_PASSWORD.search(in_force) or _ASSIGNMENT.search(in_force.lower()))
+    return bool(
+        _URL_PASSWORD.search(in_force) or _ASSIGNMENT.search(lower := in_force.lower()) or _HEADER.search(lower)
+    )
 
 
 def is_suspect(path: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from imgbuild.errors import Place, bad_input
-from imgbuild.init.copies import Context
+from imgbuild.init.context import Context
 from imgbuild.init.draft import Draft, Given, Harmless, Steps, Translation, expression, var
 from imgbuild.init.instructions import is_code
 from imgbuild.oci.image import Config
@@ -180,7 +180,7 @@ def _file(line: str, at: Place, *, stage: str, draft: Draft, context: Context) -
                 target = posixpath.join(to, posixpath.basename(name)) if inside or len(found) > 1 else to
             else:
                 target = f"/{posixpath.dirname(source)}/{PurePath(path).name}"
-            yield from context.steps(name, path, {"to": target})
+            yield from context.steps(name, path, [path], {"to": target})
 
 
 def _environment(text: str, draft: Draft, base: Config | None) -> Translation:

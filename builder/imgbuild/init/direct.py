@@ -25,12 +25,16 @@ def plans_of_file(
     context: Path | None,
     arguments: Sequence[str],
     platforms: Sequence[str],
+    target: str,
 ) -> list[Plan]:
     """Return a plan for each platform. Errors and progress name the lines of `source`."""
     named, source, values = source, source_file(source), dict(map(_argument, arguments))
     if kind_of(source):
-        if values:
-            raise bad_input(f"--build-arg is for a Dockerfile or a definition file, and {shown(source)} is neither")
+        if values or target:
+            option = (
+                "--build-arg is for a Dockerfile or a definition file" if values else "--target is for a Dockerfile"
+            )
+            raise bad_input(f"{option}, and {shown(source)} is a project")
         draft = from_project(source, source.parent, whole_directory=named.is_dir())
         recipe = Recipe(source, generated=list(draft.lines(name_for(source.parent))))
         overrides = (Overrides(base=options.named_base, platform=name, context=context) for name in platforms)
@@ -45,7 +49,7 @@ def plans_of_file(
     plans = []
     for platform in map(parse_platform, platforms):
         base = functools.cache(functools.partial(peek_at_base, platform=platform, options=options))
-        given = Given(base, {name: value for name, value in values.items() if value is not None}, platform)
+        given = Given(base, {name: value for name, value in values.items() if value is not None}, platform, target)
         draft, found = read_source(source, [context] if context else [source.parent, Path()], given=given)
         problems = Problems()
         for remark in draft.remarks:

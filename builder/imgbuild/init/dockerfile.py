@@ -1,8 +1,10 @@
 """A Dockerfile's instructions as a recipe's steps."""
 
 import copy
+import functools
 import itertools
 import json
+import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,14 +12,16 @@ from typing import Any
 
 from imgbuild import shell
 from imgbuild.errors import Error, Place, bad_input, suggest
-from imgbuild.init.copies import Context, CopyTranslator
-from imgbuild.init.draft import EXPRESSION, Draft, Given, Harmless, Remark, Steps, Translation, expression, var
+from imgbuild.init.context import Context
+from imgbuild.init.copies import CopyTranslator
+from imgbuild.init.draft import EXPRESSION, OPEN, Draft, Given, Harmless, Remark, Steps, Translation, expression, var
 from imgbuild.init.instructions import Instruction, escape_character, instructions
 from imgbuild.init.runs import BASES_SHELL, SH, export, run_steps
 from imgbuild.oci.platform import native
 from imgbuild.oci.reference import parse_reference
 from imgbuild.plan import unused_name
-from imgbuild.shell.expansion import INHERITED, UNKNOWN, additions, expand
+from imgbuild.recipe.values import names_a_directory
+from imgbuild.shell.expansion import INHERITED, UNKNOWN, Dialect, additions, expand
 
 ARCH = expression("arch")
 NO_EXPANSION = "it needs an expansion that recipes do not have"
@@ -28,6 +32,8 @@ PREDEFINED = {
 }
 # Neither enroot nor Apptainer has a use for them, so recipes have no key for them.
 UNSUPPORTED = ("EXPOSE", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
+# A recipe's stage needs a base, so one from scratch becomes this directory of the image's base.
+SCRATCH = "/from-scratch"
 
 
 @dataclass
@@ -51,8 +57,13 @@ class Stage:
 def from_dockerfile(name: str, text: str, context: Context, given: Given) -> Draft:
     found = list(instructions(name, text))
     names = [one.words[-1].lower() for one in found if one.keyword == "FROM" and len(one.words) == 3]
-    importer = _Importer(Draft(Place(name)), context, given, escape_character(text), names)
+    if (target := given.target.lower()) and target not in names:
+        raise bad_input(f'{name} has no stage "{given.target}"', advice=suggest(target, names, "Its stages are"))
+    draft = Draft(Place(name), architecture=(given.platform or native()).architecture)
+    importer = _Importer(draft, context, given, escape_character(text), names)
     for instruction in found:
+        if instruction.keyword == "FROM" and target in importer.stages:
+            break
         importer.add(instruction)
     if not importer.stages:
         raise bad_input(f"{name} has no FROM, so it is not a Dockerfile", advice="A definition starts with Bootstrap:")
@@ -64,7 +75,13 @@ class _Importer:
         self.draft, self._given, self._names = draft, given, names
         self._at = draft.at
         self.stages: dict[str, Stage] = {}
-        self._copies = CopyTranslator(context, self.draft, expand=self._expand, source_stage=self._source_stage)
+        self._copies = CopyTranslator(
+            context,
+            self.draft,
+            expand=self._expand,
+            expand_heredoc=functools.partial(self._expand, quotes=False),
+            source_stage=self._source_stage,
+        )
         self._escape = escape
         self._global = self._stage = Stage("", env_is_complete=True, args=dict(PREDEFINED))
         if given.platform:
@@ -86,7 +103,7 @@ class _Importer:
             "USER": lambda _: [{"user": self._expand(text)}],
             "RUN": lambda _: run_steps(instruction, stage.shell, stage.exports.values(), self._copies),
             "VOLUME": self._volume,
-            **dict.fromkeys(("COPY", "ADD"), lambda _: self._copies.steps(instruction, stage.steps)),
+            **dict.fromkeys(("COPY", "ADD"), lambda _: self._copies.steps(instruction)),
             **dict.fromkeys(("SHELL", "ENTRYPOINT", "CMD"), self._command),
             **dict.fromkeys(UNSUPPORTED, lambda _: [Harmless(f"{keyword} is left out: recipes have none")]),
         }
@@ -100,7 +117,23 @@ class _Importer:
         translation = list(handlers[keyword](instruction))  # After FROM, self._stage is the new stage.
         left_out = f"{keyword} is left out: {NO_EXPANSION}"
         kept = (left_out if isinstance(item, dict) and _has_unknown(item) else item for item in translation)
-        self.draft.add(self._stage.steps, at, kept)
+        self.draft.add(self._stage.steps, at, map(self._in_scratch, kept))
+
+    def _in_scratch(self, step: dict[str, Any] | str) -> dict[str, Any] | str:
+        """Move the paths that a step has in a stage from scratch to below SCRATCH."""
+        if isinstance(step, str):
+            return step
+        for source in (step.get("copy", {}), *step.get("mounts", ())):
+            if "stage" in source and self.stages[source["stage"]].base == "scratch":
+                source["from"] = _below_scratch(f"/{source['from']}", "/")
+        if self._stage.base == "scratch":
+            if "run" in step:
+                return "RUN is left out: a stage from scratch has no shell, which every step needs"
+            places = {"workdir": step, "path": step.get("file", {}), "to": step.get("copy") or step.get("fetch", {})}
+            for key, holder in places.items():
+                if key in holder and holder[key].startswith(("/", OPEN)):
+                    holder[key] = _below_scratch(holder[key], self.draft.value_of(holder[key]))
+        return step
 
     def finish(self) -> Draft:
         *_, (last, image) = self.stages.items()
@@ -129,7 +162,7 @@ class _Importer:
         unknown = None if stage.env_is_complete else expression(f"base.env.{name}")
         return stage.args.get(name, stage.env.get(name, unknown))
 
-    def _expand(self, word: str, *, assigned: str = "") -> str:
+    def _expand(self, word: str, *, assigned: str = "", quotes: bool = True) -> str:
         """Fill in a word's variables. The one being `assigned` becomes INHERITED, if it is sure to have a value."""
 
         def lookup(name: str) -> str | None:
@@ -137,7 +170,15 @@ class _Importer:
             is_set = value and (name == "PATH" or EXPRESSION.sub("", value))
             return INHERITED if name == assigned and is_set and name not in self._stage.args else value
 
-        return expand(word, lookup, self._escape, commands=False, later=self.draft.choice)
+        def settled(value: str) -> str:
+            """Only `build --file` knows that no --set will follow."""
+            is_open = INHERITED in value or (EXPRESSION.search(value) and not self._given.base)
+            return UNKNOWN if is_open else self.draft.value_of(value)
+
+        try:
+            return expand(word, lookup, Dialect(self._escape, quotes, self.draft.choice, settled))
+        except ValueError as error:
+            raise bad_input(str(error), self._at) from None
 
     def _from(self, instruction: Instruction) -> Translation:
         self._stage, words = self._global, instruction.words
@@ -152,8 +193,10 @@ class _Importer:
         if parent := self.stages.get(actual.lower()):
             stage = copy.deepcopy(parent)
             stage.own_cmd = False
+            if ARCH in base and not self._given.platform:
+                yield f"this is translated for {self.draft.architecture} alone, which takes the stage {actual}"
         elif base == "scratch":
-            stage.env_is_complete = True
+            stage.env_is_complete, first_steps = True, [{"workdir": "/"}]
         elif not needed and (config := self._given.config(actual)):
             runtime, settings = config.runtime, json.loads(config.data).get("config") or {}
             stage = Stage(base, env_is_complete=True, env=dict(runtime.env), shell=tuple(settings.get("Shell") or SH))
@@ -274,6 +317,12 @@ class _Importer:
         if name not in self._stage.copies_from and self.stages[name] is not self._stage:
             self._stage.copies_from.append(name)
         return name
+
+
+def _below_scratch(path: str, actual: str) -> str:
+    if not actual.startswith("/"):
+        return path
+    return SCRATCH + posixpath.normpath(f"/{path.lstrip('/')}") + "/" * names_a_directory(path)
 
 
 def _has_unknown(value: object) -> bool:

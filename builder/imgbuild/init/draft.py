@@ -51,6 +51,7 @@ class Given:
     base: Callable[[str], Config] | None = None
     arguments: Mapping[str, str] = field(default_factory=dict)
     platform: Platform | None = None
+    target: str = ""
 
     def config(self, name: str) -> Config | None:
         """Return a base's config. `init --from` asks no registry, and leaves what it cannot know to the build."""
@@ -109,6 +110,7 @@ class Draft:
     keys: dict[str, Any] = field(default_factory=dict)  # The top-level keys that are written after `steps`.
     remarks: list[Remark] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # Comments that follow the steps.
+    architecture: str = field(default_factory=lambda: native().architecture)  # What `arch` comes to by default.
     _defaults: dict[str, str] = field(default_factory=dict)  # What other expressions than a var come to by default.
 
     def add(self, steps: Steps, at: Place, translation: Translation) -> None:
@@ -121,7 +123,9 @@ class Draft:
 
     def value_of(self, text: str) -> str:
         """Replace each var in `text` by its default."""
-        known = self._defaults | {f"vars.{name}": value for name, value in self.vars.items()}
+        known = (
+            {"arch": self.architecture} | self._defaults | {f"vars.{name}": value for name, value in self.vars.items()}
+        )
         return EXPRESSION.sub(lambda match: self.value_of(known.get(match[1], "")), text)
 
     def choice(self, value: str, operator: str, other: str) -> str | None:

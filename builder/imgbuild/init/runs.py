@@ -44,7 +44,8 @@ def run_steps(
     else:
         script = _with_its_lines(instruction) if is_sh else script
         script += "".join(f"\n{heredoc.text.removesuffix(chr(10))}\n{heredoc.name}" for heredoc in instruction.heredocs)
-    if (start := "".join(f"{line}\n" for line in exports)) and not is_sh:
+    reads_profile = any(re.fullmatch(r"-[a-z]*[il][a-z]*|--login", word) for word in interpreter[1:])
+    if (start := "".join(f"{line}\n" for line in exports)) and (reads_profile or not is_sh):
         script, plain = f"exec {shell.join([*interpreter, script])}", True
     step: dict[str, Any] = {"run": start + script}
     if not plain:
@@ -87,9 +88,10 @@ def _mount(written: str, copies: CopyTranslator) -> Iterator[dict[str, Any] | st
             yield {"stage": copies.source_stage(fields["from"]), "from": source or "/", **mount}
             return
         name = copies.context.from_recipe(source)
-        for found in copies.context.steps(name, copies.draft.value_of(name), {"to": to}):
-            if isinstance(found, dict) and "mode" in found["copy"]:
-                yield f"a mounted file gets mode 0644 or 0755, and {source} has another"
+        actual = copies.draft.value_of(name)
+        for found in copies.context.steps(name, actual, [actual], {"to": to}):
+            if isinstance(found, dict) and found["copy"].keys() & {"mode", "preserve"}:
+                mount["preserve"] = True
             yield {"from": name, **mount} if isinstance(found, dict) else found
     else:
         yield ({"cache": fields.get("id") or to} if kind == "cache" else {}) | mount

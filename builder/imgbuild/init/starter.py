@@ -25,14 +25,14 @@ class Started:
 
 
 def write_starter(
-    recipe: Path, *, source: Path | None, context: Path | None, github: bool, progress: Progress
+    recipe: Path, *, source: Path | None, context: Path | None, target: str, github: bool, progress: Progress
 ) -> Started:
     """Write the starter or a translation of `source`. With `github`, write a workflow, and a recipe only if needed."""
     files, remarks = {}, list[Remark]()
     if source or not github or not (recipe.exists() or yaml_files(Path("recipes"))):
         name = name_for(recipe.resolve().parent)
         if source:
-            text, remarks = translate(source, name, recipe=recipe, context_directory=context)
+            text, remarks = translate(source, name, recipe=recipe, context_directory=context, target=target)
         else:
             text = Path(__file__).with_name("starter.yaml").read_text("utf-8")
             text = text.replace("myimage".ljust(25), name.ljust(25), 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imgbuild.errors import Place, bad_input, shown
-from imgbuild.init.copies import Context
+from imgbuild.init.context import Context
 from imgbuild.init.definition import from_definition, is_definition
 from imgbuild.init.dockerfile import from_dockerfile
 from imgbuild.init.draft import Draft, Given, Remark
@@ -25,13 +25,16 @@ def read_source(
 ) -> tuple[Draft, Context]:
     """Read a file in the one of `contexts` that fits it best. By default, the recipe lies in that context."""
     text, label = read_text(source), shown(source)
+    if given and given.target and is_definition(text):
+        raise bad_input(f"--target is for a Dockerfile, and {label} is a definition file")
     for directory in contexts:
         if not directory.is_dir():
             raise bad_input(f"--context {directory} is not a directory")
 
     def attempt(directory: Path) -> tuple[Draft, Context]:
-        context = Context(directory, (recipe_directory or directory).resolve())
         read = from_definition if is_definition(text) else from_dockerfile
+        preserve = read is from_dockerfile and not recipe_directory
+        context = Context(directory, (recipe_directory or directory).resolve(), preserve)
         return read(label, text, context, given or Given()), context
 
     # `docker build -f docker/Dockerfile .` is common too, so take the context in which fewer sources are missing.
@@ -39,7 +42,9 @@ def read_source(
     return min(attempts, key=lambda made: sum("there is no" in remark.text for remark in made[0].remarks))
 
 
-def translate(source: Path, name: str, *, recipe: Path, context_directory: Path | None) -> tuple[str, list[Remark]]:
+def translate(
+    source: Path, name: str, *, recipe: Path, context_directory: Path | None, target: str
+) -> tuple[str, list[Remark]]:
     """Return the text for `recipe`, and remarks on where it differs from `source`."""
     given, source = source, source_file(source)
     if kind_of(source):
@@ -50,7 +55,7 @@ def translate(source: Path, name: str, *, recipe: Path, context_directory: Path 
         return "\n".join(draft.lines(name)).rstrip() + "\n", draft.remarks
     beside_recipe = [recipe.parent] if recipe.parent.is_dir() else []
     contexts = [context_directory] if context_directory else [source.parent, *beside_recipe]
-    draft, context = read_source(source, contexts, recipe_directory=recipe.parent)
+    draft, context = read_source(source, contexts, recipe_directory=recipe.parent, given=Given(target=target))
     lines, notes = list[str](draft.lines(name)), []
     if "bake" not in draft.keys:
         lines.append(BAKE_OFF)

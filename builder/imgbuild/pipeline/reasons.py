@@ -64,7 +64,7 @@ def _summary(instruction: Instruction) -> list[object]:
     files = {}
     if isinstance(instruction, Copy) and isinstance(source := instruction.source, Source):
         own = ((path, file) for path, file in source.files if isinstance(file.content, Path))
-        files = {str(file.content): f"{source.digests[path][7:23]} {file.executable}" for path, file in own}
+        files = {str(file.content): f"{source.digests[path][7:23]} {file.traits}" for path, file in own}
     return [fingerprint(described(instruction)), files]
 
 

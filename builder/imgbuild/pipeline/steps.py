@@ -54,7 +54,11 @@ class StepRunner:
         plan = replace(plan, base=bases[plan.base].name, stages=stages, pins=(), captured=None)
         is_buildah = isinstance(self.engine, Buildah)
         inputs = replace(
-            inputs, secrets=tuple(secrets), renames_to_ascii_only=is_buildah, checks_mount_points=is_buildah
+            inputs,
+            secrets=tuple(secrets),
+            keeps_status=not sif,
+            renames_to_ascii_only=is_buildah,
+            checks_mount_points=is_buildah,
         )
         program = lower(plan, inputs)
         reasons = Reasons(plan, program, {base.name: base.contents for base in bases.values()}, self.engine.name)

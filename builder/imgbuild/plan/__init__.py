@@ -83,6 +83,8 @@ class Copy(_Written):
     owner: str | None = None
     gitignore: bool | None = None  # None if the recipe does not say whether it wants what git ignores.
     late: bool = False  # It is code that changes often, and is no part of what a lock file describes.
+    preserve: bool = False  # Modes, times and hard links are the host's, and `members` has every directory.
+    unpack: bool = False  # `source` is a tar archive, whose contents go into `to`.
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class File(_Written):
     content: str
     mode: int = 0o644
     manager: str = ""  # "pip" or "conda", if it is the JSON request for that installer, which a lock file adds pins to.
+    name: str = ""  # Its name, if `path` turns out to be a directory.
+    owner: str | None = None
 
 
 class Mount(NamedTuple):

@@ -79,6 +79,10 @@ def _target(step: p.Copy | p.CopyFromStage) -> dict[str, str]:
     return {"to": step.to, **mode, **({"owner": step.owner} if step.owner else {})}
 
 
+def _given(**values: object) -> dict[str, object]:
+    return {key: value for key, value in values.items() if value}
+
+
 def _step(step: p.Step, portable: bool) -> dict[str, Any]:
     match step:
         case p.Packages():
@@ -98,7 +102,7 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
             return {"workdir": step.path}
         case p.Copy():
             source = {"contents": _copy_digest(step)} if portable else {"from": shown(step.source)}
-            return {"copy": {**source, **_target(step)}}
+            return {"copy": {**source, **_target(step), **_given(preserve=step.preserve, unpack=step.unpack)}}
         case p.CopyFromStage():
             return {"copy": {"stage": step.stage, "from": step.source, **_target(step)}}
         case p.File():
@@ -106,7 +110,8 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
             content = (
                 re.sub(r"(?<=://)[^/\s\"]+@", "", step.content) if portable and step.origin.used_at else step.content
             )
-            return {"file": {"path": step.path, "content": content, "mode": f"{step.mode:04o}"}}
+            more = _given(name=step.name, owner=step.owner)
+            return {"file": {"path": step.path, "content": content, "mode": f"{step.mode:04o}", **more}}
         case p.Run():
             mounts = [{key: value for key, value in mount._asdict().items() if value} for mount in step.mounts]
             return {"run": step.script} | ({"mounts": mounts} if mounts else {})
@@ -138,9 +143,12 @@ def without_credentials(url: str) -> str:
 
 
 def _copy_digest(step: p.Copy) -> str:
+    def state(path: Path) -> list[object]:
+        return [*_file_state(path), path.lstat().st_mode] if step.preserve else _file_state(path)
+
     if step.members is None:
-        return fingerprint([step.source.name, _file_state(step.source)])
-    return fingerprint({member: _file_state(step.source / member) for member in step.members})
+        return fingerprint([step.source.name, state(step.source)])
+    return fingerprint({member: state(step.source / member) for member in step.members})
 
 
 def _file_state(path: Path) -> list[object]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.errors import Error, Place, bad_input, shown, suggest
+from imgbuild.oci.files import resolve
 from imgbuild.plan.generated import generated_text, is_shared_context
 from imgbuild.recipe.ignored import GitIgnore, Rule, docker_rules, exclude_rule
 from imgbuild.recipe.values import one_line
@@ -38,11 +39,15 @@ class SourceDirectory:
         return source
 
     def select(
-        self, text: str, at: Place, *, exclude: Sequence[str] = (), gitignore: bool = False
+        self, text: str, at: Place, *, exclude: Sequence[str] = (), gitignore: bool = False, preserve: bool = False
     ) -> tuple[Path, tuple[str, ...] | None]:
-        """Return (file, None) or (directory, members). A glob gives its parent, with the matches as members."""
-        is_pattern = not (self.path / text).exists() and any(mark in Path(text).name for mark in "*?[")
-        source = self.locate(Path(text).parent if is_pattern else text, at)
+        """Return (file, None) or (directory, members). A glob gives its parent, with the matches as members.
+
+        With `preserve`, every directory is a member, .git is one too, and a link's "/" is the context.
+        """
+        is_pattern = not os.path.lexists(self.path / text) and any(mark in Path(text).name for mark in "*?[")
+        named = Path(text).parent if is_pattern else Path(text)
+        source = self.locate(followed_within(self.context, self.path / named) if preserve else named, at)
         pattern = Path(text).name if is_pattern else "*"
         try:
             if not source.exists() or (pattern != "*" and not any(source.glob(pattern))):
@@ -51,8 +56,8 @@ class SourceDirectory:
                 raise bad_input(summary, at, suggest(source.name, nearby, "That directory has"))
             if not source.is_dir():
                 return _readable(source, at), None
-            rules = self._rules(source, at, exclude=exclude, gitignore=gitignore)
-            paths = walk(sorted(source.glob(pattern)), rules)
+            rules = self._rules(source, at, exclude=exclude, gitignore=gitignore) + ([] if preserve else [is_git])
+            paths = walk(sorted(source.glob(pattern)), rules, every_directory=preserve)
             found = (path if path.is_symlink() or path.is_dir() else _readable(path, at) for path in paths)
             return source, tuple(one_line(str(path.relative_to(source)), at, "a file name") for path in found)
         except OSError as error:
@@ -76,6 +81,21 @@ class SourceDirectory:
         return path.parent == self.context and is_from_a_job(path, has_children)
 
 
+def followed_within(root: Path, path: Path) -> Path:
+    """Follow links as if `root` were "/". A path outside it stays as it is."""
+
+    def link_at(inside: str) -> str | None:
+        return str(link.readlink()) if (link := Path(f"{root}{inside}")).is_symlink() else None
+
+    path = Path(os.path.normpath(path))
+    inside = resolve(str(path.relative_to(root)), link_at) if path.is_relative_to(root) else None
+    return Path(f"{root}{inside}") if inside else path
+
+
+def is_git(path: Path, _has_children: bool) -> bool:
+    return path.name == ".git"
+
+
 def is_from_a_job(path: Path, _has_children: bool) -> bool:
     """Whether this is the log of a job that was submitted here, or results that have such a log beside them."""
     if not (found := JOB_FILE.fullmatch(path.name)):
@@ -95,7 +115,7 @@ def our_own_files(outputs: str) -> Rule:
 
     def rule(path: Path, has_children: bool) -> bool:
         name = path.name
-        if name in (".git", "imgbuild.lock", "imgbuild.schema.json") or name.startswith(".imgbuild-") or path in caches:
+        if name in ("imgbuild.lock", "imgbuild.schema.json") or name.startswith(".imgbuild-") or path in caches:
             return True
         if name.startswith(outputs) and name.endswith(OUTPUT_ENDINGS):
             return True
@@ -137,16 +157,23 @@ def git_rules(directory: Path, context: Path) -> list[Rule]:
     return [GitIgnore(directory, context)] if has_rules or shutil.which("git") else []
 
 
-def walk(paths: list[Path], rules: Sequence[Rule]) -> Iterator[Path]:
+def walk(paths: Sequence[Path], rules: Sequence[Rule], *, every_directory: bool = False) -> Iterator[Path]:
     """Yield the files, the links and the empty directories that no rule leaves out."""
     for path in paths:
         is_directory = path.is_dir() and not path.is_symlink()
         if any(rule(path, is_directory) for rule in rules):
             continue
-        if is_directory and (children := sorted(path.iterdir())):
-            yield from walk(children, rules)
-        elif not (is_directory and any(rule(path, False) for rule in rules)):
+        children = sorted(path.iterdir()) if is_directory else []
+        below = walk(children, rules, every_directory=every_directory)
+        first = next(below, None)
+        # A rule may have let a directory pass only for the sake of what it holds.
+        if (every_directory or not children) and (
+            first or not (is_directory and any(rule(path, False) for rule in rules))
+        ):
             yield path
+        if first:
+            yield first
+            yield from below
 
 
 def _readable(path: Path, at: Place) -> Path:

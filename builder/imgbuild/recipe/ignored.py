@@ -8,30 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from imgbuild.errors import Error, Place, bad_input, shown
-from imgbuild.recipe.document import read_text
+from imgbuild.recipe.dockerignore import DockerIgnore
 from imgbuild.system import process
 
 # Says whether a path is left out. For a directory, that is with everything in it.
 Rule = Callable[[Path, bool], bool]
-
-
-class DockerIgnore:
-    def __init__(self, directory: Path) -> None:
-        from docker.utils.build import PatternMatcher
-
-        text = read_text(directory / ".dockerignore")
-        lines = (line.strip() for line in text.splitlines())
-        self._directory = directory
-        self._matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
-        self._exceptions = [pattern.cleaned_pattern for pattern in self._matcher.patterns if pattern.exclusion]
-
-    def __call__(self, path: Path, has_children: bool) -> bool:
-        if not path.is_relative_to(self._directory):
-            return False
-        name = str(path.relative_to(self._directory))
-        if has_children and any(exception.startswith(name) for exception in self._exceptions):
-            return False
-        return bool(self._matcher.matches(name))  # type: ignore[arg-type]  # Its stubs ask for a path, on which it fails.
 
 
 def docker_rules(*directories: Path) -> list[Rule]:

@@ -105,6 +105,8 @@ class Copy(Model):
     exclude: Words | None = None
     gitignore: Scalar | None = None
     late: Scalar | None = None
+    preserve: Scalar | None = None
+    unpack: Scalar | None = None
 
 
 class Sources(Model):
@@ -124,7 +126,9 @@ class Git(Model):
 class File(Model):
     path: Scalar
     content: Scalar
+    name: Scalar | None = None
     mode: Scalar | None = None
+    owner: Scalar | None = None
     pins: Scalar | None = None
 
 
@@ -134,6 +138,7 @@ class Mount(Model):
     stage: Scalar | None = None
     cache: Scalar | None = None
     writable: Scalar | None = None
+    preserve: Scalar | None = None
 
 
 class Variable(Model):

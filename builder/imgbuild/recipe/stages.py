@@ -154,7 +154,8 @@ class Resolver:
         if source is None:
             return resolver.mount(model)
         # A stage of their own gives the project's files the same modes and links on every engine.
-        self._record(copy := replace(resolver.selected(source), to=MOUNTED), None)
+        preserve = values.flag(resolver.scope, model.preserve)
+        self._record(copy := replace(resolver.selected(source, preserve=preserve), to=MOUNTED), None)
         return resolver.mount(model, stage=self._add_stage("build-mounted", Stage([copy])), source=MOUNTED)
 
     def add_checks(self, checks: Iterable[models.Check], stage: Stage, frame: Frame) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from imgbuild import plan, shell
 from imgbuild.errors import bad_input
+from imgbuild.oci import tarball
 from imgbuild.recipe import models, values
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.expressions import Scope
@@ -104,18 +105,31 @@ class StepResolver:
             raise bad_input("this path is empty", model.source.at, 'The whole directory is ".".')
         exclude = values.words(self.scope, model.exclude)
         gitignore = None if model.gitignore is None else values.flag(self.scope, model.gitignore)
-        copy = self.selected(Text(written, model.source.at), exclude=exclude, gitignore=gitignore)
+        preserve, unpack = values.flag(self.scope, model.preserve), values.flag(self.scope, model.unpack)
+        copy = self.selected(Text(written, model.source.at), exclude=exclude, gitignore=gitignore, preserve=preserve)
         if copy.members is None and exclude:
             raise bad_input(f'"exclude" is for a directory, and "{written}" is a file', model.source.at)
-        to = self._path(model.to, posixpath.basename(written) if copy.members is None else None)
+        if unpack and (copy.members is not None or not tarball.is_tarball(copy.source)):
+            raise bad_input(f'"unpack" is for a tar archive, and "{written}" is none', model.source.at)
+        is_file = copy.members is None and not unpack
+        to = self._path(model.to, posixpath.basename(written) if is_file and not preserve else None)
+        if is_file and preserve and to != "/" and values.names_a_directory(self.scope.text(model.to)):
+            to += "/"
         mode, owner = self._mode_and_owner(model)
-        return replace(copy, to=to, mode=mode, owner=owner, late=values.flag(self.scope, model.late))
+        return replace(copy, to=to, mode=mode, owner=owner, late=values.flag(self.scope, model.late), unpack=unpack)
 
-    def selected(self, path: Text, *, exclude: Sequence[str] = (), gitignore: bool | None = None) -> plan.Copy:
+    def selected(
+        self, path: Text, *, exclude: Sequence[str] = (), gitignore: bool | None = None, preserve: bool = False
+    ) -> plan.Copy:
         """Return a copy of these files that has no target yet."""
-        source, members = self.directory.select(path, path.at, exclude=exclude, gitignore=bool(gitignore))
-        name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(source, self.directory.path))
-        return plan.Copy(self.origin, source=source, name=name, to="", members=members, gitignore=gitignore)
+        source, members = self.directory.select(
+            path, path.at, exclude=exclude, gitignore=bool(gitignore), preserve=preserve
+        )
+        named = self.directory.path / path if preserve and members is None else source  # A link lends its name.
+        name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(named, self.directory.path))
+        return plan.Copy(
+            self.origin, source=source, name=name, to="", members=members, gitignore=gitignore, preserve=preserve
+        )
 
     def sources(self, model: models.Sources) -> Iterator[plan.Copy]:
         """Copy each path to the same relative place under `to`."""
@@ -138,8 +152,9 @@ class StepResolver:
     def copy_from_stage(self, model: models.Copy, stage: str) -> plan.CopyFromStage:
         """Resolve a `copy` from the stage whose name in the plan is `stage`."""
         at = model.source.at
-        if model.exclude is not None or model.gitignore is not None or model.late is not None:
-            raise bad_input('"exclude", "gitignore" and "late" do not apply to a copy from a stage', model.at)
+        for key in ("exclude", "gitignore", "late", "preserve", "unpack"):
+            if getattr(model, key) is not None:
+                raise bad_input(f'"{key}" does not apply to a copy from a stage', model.at)
         source = values.image_path(self.scope.text(model.source), at, "/")
         if not re.fullmatch(r"[\w/.+@,=:*?-]+", source):
             raise bad_input(f'"{source}" cannot be taken from a stage', at, "It may have no spaces or quotes.")
@@ -154,12 +169,14 @@ class StepResolver:
         return mode, None if model.owner is None else _user(model.owner, self.scope)
 
     def _file(self, model: models.File) -> plan.File:
-        path = self._path(model.path)
-        if values.names_a_directory(written := self.scope.text(model.path)):
+        name = "" if model.name is None else _matching(self.scope, model.name, r"(?a)\w[\w.-]*", "a plain file name")
+        path = self._path(model.path, name or None)
+        if values.names_a_directory(written := self.scope.text(model.path)) and not name:
             raise bad_input(f'"{written}" is a directory, and "file" needs the name of a file', model.path.at)
         mode = DEFAULT_MODE if model.mode is None else values.file_mode(self.scope, model.mode)
         manager = "" if model.pins is None else _matching(self.scope, model.pins, "pip|conda", "pip or conda")
-        return plan.File(self.origin, path, content=self.scope.text(model.content), mode=mode, manager=manager)
+        owner, content = None if model.owner is None else _user(model.owner, self.scope), self.scope.text(model.content)
+        return plan.File(self.origin, path, content=content, mode=mode, manager=manager, name=name, owner=owner)
 
 
 def script(scope: Scope, node: Text) -> str:

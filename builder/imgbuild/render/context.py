@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import shutil
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,18 +41,30 @@ def render(plan: Plan, inputs: BuildInputs | None = None, layout: Layout | None 
 
 def write_files(files: Mapping[str, ContextFile], directory: Path, *, durable: bool = True) -> None:
     """Without `durable`, the directory is scratch space, and has none of the files yet."""
+    first_names: dict[object, Path] = {}
     for name, file in files.items():
         (path := directory / name).parent.mkdir(parents=True, exist_ok=True)
-        mode = 0o755 if file.executable else 0o644
+        mode, status = 0o755 if file.executable else 0o644, file.status
         if name.startswith("downloads/") and isinstance(file.content, Path):
             with contextlib.suppress(OSError):  # These are large, and the cache never changes them.
                 os.link(file.content, path)
                 path.chmod(mode)
                 continue
-        with atomic.replace(path) if durable else path.open("wb") as out:
-            with io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content.open("rb") as source:
-                shutil.copyfileobj(source, out)
-            os.fchmod(out.fileno(), mode)
+        if status and not stat.S_ISREG(status.mode):
+            path.symlink_to(status.target) if stat.S_ISLNK(status.mode) else path.mkdir(exist_ok=True)
+        elif status and (first := first_names.setdefault(file.content, path)) != path:
+            path.hardlink_to(first)
+        else:
+            with atomic.replace(path) if durable else path.open("wb") as out:
+                content = file.content
+                with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
+                    shutil.copyfileobj(source, out)
+                os.fchmod(out.fileno(), mode)
     # Builders copy the modes of directories into the image, and other users must be able to enter them.
     for parent in {parent for name in files for parent in Path(name).parents[:-1]}:
         (directory / parent).chmod(0o755)
+    for name, file in files.items():
+        if status := file.status:
+            os.utime(directory / name, (status.mtime, status.mtime), follow_symlinks=False)
+            if not stat.S_ISLNK(status.mode):
+                (directory / name).chmod(stat.S_IMODE(status.mode))

@@ -191,11 +191,15 @@ class _Sections:
         # What a pattern matches goes into a directory.
         staged = f"{self._copies}/{'' if set(source) & set('*?') else posixpath.basename(source)}"
         self._files.setdefault(copy.stage, []).append(f"{source or '/'} {STAGING}/{staged}")
-        if copy.owner:
+        if copy.unpack:
+            archive, staged = f"{STAGING}/{staged}", f"{staged}.unpacked"
+            words = ["tar", "-xpf", archive, "--numeric-owner", "-C", f"{STAGING}/{staged}"]
+            self.post.append(f"(PATH=/usr/bin:/bin:$PATH && mkdir {shell.quote(words[-1])} && {shell.join(words)})")
+        elif copy.owner:
             self._use("", environment.SCRIPTS / "user.sh", "imgbuild/bake")
             self.post.append(f"/bin/sh {STAGING}/user.sh chown {copy.owner} {shell.quote(f'{STAGING}/{staged}')}")
         # Apptainer's copy from the context follows the host's umask.
-        default = [] if copy.stage else ["u=rwX,go=rX"]
+        default = [] if copy.stage or copy.unpack else ["u=rwX,go=rX"]
         mode = default if copy.mode is None else [f"{copy.mode:o}"]
         self.post.append(shell.join(["place", staged, copy.to, *mode]))
 

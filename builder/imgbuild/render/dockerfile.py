@@ -200,14 +200,14 @@ def _exec(instruction: Exec) -> str:
 
 
 def _copy(copy: Copy, source: str) -> str:
-    flags = [f"--from={copy.stage}"] if copy.stage else []
+    flags = ["ADD" if copy.unpack else "COPY", *([f"--from={copy.stage}"] if copy.stage else [])]
     if copy.owner:
         flags.append(f"--chown={copy.owner}")
     if copy.mode is not None:
         flags.append(f"--chmod={copy.mode:o}")
     if _is_plain(source + copy.to):
-        return " ".join(["COPY", *flags, source, copy.to])
-    return " ".join(["COPY", *flags, _json([source, re.sub(r"""[\\$"']""", r"\\\g<0>", copy.to)])])
+        return " ".join([*flags, source, copy.to])
+    return " ".join([*flags, _json([source, re.sub(r"""[\\$"']""", r"\\\g<0>", copy.to)])])
 
 
 def _label(labels: Iterable[tuple[str, str]]) -> str:

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from imgbuild import plan as p
 from imgbuild.oci.image import RuntimeConfig, digest_of
@@ -15,10 +16,22 @@ ROOT = "0"
 Command = tuple[str, ...]  # One shell command, as the rows over which a generated file continues it.
 
 
+class Status(NamedTuple):
+    mode: int  # With its kind, as in `st_mode`.
+    mtime: int
+    target: str  # A symbolic link's. For a file, the earlier path in its source of which it is a hard link.
+
+
 @dataclass(frozen=True)
 class ContextFile:
     content: bytes | Path
     executable: bool = False
+    status: Status | None = None  # If it is to be copied as it is. Then it may be a link or a directory too.
+
+    @property
+    def traits(self) -> object:
+        """What makes it another file to a cache, apart from its content. As in Docker, a new time does not."""
+        return [self.status.mode, self.status.target] if self.status else self.executable
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,8 @@ class Copy:
     stage: str | None = None
     mode: int | None = None
     owner: str | None = None
+    unpack: bool = False  # The source is a tar archive.
+    each: bool = False  # Copy each file in the source as if it were named, and not the directory's contents.
 
 
 @dataclass(frozen=True)
@@ -93,9 +108,16 @@ def described(instruction: Instruction) -> list[object]:
     """Return what an instruction does, as JSON: with the digests of its files, and without its place or comments."""
     match instruction:
         case Copy(source=Source() as source):
-            files = sorted((path, source.digests[path], file.executable) for path, file in source.files)
+            files = sorted((path, source.digests[path], file.traits) for path, file in source.files)
             name = posixpath.basename(source.name)
-            return ["copy", name, files, instruction.to, instruction.mode, instruction.owner]
+            return [
+                "unpack" if instruction.unpack else "each" if instruction.each else "copy",
+                name,
+                files,
+                instruction.to,
+                instruction.mode,
+                instruction.owner,
+            ]
         case p.Env():
             return ["env", [(variable.name, variable.how, variable.value) for variable in instruction.variables]]
     fields = (value for name, value in vars(instruction).items() if name != "origin" and (value or name != "mounts"))

@@ -26,7 +26,8 @@ class Layout:
         """Return a copy's source as a builder reads it. A directory of the context ends with "/"."""
         if isinstance(copy.source, str):
             return copy.source
-        return self.name_of(copy.source) + ("/" if any(path for path, _ in copy.source.files) else "")
+        ending = "/*" if copy.each else "/" if any(path for path, _ in copy.source.files) else ""
+        return self.name_of(copy.source) + ending
 
     def header(self, plan: p.Plan, command: str) -> list[str]:
         where = SHARED_NOTICE if self.directory else "# Build it in this directory:"

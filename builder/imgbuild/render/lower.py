@@ -5,9 +5,10 @@ do. The private one, for `build`, passes every script untouched to step.sh, whic
 """
 
 import copy
+import functools
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import assert_never
@@ -17,7 +18,7 @@ from imgbuild import plan as p
 from imgbuild.errors import Place
 from imgbuild.oci.image import RuntimeConfig
 from imgbuild.plan.describe import without_credentials
-from imgbuild.render import instructions, plain
+from imgbuild.render import files, instructions, plain
 from imgbuild.render.instructions import ROOT, Command, ContextFile, Copy, Exec, Program, Shell, Source, Stage
 
 HELPERS = Path(__file__).with_name("helpers")
@@ -28,7 +29,6 @@ STEP = ("/bin/sh", f"/run/secrets/{HOST_SECRET}")
 DEFAULT_COMMAND = ("/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh")
 MAX_INLINE_COMMANDS = 20
 MAX_TAR_NAME = 100
-PATHS_PER_COMMAND = 100
 # The MPI blocks' BASH_ENV. It defines only `module`, which plain commands never call.
 MODULE_FUNCTION = "/etc/profile.d/modules.sh"
 
@@ -43,6 +43,7 @@ class BuildInputs:
     downloads: Mapping[str, Path] = field(default_factory=dict)  # Verified copies of fetched files, by sha256.
     checkouts: Mapping[p.Git, Path] = field(default_factory=dict)  # Archives of `git` steps, named by their sha256.
     secrets: tuple[str, ...] = ()  # The names of the user's secrets, which `run` steps find in /run/secrets.
+    keeps_status: bool = False  # The engine copies links, modes and times from its context as they are.
     renames_to_ascii_only: bool = False  # buildah fails to give a copied file a new name that is long or not ASCII.
     checks_mount_points: bool = False  # Older releases of buildah delete a directory that a step has mounted over.
     record: bytes | None = None  # The resolved recipe, which goes into the image as /.imgbuild/recipe.json.
@@ -119,11 +120,11 @@ class _Lowering:
             self.ended[name] = start
         return self.ended[name]
 
-    def source(self, name: str, files: Mapping[str, ContextFile]) -> Source:
+    def source(self, name: str, held: Mapping[str, ContextFile]) -> Source:
         """Add files to the context under their own name. If that is taken, `files/x` becomes `files-2/x`."""
         # No builder must take a part of the name for a pattern, a variable or two words.
         top, *rest = (re.sub(r"[^\w.+\u0300-\u036f-]+", "-", part)[-100:] for part in name.split("/"))
-        source, number = Source("/".join([top, *rest]), frozenset(files.items())), 1
+        source, number = Source("/".join([top, *rest]), frozenset(held.items())), 1
         while any(map(source.conflicts_with, self.sources)):
             number += 1
             source = replace(source, name="/".join([f"{top}-{number}", *rest]))
@@ -207,9 +208,9 @@ class _StageLowering:
             case p.Workdir():
                 self._workdir(step, later)
             case p.File():
-                name = f"inline/{self._author(origin)}/{posixpath.basename(step.path)}"
+                name = f"inline/{self._author(origin)}/{step.name or posixpath.basename(step.path)}"
                 source = self._lowering.source(name, {"": ContextFile(step.content.encode())})
-                self._add_copy(Copy(origin, source, step.path, mode=step.mode))
+                self._add_copy(Copy(origin, source, step.path, mode=step.mode, owner=step.owner))
             case p.Copy():
                 self._copy(step)
             case p.CopyFromStage():
@@ -308,8 +309,9 @@ class _StageLowering:
         path = shell.quote(step.path)
         following = next((other for other in later if isinstance(other, p.Run | p.Packages | p.Workdir | p.User)), None)
         if self._user != ROOT:
-            chown = shell.join([self._helper(step.origin, "user.sh"), "chown", self._user, step.path])
-            self._system(step.origin, (f"if [ ! -d {path} ]; then mkdir -p {path} && {chown}; fi",))
+            self._system(
+                step.origin, plain.rows([self._helper(step.origin, "user.sh"), "mkdir", self._user, step.path])
+            )
         elif self._inputs.private or not isinstance(following, p.Run | p.Packages):
             self._system(step.origin, (f"mkdir -p {path}",))
         self.instructions.append(step)
@@ -334,25 +336,40 @@ class _StageLowering:
         origin = step.origin
         is_the_blocks = origin.block and step.source.is_relative_to(Path(origin.at.file).resolve().parent)
         name = posixpath.normpath(f"{'blocks' if is_the_blocks else 'files'}/{step.name}")
-        if step.members is None:
-            file = _host_file(step.source)
-            mode = (0o755 if file.executable else 0o644) if step.mode is None else step.mode
-            source = self._lowering.source(name, {"": file})
-            self._add_copy(Copy(origin, source, step.to, mode=mode, owner=step.owner))
-            return
+        copy = functools.partial(Copy, origin, to=step.to, mode=step.mode, owner=step.owner)
+        if step.unpack:
+            self.instructions.append(copy(self._lowering.source(name, {"": ContextFile(step.source)}), unpack=True))
+        elif step.preserve and self._inputs.keeps_status and step.members is None:
+            # In a directory, since a source's own name is simplified, and `to` may leave the name to the file.
+            source = self._lowering.source(name, files.preserved({f"/{posixpath.basename(name)}": step.source}))
+            self.instructions.append(copy(source, each=True))
+        elif step.preserve and self._inputs.keeps_status:
+            paths = {f"/{member}": step.source / member for member in (".", *(step.members or ()))}
+            source = self._lowering.source(name, files.preserved(paths))
+            self.instructions.append(copy(source, to=step.to.rstrip("/") + "/"))
+        elif step.members is None:
+            file, to = files.plain_file(step.source), step.to + posixpath.basename(name) * step.to.endswith("/")
+            own = step.source.stat().st_mode & 0o7777 if step.preserve else 0o755 if file.executable else 0o644
+            mode = own if step.mode is None else step.mode
+            self._add_copy(copy(self._lowering.source(name, {"": file}), to=to, mode=mode))
+        else:
+            self._copy_directory(step, name)
+
+    def _copy_directory(self, step: p.Copy, name: str) -> None:
         # git keeps no empty directory and Apptainer follows links, so the context holds plain files only.
-        paths = {member: step.source / member for member in step.members}
+        origin, paths = step.origin, {member: step.source / member for member in step.members or ()}
         special = {member: path for member, path in paths.items() if path.is_symlink() or path.is_dir()}
-        if files := {f"/{member}": _host_file(path) for member, path in paths.items() if member not in special}:
-            source = self._lowering.source(name, files)
+        commands: list[Command] = []
+        if regular := {f"/{member}": files.plain_file(path) for member, path in paths.items() if member not in special}:
+            source = self._lowering.source(name, regular)
             self.instructions.append(Copy(origin, source, step.to.rstrip("/") + "/", mode=step.mode, owner=step.owner))
-        if special or not files:
+        if special or not regular:
             made = {posixpath.join(step.to, member): path for member, path in special.items()} or {step.to: step.source}
-            commands = list(dict.fromkeys(_remake(made)))
+            commands += dict.fromkeys(files.remake(made))
             if step.owner:
-                chown, targets = [self._helper(origin, "user.sh"), "chown", step.owner], list(made)
-                for start in range(0, len(targets), PATHS_PER_COMMAND):
-                    commands.append(plain.rows([*chown, *targets[start : start + PATHS_PER_COMMAND]]))
+                commands += files.for_each([self._helper(origin, "user.sh"), "chown", step.owner], list(made))
+        commands += files.restore_modes(step) if step.preserve and step.mode is None else ()
+        if commands:
             self._system(origin, *commands)
 
     def _git(self, step: p.Git) -> Copy:
@@ -392,15 +409,3 @@ def licence_check(licence: p.Licence) -> Command:
     """Return a command that fails unless the licence's build argument is in the environment, and true."""
     message = f"Read this licence, and if you accept it, pass --build-arg {licence.argument}=true: {licence.terms}"
     return f'[ "${licence.argument}" = true ] ||', f"{{ printf '%s\\n' {shell.quote(message)} >&2; exit 1; }}"
-
-
-def _remake(paths: Mapping[str, Path]) -> Iterator[Command]:
-    """Yield the commands that make these symbolic links and empty directories in the image."""
-    for to, path in paths.items():
-        yield plain.rows(["mkdir", "-p", posixpath.dirname(to) if path.is_symlink() else to])
-        if path.is_symlink():
-            yield plain.rows(["ln", "-sfn", "--", str(path.readlink()), to])
-
-
-def _host_file(path: Path) -> ContextFile:
-    return ContextFile(path, executable=bool(path.stat().st_mode & 0o100))

@@ -76,7 +76,14 @@ write_replay() {
 
 start_work
 # shellcheck disable=SC2016
-_home=$(as_user /bin/sh -c 'printf %s "${HOME%/}"')
+users_home() { as_user /bin/sh -c 'printf %s "${HOME%/}"'; }
+if ! _home=$(users_home 2>/dev/null); then
+    # BusyBox can become a user only by name, so it has one until baking ends.
+    [ ! -e /etc/passwd ] || cp -p /etc/passwd "$_work/passwd"
+    _entry=$("$_here/user.sh" entry "$_user" imgbuild-baking) && printf '\n%s\n' "$_entry" >>/etc/passwd
+    _user=imgbuild-baking
+    _home=$(users_home)
+fi
 # Baking runs after every edit, so it starts no process that it can do without.
 if [ "$_user:${HOME-}" = "0:$_home" ]; then as_user() { PATH=$_path "$@"; }; fi
 start_judging
@@ -97,6 +104,9 @@ fi
 
 judge "$@"
 report_closed
+if [ "$_user" = imgbuild-baking ]; then
+    rm /etc/passwd && { [ ! -e "$_work/passwd" ] || cp -p "$_work/passwd" /etc/passwd; }
+fi
 
 cat "$_work/values" "$_work/values-home" >"$_here/values.sh"
 cp "$_work/report" "$_here/report"

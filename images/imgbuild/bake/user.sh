@@ -3,6 +3,8 @@
 #
 #   user.sh check USER             fails if the image has no such user
 #   user.sh chown USER PATH...
+#   user.sh mkdir USER PATH        makes it and its missing parents, for that user
+#   user.sh entry USER NAME        prints a line of /etc/passwd that gives the user that name
 #   user.sh exec USER COMMAND...
 set -eu
 _path=${PATH-}
@@ -29,9 +31,19 @@ case $_user in *:*) _gid=${_user#*:} _name= ;; esac
 case $_gid in *[!0-9]*) _gid=$(grep "^$_gid:" /etc/group | cut -d: -f3) ;; esac
 [ -n "$_gid" ] || fail "the image has no group \"${_user#*:}\"; add it in an earlier run step"
 
+# For a file's owner, a number alone is the group's too.
+case $_user in *[!0-9]*) _owner=$_uid:$_gid ;; *) _owner=$_uid:$_uid ;; esac
 case $_action in
     check) exit 0 ;;
-    chown) exec chown -hR "$_uid:$_gid" "$@" ;;
+    entry) echo "$1:x:$_uid:$_gid::$_home:/bin/sh" && exit 0 ;;
+    chown) exec chown -hR "$_owner" "$@" ;;
+    mkdir)
+        [ ! -d "$1" ] || exit 0
+        _top=$1
+        while [ ! -d "${_top%/*}/" ]; do _top=${_top%/*}; done
+        mkdir -p "$1" && exec chown -hR "$_owner" "$_top"
+        exit 1
+        ;;
 esac
 
 case ${HOME:-/root} in /root | /) export HOME="$_home" ;; esac

@@ -4,17 +4,19 @@ import hashlib
 import os
 import posixpath
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from imgbuild.engines.builtin import users
 from imgbuild.errors import Error, shown
+from imgbuild.oci import tarball
 from imgbuild.oci.files import Files
+from imgbuild.oci.image import Readable
 from imgbuild.oci.layer import CHUNK
 from imgbuild.oci.members import Member, members_of
-from imgbuild.oci.merge import Node, Tree
-from imgbuild.oci.tar import Entry
+from imgbuild.oci.merge import WHITEOUT, Node, Tree
+from imgbuild.oci.tar import HARD_LINK, Entry, exactly
 from imgbuild.render.instructions import Copy, Source
 
 
@@ -24,14 +26,18 @@ class ContextFiles(Files):
     def __init__(self, source: Source, digests: dict[str, str], now: int) -> None:
         self.top = f"/{posixpath.basename(source.name)}"
         entries, contents = [], []
-        for path, file in sorted(source.files, key=lambda pair: pair[0]):
+        for path, file in sorted(
+            source.files, key=lambda pair: (bool(pair[1].status and pair[1].status.target), pair[0])
+        ):
             size = len(file.content) if isinstance(file.content, bytes) else file.content.stat().st_size
-            mode = 0o755 if file.executable else 0o644
-            entries.append(Entry(os.fsencode(self.top + path), stat.S_IFREG, mode, mtime=now, size=size))
+            mode, mtime, target = file.status or (stat.S_IFREG | (0o755 if file.executable else 0o644), now, "")
+            kind, target = (
+                (HARD_LINK, self.top + target) if target and stat.S_ISREG(mode) else (stat.S_IFMT(mode), target)
+            )
+            name = os.fsencode(self.top + path)
+            entries.append(Entry(name, kind, stat.S_IMODE(mode), mtime=mtime, size=size, target=os.fsencode(target)))
             contents.append((file.content, digests[path]))
-        tree: Tree[tuple[bytes | Path, str]] = Tree(print)
-        tree.apply(entries, contents)
-        super().__init__(tree.root)
+        super().__init__(_tree(entries, contents, source.name))
 
     def chunks(self, file: Node[Any]) -> Iterator[bytes]:
         assert file.content
@@ -47,6 +53,37 @@ class ContextFiles(Files):
                 yield chunk
         if left or f"sha256:{hashed.hexdigest()}" != digest:
             raise Error(f"{shown(content)} changed while the build was reading it", advice="Build again.")
+
+
+class ArchiveFiles(Files):
+    """What a tar archive holds. Its contents go to `spool`, since a layer has them in another order."""
+
+    def __init__(self, path: Path, spool: IO[bytes]) -> None:
+        self._spool, entries, offsets = spool, [], []
+        try:
+            for entry, content in tarball.entries(path):
+                entries.append(entry)
+                offsets.append(spool.tell())
+                for at in range(0, entry.size if content else 0, CHUNK):
+                    spool.write(exactly(cast(Readable, content), min(CHUNK, entry.size - at)))
+        except tarball.DAMAGE as error:
+            raise Error(f"cannot unpack {shown(path)}: {error}") from None
+        spool.flush()
+        super().__init__(_tree(entries, offsets, shown(path)))
+
+    def chunks(self, file: Node[Any]) -> Iterator[bytes]:
+        start, size = cast(int, file.content), file.entry.size
+        return (os.pread(self._spool.fileno(), min(CHUNK, size - at), start + at) for at in range(0, size, CHUNK))
+
+
+def _tree(entries: Sequence[Entry], contents: Sequence[object], name: str) -> Node[Any]:
+    if odd := next((entry.path for entry in entries if b"/" + WHITEOUT in b"/" + entry.path), None):
+        raise Error(
+            f"cannot copy {posixpath.basename(os.fsdecode(odd))} from {name}: in an image, .wh. marks a deletion"
+        )
+    tree: Tree[object] = Tree(lambda warning: None)
+    tree.apply(entries, contents)
+    return tree.root
 
 
 class Copying:
@@ -106,7 +143,7 @@ class Copying:
             kinds = ("a directory", "a file") if node.children is None else ("a file", "a directory")
             raise Error(f"cannot copy to {path}: it is {kinds[0]}, and what is copied is {kinds[1]}")
         entry = node.entry._replace(mtime=node.entry.mtime or self._now)
-        if self._owner:
+        if self._owner and not self._copy.unpack:  # As in Docker 26, an archive keeps its own owners.
             entry = entry._replace(uid=self._owner[0], gid=self._owner[1])
         if self._copy.mode is not None and entry.kind != stat.S_IFLNK:
             entry = entry._replace(mode=self._copy.mode)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from imgbuild import environment
 from imgbuild import plan as p
 from imgbuild.convert.codec import CODECS, Codec
 from imgbuild.engines.builtin.container import Command, Container
-from imgbuild.engines.builtin.copy import ContextFiles, Copying
+from imgbuild.engines.builtin.copy import ArchiveFiles, ContextFiles, Copying
 from imgbuild.engines.builtin.images import Images, StoredImage, StoredLayer
 from imgbuild.engines.builtin.mounts import step_mounts
 from imgbuild.engines.builtin.packages import package_mounts
@@ -194,7 +195,14 @@ class _StageBuild:
     def _copy_from_context(self, copy: Copy, source: Source) -> None:
         def make() -> None:
             files = ContextFiles(source, source.digests, now := int(time.time()))
-            self._add_layer(Copying(copy, files, files.top, self.snapshot.files(), now).members())
+            if not copy.unpack:
+                path = files.top + (next(iter(source.digests)) if copy.each else "")
+                self._add_layer(Copying(copy, files, path, self.snapshot.files(), now).members())
+                return
+            [(_, archive)] = source.files
+            with local.scratch() as scratch, (scratch / "contents").open("w+b") as spool:
+                unpacked = ArchiveFiles(cast(Path, archive.content), spool)
+                self._add_layer(Copying(copy, unpacked, "/", self.snapshot.files(), now).members())
 
         self._cached(copy, [lambda: None], make)
 
