@@ -6,6 +6,7 @@ import pytest
 
 from testbed.machine import imgbuild, imgbuild_json, write
 from testbed.published import OCI, each_engine, move, remote, unique
+from testbed.services import web_server
 
 pytestmark = pytest.mark.usefixtures("work")
 LOCK_VERSION_1 = """{"version": 1, "variants": {"app:latest": {"linux/amd64": {
@@ -68,3 +69,16 @@ def test_a_lock_of_version_1_stays_valid_and_other_versions_are_refused():
     for wrong, words in (('{"version": 4}', "format version 4"), ("<<<<<<<", "imgbuild.lock:1"), ("[]", "malformed")):
         write("imgbuild.lock", wrong)
         assert words in imgbuild("generate", status=2).stderr
+
+
+def test_two_locks_at_once_both_stay_and_a_large_file_is_read():
+    def respond(request):
+        if "/a/" in request.path and not Path("imgbuild.lock").exists():
+            imgbuild("lock", "--bases-only", "--variant=b")
+            write("imgbuild.lock", Path("imgbuild.lock").read_text() + " " * (2 << 20))
+        return 200, {"Docker-Content-Digest": f"sha256:{'1' * 64}"}, b""
+
+    with web_server(respond) as server:
+        variants = ", ".join(f"{name}: {{base: '{server.address}/{name}:1'}}" for name in "ab")
+        write("imgbuild.yaml", f"name: app\nbase: localhost/unused\nvariants: {{{variants}}}")
+        assert {entry["variant"] for entry in imgbuild_json("lock", "--bases-only", "--variant=a")} == {"a", "b"}

@@ -15,7 +15,7 @@ from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.recording import Recording
 from imgbuild.plan import Git, Plan, Run
 from imgbuild.progress import Progress
-from imgbuild.recipe.lock import Entry, Lock, captured_entry, key_of, lock_path, read_lock, write_lock
+from imgbuild.recipe.lock import Entry, Lock, captured_entry, changing_lock, key_of, lock_path, read_lock
 from imgbuild.recipe.pins import git_key, keys_of
 from imgbuild.registry.repository import Repository
 from imgbuild.system import cache
@@ -41,21 +41,23 @@ def lock(
         return local_base(plan, base, options).contents if parse_reference(base).local else digest(base)
 
     pinned = [replace(plan, pins=tuple((base, pin(plan, base)) for base in plan.bases)) for plan in plans]
+    made: dict[Plan, Entry] = {}
     for plan in pinned:
-        platforms, current = (
-            locks[lock_path(plan)].setdefault(key_of(plan), {}),
-            with_current_commits(plan, progress, offline=False),
-        )
+        current = with_current_commits(plan, progress, offline=False)
         entry = _captured(plan, current, options, progress) if capture else Entry(dict(plan.pins))
         commits = {git_key(step): step.commit for step in current.every_step if isinstance(step, Git)}
-        if (old := platforms.get(str(plan.platform))) and (old.packages, old.others) == (entry.packages, entry.others):
-            entry = replace(entry, time=old.time)
-        platforms[str(plan.platform)] = replace(entry, commits=commits)
+        made[plan] = replace(entry, commits=commits)
     names = {plan.name for plan in plans}
-    for path, entries in locks.items():
-        for key in [key for key in entries if key not in known and key.partition(":")[0] in names]:
-            del entries[key]
-        write_lock(path, entries)
+    for path in locks:
+        with changing_lock(path) as entries:  # Another `lock` may have written it during the builds.
+            for plan in (plan for plan in made if lock_path(plan) == path):
+                platforms, entry = entries.setdefault(key_of(plan), {}), made[plan]
+                old = platforms.get(str(plan.platform))
+                is_same = old and (old.packages, old.others) == (entry.packages, entry.others)
+                platforms[str(plan.platform)] = replace(entry, time=old.time) if old and is_same else entry
+            for key in [key for key in entries if key not in known and key.partition(":")[0] in names]:
+                del entries[key]
+        locks[path] = entries
     return locks
 
 

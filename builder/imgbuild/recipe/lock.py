@@ -6,9 +6,12 @@
 What they lack is read as null.
 """
 
+import contextlib
+import fcntl
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -24,6 +27,7 @@ from imgbuild.recipe.pins import Pinned, git_key, keys_of, with_commits, with_pi
 from imgbuild.system import atomic
 
 NAME = "imgbuild.lock"
+MAX_BYTES = 256 << 20
 VERSION = 3
 RELOCK = "Run `imgbuild lock` with the same --set, --base and --platform, and commit the file."
 
@@ -88,7 +92,7 @@ def read_lock(path: Path) -> Lock:
         return {}
     advice = "Remove it, and run `imgbuild lock`."
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path, MAX_BYTES))
         if (version := document["version"]) not in range(1, VERSION + 1):
             summary = f"{shown(path)} has the format version {version}, and this imgbuild reads up to {VERSION}"
             raise bad_input(summary, advice="Upgrade imgbuild.")
@@ -117,10 +121,17 @@ def _entry(fields: Mapping[str, object]) -> Entry:
     return entry
 
 
-def write_lock(path: Path, lock: Lock) -> None:
-    variants = {name: {platform: asdict(entry) for platform, entry in found.items()} for name, found in lock.items()}
-    with atomic.replace(path) as file:
-        file.write(json.dumps({"version": VERSION, "variants": variants}, indent=2, sort_keys=True).encode() + b"\n")
+@contextlib.contextmanager
+def changing_lock(path: Path) -> Iterator[Lock]:
+    """Read a lock file, and write it back afterwards. Other processes wait to do the same."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, directory := os.open(path.parent, os.O_RDONLY))
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        yield (lock := read_lock(path))
+        variants = {key: {platform: asdict(entry) for platform, entry in found.items()} for key, found in lock.items()}
+        text = json.dumps({"version": VERSION, "variants": variants}, indent=2, sort_keys=True)
+        with atomic.replace(path) as file:
+            file.write(f"{text}\n".encode())
 
 
 def apply_lock(
