@@ -9,7 +9,6 @@ from urllib.parse import unquote, urlsplit
 
 from imgbuild import plan, shell
 from imgbuild.errors import bad_input
-from imgbuild.oci import tarball
 from imgbuild.recipe import models, values
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.expressions import Scope
@@ -109,8 +108,11 @@ class StepResolver:
         copy = self.selected(Text(written, model.source.at), exclude=exclude, gitignore=gitignore, preserve=preserve)
         if copy.members is None and exclude:
             raise bad_input(f'"exclude" is for a directory, and "{written}" is a file', model.source.at)
-        if unpack and (copy.members is not None or not tarball.is_tarball(copy.source)):
-            raise bad_input(f'"unpack" is for a tar archive, and "{written}" is none', model.source.at)
+        if unpack:
+            from imgbuild.oci.tarball import is_tarball  # Its decompressors are slow to load.
+
+            if not is_tarball(copy.source):
+                raise bad_input(f'"unpack" is for a tar archive, and "{written}" is none', model.source.at)
         is_file = copy.members is None and not unpack
         to = self._path(model.to, posixpath.basename(written) if is_file and not preserve else None)
         if is_file and preserve and to != "/" and values.names_a_directory(self.scope.text(model.to)):

@@ -1,20 +1,22 @@
 # shellcheck shell=bash
-# The submitted project in a job's own directory. .imgbuild-copied there says that the copy is in place, and while it
-# is not, .imgbuild-deleted lists what an earlier attempt has deleted.
+# The submitted project in a job's own directory. The line "copied" in .imgbuild-job says that the copy is in place,
+# and while it is not, .imgbuild-deleted lists what an earlier attempt has deleted.
 source ./launch.sh
 source ./files.sh
+
+is_copied() { grep -qsx copied "$1/.imgbuild-job"; }
 
 # copy_project PROJECT TO: what an earlier attempt has changed or deleted stays so.
 copy_project() {
     local path staging=$2/.imgbuild-partial-project
-    local -A deleted
+    local -A was_deleted
     [[ -d $1 ]] || { say "the submitted project has been removed from $1; submit again" && return 1; }
-    [[ ! -e $2/.imgbuild-copied ]] || return 0
-    [[ ! -f $2/.imgbuild-deleted ]] || while IFS= read -r -d '' path; do deleted[./$path]=yes; done <"$2/.imgbuild-deleted"
+    ! is_copied "$2" || return 0
+    [[ ! -f $2/.imgbuild-deleted ]] || while IFS= read -r -d '' path; do was_deleted[./$path]=yes; done <"$2/.imgbuild-deleted"
     while IFS= read -r -d '' path; do
-        [[ -n ${deleted[./$path]-} ]] || ! is_vacant "$2/$path" || as_list "$path"
+        [[ -n ${was_deleted[./$path]-} ]] || ! is_vacant "$2/$path" || as_list "$path"
     done < <(find "$1/." -mindepth 1 -printf '%P\0') | copy_into "$1" "$staging" && merge "$staging" "$2" &&
-        : >"$2/.imgbuild-copied" && return
+        echo copied >>"$2/.imgbuild-job" && return
     rm -rf -- "$staging"
     say "cannot copy the project to $2"
     return 1
@@ -23,10 +25,10 @@ copy_project() {
 # note_deletions PROJECT IN
 note_deletions() {
     local path gone=()
-    [[ -e $2/.imgbuild-copied ]] || return 0
+    is_copied "$2" || return 0
     while IFS= read -r -d '' path; do exists "$2/$path" || gone+=("$path"); done < <(find "$1/." -mindepth 1 -printf '%P\0')
     rm -f -- "$2/.imgbuild-deleted" && { ((${#gone[@]} == 0)) || as_list "${gone[@]}" >"$2/.imgbuild-deleted"; } &&
-        rm -- "$2/.imgbuild-copied"
+        truncate -s "$(head -n 1 "$2/.imgbuild-job" | wc -c)" "$2/.imgbuild-job"
 }
 
 # linked_to PROJECT: prints what the job's own links lead to in the current directory, directly and in the end.
