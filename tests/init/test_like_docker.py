@@ -193,8 +193,7 @@ def test_a_clone_under_umask_002_is_copied_as_it_is_by_every_engine(remote_busyb
         write(name, name, mode)
     Path("src/own").chmod(0o775)
     Path("src/link").symlink_to("tool")
-    compress = gzip.compress if engine == "apptainer" else lzma.compress  # There the base's tar reads it.
-    write("t.pack", compress(tar(["t/", entry("t/f=x", mode=0o640)])))
+    write("t.pack", lzma.compress(tar(["t/", entry("t/f=x", mode=0o640)])))
     lines = ["COPY src /app/src", 'COPY ["a b", "/app/"]', "ADD t.pack /app/", "FROM unused AS later"]
     base = remote_busybox if engine == "apptainer" else busybox
     write("Dockerfile", "\n".join([f"FROM {base} AS wanted", *lines]))

@@ -193,7 +193,7 @@ class _Sections:
         self._files.setdefault(copy.stage, []).append(f"{source or '/'} {STAGING}/{staged}")
         if copy.unpack:
             archive, staged = f"{STAGING}/{staged}", f"{staged}.unpacked"
-            words = ["tar", "-xpf", archive, "--numeric-owner", "-C", f"{STAGING}/{staged}"]
+            words = ["tar", *_compression(copy), "-xpf", archive, "--numeric-owner", "-C", f"{STAGING}/{staged}"]
             self.post.append(f"(PATH=/usr/bin:/bin:$PATH && mkdir {shell.quote(words[-1])} && {shell.join(words)})")
         elif copy.owner:
             self._use("", environment.SCRIPTS / "user.sh", "imgbuild/bake")
@@ -245,3 +245,14 @@ def _section(heading: str, lines: Iterable[str]) -> Iterator[str]:
             size = 0
         size += len(line) + 5
         yield f"    {line}" if line else ""
+
+
+def _compression(copy: Copy) -> list[str]:
+    """Return tar's option for an archive, since BusyBox's may not tell by itself."""
+    assert isinstance(copy.source, Source)
+    [(_, file)] = copy.source.files
+    assert isinstance(file.content, Path)
+    with file.content.open("rb") as stream:
+        head = stream.read(6)
+    options = {b"\x1f\x8b": "-z", b"BZh": "-j", b"\xfd7zXZ": "-J", b"\x28\xb5\x2f\xfd": "--zstd"}
+    return [option for magic, option in options.items() if head.startswith(magic)]
