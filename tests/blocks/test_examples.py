@@ -22,6 +22,7 @@ def running(said):
     return "\n".join(line for line in said.splitlines() if line.startswith("  running  "))
 
 
+@pytest.mark.heavy
 def test_a_mujoco_project_renders_and_an_edit_installs_nothing(example, python_base):
     example("mujoco")
     shipped = Path("imgbuild.yaml").read_text()
@@ -58,6 +59,7 @@ def test_a_conda_project_has_its_pip_section_and_its_variables(example, python_b
     assert done.stdout == "Python 3.12: radius 1.00 after 1000 steps\n" and "warning" not in done.stderr
 
 
+@pytest.mark.heavy
 def test_an_mpi_code_is_built_with_cmake_and_its_compilers_stay_out(example, remote_debian):
     example("mpi-cmake")
     [built] = imgbuild_json("build", *BUILTIN, "--base", remote_debian, "--format", "sqsh", "--output", Path.cwd())

@@ -106,9 +106,13 @@ def test_only_copies_that_are_still_as_submitted_are_removed(work):
     Path("project/link").symlink_to("a")
     Path("project/empty").mkdir()
     write("job/deep/edited", "by the last attempt")
+    mark = write("job/.imgbuild-job", "job-1\n")
     call("copy_project", work / "project", work / "job")
-    assert contents("job") == contents("project") | {"deep/edited": b"by the last attempt"}
+    assert contents("job") == contents("project") | {
+        "deep/edited": b"by the last attempt",
+        mark.name: b"job-1\ncopied\n",
+    }
     os.utime(write("job/same size and time", "altered"), (1e9, 1e9))
     write("job/written again", "as sent")
     call("remove_project", work / "project", work / "job")
-    assert set(contents("job")) == {"deep", "deep/edited", "same size and time", "written again"}
+    assert set(contents("job")) == {mark.name, "deep", "deep/edited", "same size and time", "written again"}

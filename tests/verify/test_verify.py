@@ -62,6 +62,7 @@ def test_a_route_that_is_absent_is_not_run_and_a_failing_check_is_found(baked_de
     assert 'imgbuild.yaml:3:10: `echo no` did not print "yes"' in table and "0 agree, 5 differ, 13 not run" in table
 
 
+@pytest.mark.heavy
 def test_bench_exposes_an_entrypoint_that_burns_cpu(busybox, registry):
     burner = '#!/bin/sh\nwhile :; do :; done &\nexec "$@"\n'
     dockerfile = f'FROM {busybox}\nCOPY burner.sh /\nENTRYPOINT ["/burner.sh"]'

@@ -145,6 +145,7 @@ HISTORIES = st.lists(
 
 
 @machines
+@pytest.mark.heavy
 def test_any_steps_that_make_move_link_and_delete_files(remote_debian, scratch, work):
     @given(HISTORIES)
     @settings(max_examples=3, phases=[Phase.generate])
