@@ -165,7 +165,8 @@ def differences(seed):
     if theirs.returncode or ours.returncode:
         # Docker refuses a pattern that matches nothing in a directory, unless another line takes a file from there.
         is_empty = "failed to solve: lstat" in theirs.stderr and "matches nothing" in ours.stderr
-        is_same = theirs.returncode and (ours.returncode or is_empty)
+        is_like_a_url = "can't be a git ref" in theirs.stderr  # It takes a path that ends in .git for a repository.
+        is_same = theirs.returncode and (ours.returncode or is_empty or is_like_a_url)
         return None if is_same else f"{shown}Docker: {theirs.stderr[-300:]}\nimgbuild: {ours.stderr[-500:]}"
     right, found = facts(f"docker-daemon:{theirs.stdout.strip()}"), facts("builtin:localhost/like:latest")
     run("docker", "rmi", theirs.stdout.strip(), status=None)

@@ -61,7 +61,7 @@ def escape_character(text: str) -> str:
 
 def instructions(name: str, text: str) -> Iterator[Instruction]:
     escape = escape_character(text)
-    continued = re.compile(re.escape(escape) + r"[ \t]*$")
+    continued = re.compile(rf"(?<!{re.escape(escape)}){re.escape(escape)}[ \t]*$")
     lines = enumerate(text.split("\n"), 1)
     for number, line in lines:
         if not is_code(line):
