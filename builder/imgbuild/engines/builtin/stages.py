@@ -22,6 +22,7 @@ from imgbuild.engines.builtin.packages import package_mounts
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.engines.steplog import StepFailed, StepLog, label
 from imgbuild.errors import Error
+from imgbuild.oci.files import Files
 from imgbuild.oci.image import DEFAULT_PATH, config_from_document, timestamp
 from imgbuild.oci.members import Member
 from imgbuild.plan.describe import fingerprint
@@ -194,15 +195,17 @@ class _StageBuild:
 
     def _copy_from_context(self, copy: Copy, source: Source) -> None:
         def make() -> None:
-            files = ContextFiles(source, source.digests, now := int(time.time()))
-            if not copy.unpack:
-                path = files.top + (next(iter(source.digests)) if copy.each else "")
+            now = int(time.time())
+            with contextlib.ExitStack() as stack:
+                files: Files
+                if copy.unpack:
+                    [(_, archive)] = source.files
+                    spool = stack.enter_context((stack.enter_context(local.scratch()) / "contents").open("w+b"))
+                    files, path = ArchiveFiles(cast(Path, archive.content), spool), "/"
+                else:
+                    files = ContextFiles(source, source.digests, now)
+                    path = files.top + (next(iter(source.digests)) if copy.each else "")
                 self._add_layer(Copying(copy, files, path, self.snapshot.files(), now).members())
-                return
-            [(_, archive)] = source.files
-            with local.scratch() as scratch, (scratch / "contents").open("w+b") as spool:
-                unpacked = ArchiveFiles(cast(Path, archive.content), spool)
-                self._add_layer(Copying(copy, unpacked, "/", self.snapshot.files(), now).members())
 
         self._cached(copy, [lambda: None], make)
 

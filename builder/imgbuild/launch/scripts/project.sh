@@ -4,6 +4,8 @@
 source ./launch.sh
 source ./files.sh
 
+members() { find "$1/." -mindepth 1 -printf '%P\0'; }
+
 is_copied() { grep -qsx copied "$1/.imgbuild-job"; }
 
 # copy_project PROJECT TO: what an earlier attempt has changed or deleted stays so.
@@ -15,7 +17,7 @@ copy_project() {
     [[ ! -f $2/.imgbuild-deleted ]] || while IFS= read -r -d '' path; do was_deleted[./$path]=yes; done <"$2/.imgbuild-deleted"
     while IFS= read -r -d '' path; do
         [[ -n ${was_deleted[./$path]-} ]] || ! is_vacant "$2/$path" || as_list "$path"
-    done < <(find "$1/." -mindepth 1 -printf '%P\0') | copy_into "$1" "$staging" && merge "$staging" "$2" &&
+    done < <(members "$1") | copy_into "$1" "$staging" && merge "$staging" "$2" &&
         echo copied >>"$2/.imgbuild-job" && return
     rm -rf -- "$staging"
     say "cannot copy the project to $2"
@@ -26,7 +28,7 @@ copy_project() {
 note_deletions() {
     local path gone=()
     is_copied "$2" || return 0
-    while IFS= read -r -d '' path; do exists "$2/$path" || gone+=("$path"); done < <(find "$1/." -mindepth 1 -printf '%P\0')
+    while IFS= read -r -d '' path; do exists "$2/$path" || gone+=("$path"); done < <(members "$1")
     rm -f -- "$2/.imgbuild-deleted" && { ((${#gone[@]} == 0)) || as_list "${gone[@]}" >"$2/.imgbuild-deleted"; } &&
         truncate -s "$(head -n 1 "$2/.imgbuild-job" | wc -c)" "$2/.imgbuild-job"
 }
@@ -44,7 +46,7 @@ linked_to() {
 # remove_project PROJECT FROM: removes the copies whose time and content are still as submitted, unless a link
 # of the job's leads to them.
 remove_project() (
-    local entry path files=() ours=() theirs=() i
+    local entry path above files=() ours=() theirs=() i
     local -A submitted needed
     local format='%s:%Y ./%n\0' # Some filesystems keep only whole seconds.
     cd -- "$1" || exit
@@ -52,9 +54,9 @@ remove_project() (
     cd -- "$2" || exit
     while IFS= read -r -d '' path; do needed[./$path]=yes; done < <(linked_to "$1")
     while IFS= read -r -d '' entry; do
-        path=${entry#* } i=${entry#* }
-        while [[ $i == */* && -z ${needed[$i]-} ]]; do i=${i%/*}; done
-        if [[ -z ${submitted[$entry]-} || $i != . ]]; then
+        path=${entry#* } above=${entry#* }
+        while [[ $above == */* && -z ${needed[$above]-} ]]; do above=${above%/*}; done
+        if [[ -z ${submitted[$entry]-} || $above != . ]]; then
             continue
         elif [[ -L $path ]]; then
             [[ $(readlink "$path") != "$(readlink "$1/$path")" ]] || rm -f "$path"
