@@ -103,9 +103,8 @@ class Loading:
         return cls(next(stores(candidates(engine, others))), replace(name, tag=name.version))
 
     def load(self, image: Image, progress: Progress) -> str:
-        from imgbuild.engines.stored import store
 
-        return store(self.engine, image, self.name, parent=None, progress=progress)
+        return self.engine.add(image, self.name, parent=None, progress=progress)
 
 
 def file_kind(source: str) -> str | None:
@@ -232,9 +231,8 @@ def open_in_registry(repository: "Repository", platform: Platform, progress: Pro
 
 def _open_in_engine(name: str, engines: Sequence[str], progress: Progress) -> AbstractContextManager[Image]:
     from imgbuild.engines.choose import stores
-    from imgbuild.engines.stored import open_stored
 
     engine = next(stores(engines))
     if (config := engine.config(name)) is None:
         raise Error(f"{engine.name} has no image {name}")
-    return open_stored(engine, config, progress)
+    return engine.open(config, progress)

@@ -16,7 +16,8 @@ from imgbuild.engines.steplog import StepLog
 from imgbuild.engines.trace import Trace
 from imgbuild.progress import SILENT, Task
 from imgbuild.render.context import render
-from imgbuild.render.lower import BuildInputs, lower
+from imgbuild.render.lower import lower
+from imgbuild.render.stage import BuildInputs
 from testbed import login_node
 from testbed.bases import derive
 from testbed.layouts import tar

@@ -152,7 +152,7 @@ def clean_up():
     mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
     for mount in sorted((m for m in mounts if m.startswith(f"{ROOT}/")), reverse=True):
         subprocess.run(["umount", "--lazy", mount], check=False)
-    shutil.rmtree(ROOT, ignore_errors=True)
+    subprocess.run(["/bin/rm", "-rf", ROOT], check=False)  # It may be too deep for shutil.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,6 @@ from imgbuild.doctor.examine import examine
 from imgbuild.doctor.finding import Finding
 from imgbuild.doctor.image import of_image
 from imgbuild.engines.choose import STORES, candidates, stores
-from imgbuild.engines.stored import store
 from imgbuild.errors import bad_input
 from imgbuild.oci.image import Image, Layer
 from imgbuild.oci.reference import Reference, parse_reference
@@ -68,7 +67,7 @@ def adapt(source: str, platform: str | None, options: AdaptOptions, target: Targ
         if pushed := publish(image, Destination(target.outputs, push_to, access), progress):
             digest = pushed.manifest.digest
         elif engine and name:
-            digest = store(engine, image, name, parent=original.config, progress=progress)
+            digest = engine.add(image, name, parent=original.config, progress=progress)
     tag, stored_in = str(name) if name else None, engine.name if engine else None
     return Adapted(tag, digest, engine=stored_in, gpu=image.config.runtime.gpu, changes=changes, findings=findings)
 

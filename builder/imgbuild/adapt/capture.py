@@ -48,7 +48,9 @@ def capture(
         with local.scratch() as scratch, contextlib.closing(Rootfs(scratch / "root")) as rootfs:
             with progress.task("Unpacking the image") as task:
                 rootfs.unpack(files, in_full if round_number < PARTIAL_ROUNDS else None, task.advance)
-            sandbox, request = _first_working(sandboxes, Request(str(rootfs.directory), (), user=(*image.ids, ())))
+            sandbox, request = _first_working(
+                sandboxes, Request(str(rootfs.directory), (), user=(*image.account[:2], ()))
+            )
             with progress.task(f"Baking in a sandbox ({sandbox.name})"):
                 result = sandbox.run(request._replace(argv=["/bin/sh", "-c", script]), TIMEOUT_SECONDS)
             if not (missed := rootfs.opened_placeholders()):

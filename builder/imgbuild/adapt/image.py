@@ -21,7 +21,8 @@ from imgbuild.oci.image import Image
 from imgbuild.pipeline.layer import new_layer, with_layer
 from imgbuild.pipeline.modes import with_open_modes
 from imgbuild.progress import SILENT, Progress
-from imgbuild.render.lower import DEFAULT_COMMAND, BuildInputs, lower
+from imgbuild.render.lower import DEFAULT_COMMAND, lower
+from imgbuild.render.stage import BuildInputs
 from imgbuild.runtimes import sandbox
 
 MODES: dict[str, p.Entrypoint | None] = {"auto": None, "strip": "strip", "keep": "keep", "bake": "bake"}

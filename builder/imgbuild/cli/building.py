@@ -28,6 +28,7 @@ class Building:
     snapshot: options.Snapshot = None
     network: options.Network = None
     secrets: options.Secrets = None
+    ssh: options.Agents = None
     allow_files: options.AllowFiles = None
     no_cache: Annotated[bool, option("no-cache", "Run every step and check again.")] = False
     no_checks: Annotated[bool, option("no-checks", "Skip the recipe's checks.")] = False

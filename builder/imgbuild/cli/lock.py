@@ -15,6 +15,7 @@ def lock(
     snapshot: options.Snapshot = None,
     network: options.Network = None,
     secrets: options.Secrets = None,
+    ssh: options.Agents = None,
     insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
@@ -30,7 +31,14 @@ def lock(
     from imgbuild.recipe.choose import find_recipes
 
     known = {f"{found.name}:{name}" for found in find_recipes(chosen.recipe) for name in found.variants}
-    given = {"engine": engine, "network": network, "secrets": secrets, "insecure": insecure, "snapshot": snapshot}
+    given = {
+        "engine": engine,
+        "network": network,
+        "secrets": secrets,
+        "ssh": ssh,
+        "insecure": insecure,
+        "snapshot": snapshot,
+    }
     asked = options.build_options(**given, named_base=chosen.base)
     locks = lock(plans, asked, display(), known=known, capture=not bases_only)
     entries = [

@@ -32,6 +32,7 @@ StoreEngine = Annotated[str, option("engine", "auto, docker, podman, buildah or 
 Compression = Annotated[str, option("compression", "gzip runs everywhere; zstd is faster.", "gzip|zstd")]
 KeepOwners = Annotated[bool, option("keep-owners", "Keep the owners of files. Default: all belong to root.")]
 Network = Annotated[str | None, option("network", "The network of steps, such as host or none.", "NAME")]
+Agents = Annotated[list[str] | None, option("ssh", "Your ssh agent, for steps that mount it.", "NAME[=SOCKET]")]
 Secrets = Annotated[list[str] | None, option("secret", "Shown to run steps as /run/secrets/NAME.", "id=NAME,src=FILE")]
 # A variable's value would be split into words.
 AllowFiles = Annotated[

@@ -11,10 +11,12 @@ from functools import cached_property
 from pathlib import Path
 
 from imgbuild import environment
+from imgbuild.contents import accounts
 from imgbuild.convert import recorded
 from imgbuild.convert.merged import open_files
 from imgbuild.convert.readback import open_converted
 from imgbuild.environment.writable import writable_in
+from imgbuild.errors import Error
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import DEFAULT_PATH, Image, RuntimeConfig
@@ -41,22 +43,17 @@ class ExaminedImage:
     def env(self) -> dict[str, str]:
         return {"PATH": DEFAULT_PATH, **self.runtime.env}
 
-    def _account(self, file: str, name: str) -> list[str]:
-        rows = (line.split(":") for line in self.files.text(file).splitlines())
-        return next((row for row in rows if len(row) >= 4 and name in (row[0], row[2])), [])
+    @cached_property
+    def account(self) -> accounts.Account:
+        """The image's user. If no runtime could find that, root."""
+        try:
+            return accounts.account(self.files, self.runtime.user)
+        except Error:
+            return accounts.account(self.files, "0")
 
     @cached_property
     def home(self) -> str:
-        account = self._account("/etc/passwd", self.runtime.user.partition(":")[0] or "0")
-        return posixpath.normpath(self.env.get("HOME") or "".join(account[5:6]) or "/root")
-
-    @cached_property
-    def ids(self) -> tuple[int, int]:
-        """The uid and the gid of the image's user, as Docker finds them."""
-        user, _, group = self.runtime.user.partition(":")
-        uid, gid = self._account("/etc/passwd", user or "0")[2:4] or (user, "0")
-        gid = "".join(self._account("/etc/group", group)[2:3]) or group if group else gid
-        return int(uid) if uid.isdecimal() else 0, int(gid) if gid.isdecimal() else 0
+        return posixpath.normpath(self.env.get("HOME") or self.account.home)
 
     @cached_property
     def volumes(self) -> tuple[str, ...]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from imgbuild.contents.mpi import mpis_in
 from imgbuild.doctor.finding import ADAPT, Finding
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.environment import HOME
-from imgbuild.launch.mpi import mpi_of
 
 TRANSPORTS = {
     "UCX": "It has UCX.",
@@ -16,8 +16,8 @@ TRANSPORTS = {
 
 def mpi_launch(image: ExaminedImage) -> Iterator[Finding]:
     seen = set()
-    for path in [*image.libraries.get("libmpich", ()), *image.libraries.get("libmpi", ())]:
-        if (mpi := mpi_of(image.files, path)) and mpi not in seen:
+    for path, mpi in mpis_in(image.files):
+        if mpi not in seen:
             seen.add(mpi)
             message = f"{mpi.name} needs `srun --mpi={mpi.launch}`; with another, each rank may run as 0 of 1."
             fix = f"Pass --mpi={mpi.launch}, or let `imgbuild job` write the script."

@@ -4,14 +4,18 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from imgbuild.engines.protocol import BuildRequest
+from imgbuild.engines.external import BuildRequest, ExternalEngine
+from imgbuild.engines.protocol import Traits
 from imgbuild.oci.platform import native
+from imgbuild.render.stage import Copying
 from imgbuild.runtimes import Unavailable, apptainer, sandbox
 from imgbuild.system import process
 
 
-class Apptainer:
+class Apptainer(ExternalEngine):
     name = "apptainer"
+    traits = Traits(Copying(), shares_files=False)
+    store = None
 
     def __init__(self, *, strict: bool = False) -> None:
         """With `strict`, first try whether it can start a container as root."""
@@ -25,7 +29,7 @@ class Apptainer:
     def adjust_to(self, base: str) -> str:
         return ""
 
-    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
+    def build_context(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
         argv = [apptainer.program(), "build"]
         if request.auth.insecure:
             argv.append("--no-https")

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from imgbuild.engines.auth import RegistryAuth, registry_auth
 from imgbuild.engines.described import described_config
-from imgbuild.engines.protocol import BuildRequest, platform_option
+from imgbuild.engines.external import BuildRequest, DockerfileEngine
+from imgbuild.engines.protocol import Traits, platform_option
 from imgbuild.errors import Error
 from imgbuild.oci.archive import open_archive
 from imgbuild.oci.image import Config, Opener, parse_config
@@ -20,6 +21,7 @@ from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import DIGEST, Reference
 from imgbuild.progress import Task
 from imgbuild.registry.credentials import Access
+from imgbuild.render.stage import Copying
 from imgbuild.runtimes import Unavailable
 from imgbuild.system import cache, local, process
 
@@ -29,7 +31,13 @@ SAVE_RESULTS = f'"$@" >{RESULTS}/stdout 2>{RESULTS}/stderr; echo "$?" >{RESULTS}
 NO_SUBORDINATE_IDS = "you have no subordinate ids, which need uidmap and a range in /etc/subuid and /etc/subgid"
 
 
-class Buildah:
+class Buildah(DockerfileEngine):
+    traits = Traits(
+        Copying(
+            keeps_status=True, renames_to_ascii_only=True, takes_links_for_directories=True, loses_mount_points=True
+        ),
+        sees_changed_mounts=False,
+    )
     loads_top_layers = True
 
     def __init__(self, program: str, network: str | None = None, *, strict: bool = False) -> None:
@@ -84,7 +92,7 @@ class Buildah:
         # Only Docker's format has HEALTHCHECK, and enroot cannot import the OCI format from every registry.
         return [self.name, "build", "--format", "docker", "--pull=never", "--force-rm", *options]
 
-    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
+    def build_context(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
         options = ["--layers", *self._options, *request.options(), *_tls_options(request.auth)]
         options += [f"--cache-from={name}" for name in dict.fromkeys(name.repository for name in request.cache_from)]
         options += [f"--cache-to={request.cache_to.repository}"] if request.cache_to else []

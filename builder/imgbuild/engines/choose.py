@@ -52,7 +52,7 @@ def working(
 
 def stores(names: Sequence[str]) -> Iterator[Store]:
     """Like `working`, for engines that only load and export images."""
-    return (engine for engine in working(names, building=False) if isinstance(engine, Store))
+    return (engine.store for engine in working(names, building=False) if engine.store)
 
 
 def _start(name: str, network: str | None, *, building: bool, strict: bool) -> Engine:

@@ -13,7 +13,8 @@ import docker.errors
 
 from imgbuild.engines.auth import registry_auth
 from imgbuild.engines.described import described_config, docker_history
-from imgbuild.engines.protocol import BuildRequest, platform_option
+from imgbuild.engines.external import BuildRequest, DockerfileEngine
+from imgbuild.engines.protocol import Traits, platform_option
 from imgbuild.engines.receiver import LayerReceiver
 from imgbuild.errors import Error
 from imgbuild.oci.archive import open_archive
@@ -22,6 +23,7 @@ from imgbuild.oci.platform import Platform
 from imgbuild.oci.reference import Reference, parse_reference
 from imgbuild.progress import Task
 from imgbuild.registry.credentials import Access
+from imgbuild.render.stage import Copying
 from imgbuild.runtimes import Unavailable
 from imgbuild.runtimes.docker import FAILURES, Daemon
 from imgbuild.system import limits, process, web
@@ -36,8 +38,9 @@ ALWAYS_PUSH_BYTES = 64 << 20
 BUILD_VARIABLES = {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1", "DOCKER_CLI_HINTS": "false"}
 
 
-class Docker:
+class Docker(DockerfileEngine):
     name = "docker"
+    traits = Traits(Copying(keeps_status=True))
 
     def __init__(self, network: str | None = None, *, building: bool = True) -> None:
         self.daemon = Daemon(network)
@@ -53,7 +56,7 @@ class Docker:
     def adjust_to(self, base: str) -> str:
         return "The daemon has no bridge, so steps use the host's network." if self.daemon.lacks_bridge else ""
 
-    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
+    def build_context(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result:
         client, options = self.daemon.client, [*self.daemon.network_options, *request.options()]
         options += [f"--cache-from={name}" for name in request.cache_from]
         if request.cache_to:

@@ -15,7 +15,7 @@ import yaml
 
 from imgbuild import shell
 from imgbuild.errors import bad_input, hide
-from imgbuild.render.lower import HELPERS
+from imgbuild.render.stage import HELPERS
 from imgbuild.system import places, process
 from imgbuild.system.hosts import certificate_bundle, is_loopback
 
@@ -88,7 +88,7 @@ class HostSettings:
             "_passwords": "\n".join(map("".join, self.passwords)),
             "_has_secrets": "yes" if has_secrets else "",
         }
-        lines = [shell.export_default(name, value) for name, value in self.variables.items()]
+        lines = ["host_variables() { :", *(shell.join(["default", *pair]) for pair in self.variables.items()), "}"]
         lines += (f"{name}={shell.quote(value)}" for name, value in settings.items())
         return "\n".join([*lines, ""]).encode(errors="surrogateescape") + (HELPERS / "step.sh").read_bytes()
 

@@ -1,73 +1,111 @@
 """What a build needs from an engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from imgbuild.engines.auth import RegistryAuth
-from imgbuild.oci.image import Config, Opener
+from imgbuild.oci.image import Config, Image
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference
-from imgbuild.progress import Task
+from imgbuild.plan import Plan
+from imgbuild.progress import Progress, Task
 from imgbuild.registry.credentials import Access
+from imgbuild.render.instructions import Program
+from imgbuild.render.stage import BuildInputs, Copying
 from imgbuild.system import process
+
+if TYPE_CHECKING:
+    from imgbuild.engines.steplog import StepLog
 
 
 @dataclass(frozen=True)
-class BuildRequest:
-    directory: Path  # The build context.
-    result: Path  # Where the builder leaves the image's ID, or for Apptainer the SIF itself.
-    platform: Platform
-    log: Path | None = None
-    secrets: Path | None = None  # A directory with a file for each secret.
-    arguments: Mapping[str, str] = field(default_factory=dict)
-    no_cache: bool = False
-    cache_from: Sequence[Reference] = ()
-    cache_to: Reference | None = None  # Docker uses the tag, and buildah the whole repository.
-    auth: RegistryAuth = field(default_factory=RegistryAuth)
+class Traits:
+    """What a build must allow for."""
 
-    def options(self) -> list[str]:
-        """The options that `docker build` and `buildah build` spell alike."""
-        options = ["--iidfile", str(self.result), *platform_option(self.platform)]
-        if self.no_cache:
-            options.append("--no-cache")
-        for path in sorted(self.secrets.iterdir()) if self.secrets else ():
-            options += ["--secret", f"id={path.name},src={path}"]
-        for name, value in self.arguments.items():
-            options += ["--build-arg", f"{name}={value}"]
-        return options
+    copying: Copying
+    sees_changed_mounts: bool = True  # Its cache does.
+    shares_files: bool = True  # Containers that run side by side need no copy of the image each.
+    # It is a part of imgbuild: its images are files in our cache, and its steps have the host's network.
+    is_in_process: bool = False
 
-    def image_id(self) -> str:
-        return "sha256:" + self.result.read_text().strip().removeprefix("sha256:")
+
+@dataclass(frozen=True)
+class Job:
+    """What to build, and whom to tell."""
+
+    plan: Plan
+    inputs: BuildInputs
+    program: Program
+    _: KW_ONLY
+    steps: "StepLog"
+    task: Task
+    progress: Progress
+    log: Path
+    secrets: Mapping[str, bytes]
+    agents: Mapping[str, Path]  # The sockets of ssh agents.
+    no_cache: bool
+    cache_from: Sequence[Reference]
+    cache_to: Reference | None  # Docker uses the tag, and buildah the whole repository.
+    access: Access
+    sif: Path | None  # Where an engine without a store leaves the image.
+
+    def write_secrets(self, scratch: Path) -> Path:
+        """Return a directory with a file for each. `scratch` is private; in a build, any user must read them."""
+        (directory := scratch / "secrets").mkdir()
+        directory.chmod(0o755)
+        for name, content in self.secrets.items():
+            (directory / name).write_bytes(content)
+            (directory / name).chmod(0o444)
+        return directory
+
+
+class Made(NamedTuple):
+    image: str  # Its ID, or the path of the SIF.
+    lost_owners: str = ""  # The first step that has, or may have, set an owner which the image lacks.
+
+
+class Finish(NamedTuple):
+    """What goes into an image's config after baking."""
+
+    variables: Mapping[str, str]
+    labels: Mapping[str, str]
+    cmd: tuple[str, ...] = ()  # If the one that it has cannot run.
 
 
 class Engine(Protocol):
     name: str
     description: str
+    traits: Traits
+
+    @property
+    def store(self) -> "Store | None":
+        """The engine itself, if it keeps images by name. Apptainer does not."""
 
     def adjust_to(self, base: str) -> str:
         """Find out how steps can run on this machine. Return a note for the user if that is unusual."""
 
+    def build(self, job: Job) -> Made:
+        """Build on bases that are here already. Raises StepFailed."""
+
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         """Run a command in a throwaway container, without the image's entrypoint."""
 
-
-@runtime_checkable
-class FileEngine(Engine, Protocol):
-    """An engine that builds a generated file in its context. Every engine but the built-in one does."""
-
-    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> process.Result: ...
+    def read(self, image: str, path: str) -> bytes: ...
 
 
-@runtime_checkable
 class Store(Engine, Protocol):
-    """An engine that keeps images by name. Every engine but Apptainer does."""
-
-    loads_top_layers: bool  # Whether an archive may leave out the layers that the engine has.
-
     def config(self, image: str) -> Config | None: ...
+
+    def open(self, config: Config, progress: Progress) -> AbstractContextManager[Image]:
+        """Reading a layer may export it and those above it, but no others."""
+
+    def add(self, image: Image, name: Reference, *, parent: Config | None, progress: Progress) -> str:
+        """Load an image, and return its ID here. If the engine has `parent`, its layers need not be sent."""
+
+    def finish(self, image: str, platform: Platform, finish: Finish) -> str:
+        """Change the config without rebuilding a layer, and return the new ID."""
 
     def pull(self, reference: Reference, platform: Platform, access: Access, task: Task) -> process.Result: ...
 
@@ -77,17 +115,6 @@ class Store(Engine, Protocol):
     def load(self, archive: Path) -> None: ...
 
     def tag(self, image: str, reference: Reference) -> None: ...
-
-
-@runtime_checkable
-class DockerfileEngine(FileEngine, Store, Protocol):
-    def export(
-        self, config: Config, first: int, *, directory: Path, task: Task
-    ) -> AbstractContextManager[dict[str, Opener]]:
-        """Export the layers from index `first` upwards into the empty `directory`. Yield them by diff ID."""
-
-    def as_base(self, image: str) -> AbstractContextManager[str]:
-        """Give an image ID a name that FROM accepts."""
 
 
 def platform_option(platform: Platform) -> list[str]:

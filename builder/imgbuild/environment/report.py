@@ -9,7 +9,6 @@ from imgbuild.progress import Progress
 from imgbuild.shell import quote
 
 REPORT = f"{HOME}/report"
-READ_REPORT = ("/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH && cat {REPORT}")
 SURVEY_SCRIPTS = ("survey.sh", "rules.sh", "observe.sh", "judge.sh", "capture.sh", "snapshot.sh", "watch.sh", "hook.sh")
 SURVEY_SECONDS = 120
 # Delimit the records, since the image's own scripts may print to the same output.
@@ -30,6 +29,7 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)  # What was left out, with the reason.
     defaults: dict[str, str] = field(default_factory=dict)  # Variables for ENV that keep the host's software out.
     entrypoint: dict[str, str] = field(default_factory=dict)  # How it ended, if it was watched: see watch.sh.
+    from_entrypoint: dict[str, str] = field(default_factory=dict)  # What one that is stripped by default set, as keys.
     closed: dict[str, str] = field(default_factory=dict)  # Not empty if some software is not world-readable.
 
     @property
@@ -62,6 +62,7 @@ def from_records(records: Iterable[Record]) -> Report:
     tables = {"image": report.image, "baked": report.baked, "per-user": report.per_user}
     tables |= {"command": report.commands, "present": report.present, "complaint": report.complaints}
     tables |= {"default": report.defaults, "entrypoint": report.entrypoint, "closed": report.closed}
+    tables |= {"from-entrypoint": report.from_entrypoint}
     for kind, name, text in records:
         if kind == "baked" and text != text.encode(errors="replace").decode():
             report.skipped[name] = "it is not UTF-8, so only shells and Apptainer get it"

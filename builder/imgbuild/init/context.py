@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.init.draft import Harmless, Translation
-from imgbuild.recipe.dockerignore import WILDCARD, compile_pattern
+from imgbuild.plan.patterns import WILDCARD, compile_pattern
 from imgbuild.recipe.files import followed_within, walk
 from imgbuild.recipe.ignored import Rule, docker_rules
 
@@ -39,6 +39,8 @@ class Context:
         if not _is_glob(pattern):
             return [str(Path(pattern))]
         parts = Path(pattern).parts
+        if any("**" in part and part != "**" for part in parts[1:]):
+            raise ValueError(f'Docker finds no file for "{pattern}"; write * in place of **')
         fixed = next(number for number, part in enumerate(parts) if WILDCARD.search(part))
         start = os.path.join(".", *parts[:fixed])  # noqa: PTH118
         if not self._is_sent(top := self._real(start)):

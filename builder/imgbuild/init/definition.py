@@ -26,7 +26,6 @@ BOOTSTRAPS = ("docker", "docker-daemon", "localimage", "oras")
 LAST_STAGE_ONLY = ("environment", "labels", "runscript", "test")
 # Apptainer applies sections in this order, wherever they are in the file.
 ORDER = ("arguments", "files", "post", *LAST_STAGE_ONLY)
-USUAL_DIRECTORIES = ("/", "/opt", "/usr/local", "/usr/local/bin", "/usr/local/src", "/usr/src", "/home", "/mnt", "/srv")
 ARGUMENT = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
 
 
@@ -162,11 +161,13 @@ def _file(line: str, at: Place, *, stage: str, draft: Draft, context: Context) -
         raise bad_input(f"cannot read this line: {error}", at) from error
     to = posixpath.join("/", rest[0] if rest else source)
     # Unlike `copy`, %files puts a directory itself, and not what it holds, into a directory that exists.
-    inside = to.endswith("/") or to in USUAL_DIRECTORIES
+    inside, last = to.endswith("/"), posixpath.basename(source.rstrip("/"))
     if stage:
-        keeps_name = inside and bool(rest) and not set(source) & set("*?")
-        target = posixpath.join(to, posixpath.basename(source.rstrip("/"))) if keeps_name else to
-        yield {"copy": {"stage": stage, "from": source, "to": target}}
+        has_name = bool(rest) and last not in ("", ".") and not set(source) & set("*?")
+        target = posixpath.join(to, last) if has_name and inside else to
+        yield {
+            "copy": {"stage": stage, "from": source, "to": target} | ({"name": last} if has_name and not inside else {})
+        }
     elif source.startswith(("/", "~", "$", "../")):
         yield f"{source} is left out: `copy` reads only from beside the recipe"
     else:
@@ -176,11 +177,14 @@ def _file(line: str, at: Place, *, stage: str, draft: Draft, context: Context) -
             yield f"{source} matches nothing, so it is left out"
         for path in found:
             name = written if path == actual else path
-            if rest:
-                target = posixpath.join(to, posixpath.basename(name)) if inside or len(found) > 1 else to
-            else:
-                target = f"/{posixpath.dirname(source)}/{PurePath(path).name}"
-            yield from context.steps(name, path, [path], {"to": target})
+            keys = {"to": to}
+            if not rest:
+                keys["to"] = f"/{posixpath.dirname(source)}/{PurePath(path).name}"
+            elif last != "." and (inside or len(found) > 1):
+                keys["to"] = posixpath.join(to, posixpath.basename(name))
+            elif last != "." and not context.file(path):
+                keys["name"] = posixpath.basename(name)
+            yield from context.steps(name, path, [path], keys)
 
 
 def _environment(text: str, draft: Draft, base: Config | None) -> Translation:

@@ -58,7 +58,7 @@ def plans_of_file(
         if problems.errors:
             problems.errors[-1].advice = f"`imgbuild init --from {shown(source)}` writes a recipe that you can adjust."
             problems.report()
-        draft.keys.setdefault("bake", False)
+        draft.keys = {"bake": False, "onbuild": "skip"} | draft.keys
         recipe = Recipe(found.directory / source.name, generated=list(draft.lines(name_for(found.directory))))
         plans.append(recipe.plan("latest", Overrides(platform=str(platform))))
     for remark in draft.remarks:

@@ -7,14 +7,27 @@ import json
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from imgbuild import shell
 from imgbuild.errors import Error, Place, bad_input, suggest
 from imgbuild.init.context import Context
 from imgbuild.init.copies import CopyTranslator
-from imgbuild.init.draft import EXPRESSION, OPEN, Draft, Given, Harmless, Remark, Steps, Translation, expression, var
+from imgbuild.init.draft import (
+    EXPRESSION,
+    OPEN,
+    Draft,
+    Given,
+    Harmless,
+    Remark,
+    Steps,
+    Translation,
+    as_owner,
+    expression,
+    or_else,
+    var,
+)
 from imgbuild.init.instructions import Instruction, escape_character, instructions
 from imgbuild.init.runs import BASES_SHELL, SH, export, run_steps
 from imgbuild.oci.platform import native
@@ -31,7 +44,7 @@ PREDEFINED = {
     for part, value in {"ARCH": ARCH, "OS": "linux", "PLATFORM": f"linux/{ARCH}", "VARIANT": ""}.items()
 }
 # Neither enroot nor Apptainer has a use for them, so recipes have no key for them.
-UNSUPPORTED = ("EXPOSE", "HEALTHCHECK", "STOPSIGNAL", "ONBUILD")
+UNSUPPORTED = ("EXPOSE", "HEALTHCHECK", "STOPSIGNAL")
 # A recipe's stage needs a base, so one from scratch becomes this directory of the image's base.
 SCRATCH = "/from-scratch"
 
@@ -50,7 +63,7 @@ class Stage:
     entrypoint: tuple[str, ...] | None = None
     cmd: tuple[str, ...] | None = None
     own_cmd: bool = False
-    has_triggers: bool = False  # ONBUILD
+    triggers: list[str] = field(default_factory=list)  # What follows each ONBUILD.
     copies_from: list[str] = field(default_factory=list)
 
 
@@ -99,9 +112,16 @@ class _Importer:
                 {"labels": {self._expand(name): self._expand(word) for name, word in instruction.pairs}}
             ],
             "MAINTAINER": lambda _: [{"labels": {"org.opencontainers.image.authors": text}}],
-            "WORKDIR": lambda _: [{"workdir": self._expand(text)}],
-            "USER": lambda _: [{"user": self._expand(text)}],
-            "RUN": lambda _: run_steps(instruction, stage.shell, stage.exports.values(), self._copies),
+            "WORKDIR": lambda _: [{"workdir": or_else(self._expand(text), ".")}],
+            "USER": lambda _: [{"user": as_owner(self._expand(text))}],
+            "RUN": lambda _: run_steps(
+                instruction,
+                stage.shell,
+                stage.exports.values(),
+                self._copies,
+                has_bash_env=bool(self._value("BASH_ENV")),
+            ),
+            "ONBUILD": self._onbuild,
             "VOLUME": self._volume,
             **dict.fromkeys(("COPY", "ADD"), lambda _: self._copies.steps(instruction)),
             **dict.fromkeys(("SHELL", "ENTRYPOINT", "CMD"), self._command),
@@ -113,11 +133,20 @@ class _Importer:
             raise bad_input(f"{keyword} needs an argument", at)
         if not self.stages and keyword not in ("FROM", "ARG"):
             raise bad_input("FROM must come first", at)
-        stage.has_triggers |= keyword == "ONBUILD"
         translation = list(handlers[keyword](instruction))  # After FROM, self._stage is the new stage.
         left_out = f"{keyword} is left out: {NO_EXPANSION}"
         kept = (left_out if isinstance(item, dict) and _has_unknown(item) else item for item in translation)
         self.draft.add(self._stage.steps, at, map(self._in_scratch, kept))
+        if keyword == "FROM":
+            triggers, self._stage.triggers = self._stage.triggers, []
+            for trigger in (found for line in triggers for found in instructions(at.file, line)):
+                self.add(replace(trigger, at=at))
+
+    def _onbuild(self, instruction: Instruction) -> Translation:
+        if instruction.words[0].upper() in ("ONBUILD", "FROM", "MAINTAINER"):
+            raise bad_input(f"{instruction.words[0]} cannot follow ONBUILD", instruction.at)
+        self._stage.triggers.append(instruction.text)
+        yield Harmless("ONBUILD applies to later stages, and is not stored in the image")
 
     def _in_scratch(self, step: dict[str, Any] | str) -> dict[str, Any] | str:
         """Move the paths that a step has in a stage from scratch to below SCRATCH."""
@@ -200,7 +229,8 @@ class _Importer:
         elif not needed and (config := self._given.config(actual)):
             runtime, settings = config.runtime, json.loads(config.data).get("config") or {}
             stage = Stage(base, env_is_complete=True, env=dict(runtime.env), shell=tuple(settings.get("Shell") or SH))
-            stage.has_triggers = bool(settings.get("OnBuild"))
+            stage.triggers = config.triggers
+            self.draft.keys |= {"onbuild": "skip"} if config.triggers else {}
             first_steps += [{"workdir": runtime.workdir}] if runtime.workdir not in ("", "/") else []
             first_steps += [{"user": runtime.user}] if runtime.user not in ("", "0", "root") else []
         else:
@@ -213,9 +243,6 @@ class _Importer:
         stage.at = instruction.at
         yield from first_steps
         yield from (Harmless(f"ARG {name} has no default, so set that var: --set {name}=VALUE") for name in needed)
-        if stage.has_triggers:
-            stage.has_triggers = False
-            yield f"the ONBUILD instructions of {actual} are left out: add them as first steps"
         if any(not self._is_our_platform(platform) for platform in platforms):
             yield "--platform is left out: `imgbuild build --platform` chooses it, for every stage"
 

@@ -44,6 +44,19 @@ def as_operand(text: str) -> str:
     return f"({' ~ '.join(joined)})"
 
 
+def or_else(text: str, default: str) -> str:
+    """Return text that is never empty, even if it is made of variables which the base may lack."""
+    if EXPRESSION.sub("", text):
+        return text
+    return expression(f"{as_operand(text)} or {json.dumps(default)}") if "base.env." in text else text or default
+
+
+def as_owner(text: str) -> str:
+    """To Docker, a user or a group that is empty is root."""
+    parts = re.split(f":(?![^{OPEN}]*{CLOSE})", text)
+    return ":".join(or_else(part, "0") for part in parts)
+
+
 @dataclass(frozen=True)
 class Given:
     """What `build --file` knows, and `init --from` leaves open."""
@@ -167,7 +180,9 @@ class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         text = EXPRESSION.sub(r"${{ \1 }}", text.replace("${{", "$${{"))
         curly = text.startswith(("\u2018", "\u201c"))
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else "'" if curly else None)
+        # A block that ends in an empty line would take in the one that follows it.
+        block = '"' if f"\n{text}".endswith("\n\n") else "|"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, block if "\n" in text else "'" if curly else None)
 
     def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
         short = set(mapping) & {"from", "prepend", "append"} and len(str(mapping)) < 100

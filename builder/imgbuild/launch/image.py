@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from imgbuild.contents.mpi import MPI_LABEL, MPI_WORD, likely_libraries, mpis_in
 from imgbuild.convert.metadata import APPTAINER_ENV, SOURCE_LABEL
 from imgbuild.convert.readback import Squashfs, open_converted
 from imgbuild.convert.recorded import labels_of, platform_of
 from imgbuild.environment import PER_USER
 from imgbuild.environment.writable import writable_in
 from imgbuild.errors import Error
-from imgbuild.launch.mpi import MPI_LABEL, MPI_WORD, every_library, likely_libraries, mpi_of
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Config
 from imgbuild.oci.platform import Platform
@@ -79,12 +79,9 @@ def with_files(image: LaunchImage, files: Files, variables: str = "", *, thoroug
     occupied = (f"/{name}" for name in files.names("/") if files.names(f"/{name}"))
     image = with_listing(image, files.text("/etc/passwd"), occupied)
     image = replace(image, has_shell=files.is_file("/bin/sh"))
+    for path, found in mpis_in(files, variables, thorough=thorough):
+        return replace(image, mpi=image.mpi or found.launch, mpi_library=path)
     libraries = likely_libraries(files, variables)
-    if thorough and not any(mpi_of(files, path) for path in libraries):
-        libraries = every_library(files)
-    for path in libraries:
-        if found := mpi_of(files, path):
-            return replace(image, mpi=image.mpi or found.launch, mpi_library=path)
     hints = [files.text("/etc/ld.so.cache"), *libraries, *files.names("/opt"), *files.glob("/usr/bin/mpi*")]
     return replace(image, hints_at_mpi=image.hints_at_mpi or any(map(MPI_WORD.search, hints)))
 

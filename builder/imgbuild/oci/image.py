@@ -68,6 +68,11 @@ class Config:
         """A digest of the layers and the runtime config, which is the same in every store and format."""
         return digest_of(json.dumps([self.diff_ids, self.runtime.document()], sort_keys=True).encode())
 
+    @property
+    def triggers(self) -> list[str]:
+        """Its ONBUILD instructions."""
+        return list((json.loads(self.data).get("config") or {}).get("OnBuild") or ())
+
 
 @dataclass(frozen=True)
 class Layer:

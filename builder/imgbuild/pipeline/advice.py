@@ -12,6 +12,10 @@ NEEDS_A_PACKAGE = re.compile(
     r"\.h(pp)?: No such file|(cc|\+\+)'? failed: No such file|(?i:could not find|unknown compiler|cannot find -l)"
     r"|No CMAKE_\w+_COMPILER|configure: error|Cannot compile"
 )
+KEEPING_OWNERS = (
+    "A .sqsh or SIF has no owners anyway, but a pushed image would be wrong. Keeping them needs user namespaces,\n"
+    "Linux 5.5 or later, and extended attributes in IMGBUILD_SCRATCH."
+)
 STORAGE = {
     "docker": "the daemon's data-root, which `docker info` names and `docker system prune` empties",
     "podman": "the graphroot of storage.conf, which `buildah info` or `podman info` names",

@@ -13,8 +13,8 @@ from imgbuild.pipeline.private import exposures, without_own_files
 from imgbuild.pipeline.publish import by_variant
 from imgbuild.plan import Plan, unused_name
 from imgbuild.progress import Progress
-from imgbuild.render.lower import BuildInputs
 from imgbuild.render.output import write_context
+from imgbuild.render.stage import BuildInputs
 
 
 def bake_file(plans: Sequence[Plan], options: BuildOptions, directory: Path, progress: Progress) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Getting a plan's bases: from the engine, from a registry, or by bootstrapping them."""
 
 import contextlib
+import json
 import re
 import weakref
 from collections.abc import Sequence
@@ -12,9 +13,8 @@ from imgbuild.engines.bootstrap import RELEASES, Distribution, bootstrap, distri
 from imgbuild.engines.choose import ENGINES, STORES, WITH_REMOTE_CACHE, candidates, stores, working
 from imgbuild.engines.host import HostSettings, host_settings
 from imgbuild.engines.protocol import Engine, Store
-from imgbuild.engines.stored import store
 from imgbuild.errors import Error, bad_input
-from imgbuild.oci.image import Config
+from imgbuild.oci.image import Config, config_from_document
 from imgbuild.oci.manifest import platform_digest
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference, parse_reference
@@ -72,7 +72,7 @@ def peek_at_base(name: str, platform: Platform, options: BuildOptions, *, anywhe
     if not anywhere and (reference.local or not options.pull):
         engines = [engine_for(options, host_settings())]
     for engine in engines:
-        if isinstance(engine, Store) and (config := engine.config(name)) and platform.accepts(config.platform):
+        if engine.store and (config := engine.store.config(name)) and platform.accepts(config.platform):
             return config
     if reference.local:
         raise Error(f"the engine has no {platform} image {name}, and localhost is no registry")
@@ -129,24 +129,43 @@ class Bases:
         keys = {name: (dict(plan.base_files).get(name) or plan.pinned(name), plan.platform) for name in plan.bases}
         bases = {name: self._provided.get(key, self._provide, plan, name) for name, key in keys.items()}
         for name, fact, assumed in plan.base_facts:
-            if name in bases and (config := bases[name].config) and (actual := fact_of(config, fact)) != assumed:
+            if (
+                name in bases
+                and (config := bases[name].config or bases[name].to_pull)
+                and (actual := fact_of(config, fact)) != assumed
+            ):
                 summary = f'the recipe has taken the {fact} of {name} for "{assumed}", and it is "{actual}"'
                 raise Error(
                     summary,
                     advice="Run the command again. If another engine has an older copy of that base, remove it.",
                 )
+        if plan.skips_triggers:
+            return {name: self._provided.get(base.name, self._without_triggers, base) for name, base in bases.items()}
         return bases
+
+    def _without_triggers(self, base: Base) -> Base:
+        """A builder would carry out a base's ONBUILD instructions, so it gets a copy that has none."""
+        if not (base.config and base.config.triggers and (store := self.engine.store)):
+            return base
+        name = Reference("localhost", "imgbuild-untriggered", base.config.digest[7:19])
+        if not store.config(str(name)):
+            document = json.loads(base.config.data)
+            del document["config"]["OnBuild"]
+            with store.open(base.config, self.progress) as image:
+                changed = replace(image, config=config_from_document(document))
+                store.add(changed, name, parent=base.config, progress=self.progress)
+        return replace(base, name=str(name))
 
     def _from_file(self, plan: Plan, name: str, source: str) -> Base:
         with open_source(source, str(plan.platform), self.progress, self.options.access) as image:
             if self.options.locked and dict(plan.pins).get(name) != image.config.contents:
                 raise Error(f"imgbuild.lock is stale: {source} is another image now", advice="Run `imgbuild lock`.")
-            if not isinstance(self.engine, Store):
+            if not self.engine.store:
                 archive = self._scratch.enter_context(cache.scratch()) / "base.tar"
                 write_archive(image, archive, lambda size: None, [name])
                 return Base(name, image.config, archive=archive)
-            if (present := self.engine.config(name)) is None or present.contents != image.config.contents:
-                store(self.engine, image, parse_reference(name), parent=None, progress=self.progress)
+            if (present := self._config(name)) is None or present.contents != image.config.contents:
+                self.engine.store.add(image, parse_reference(name), parent=None, progress=self.progress)
         return Base(name, self._config(name))
 
     def _provide(self, plan: Plan, name: str) -> Base:
@@ -158,8 +177,8 @@ class Bases:
         reference = self._for_platform(parse_reference(plan.pinned(name)), plan.platform)
         given = str(reference) if reference.digest else name
         distribution = None if reference.local else distribution
-        if isinstance(self.engine, Store):
-            failure = self._pull(self.engine, given, reference, plan.platform)
+        if self.engine.store:
+            failure = self._pull(self.engine.store, given, reference, plan.platform)
         else:
             failure = self._ping(reference) if distribution else None
         if not failure:
@@ -187,11 +206,11 @@ class Bases:
         config = self._config(name)
         if config and reference.local and self.options.locked and pin != config.contents:
             raise Error(f"imgbuild.lock is stale: {name} is another image now", advice="Run `imgbuild lock`.")
-        pulled = self.engine.pulled_as(reference) if isinstance(self.engine, Store) and not reference.digest else ""
+        pulled = self.engine.store.pulled_as(reference) if self.engine.store and not reference.digest else ""
         return Base(name, config, reference.digest or pulled)
 
     def _config(self, name: str) -> Config | None:
-        return self.engine.config(name) if isinstance(self.engine, Store) else None
+        return self.engine.store.config(name) if self.engine.store else None
 
     def _pull(self, engine: Store, name: str, reference: Reference, platform: Platform) -> str | None:
         """Pull the base unless the engine has it. Return the reason if that fails."""
@@ -222,9 +241,9 @@ class Bases:
             with self.progress.task(f"Bootstrapping {distribution.name} {distribution.release}") as task:
                 bootstrap(distribution, self.host, task)
         cache.mark_used(distribution.archive)
-        if not isinstance(self.engine, Store):
+        if not self.engine.store:
             return Base(name, archive=distribution.archive, bootstrapped=True, substitute=substitute)
         if fresh or not self._config(name):
             with self.progress.task(f"Loading {name}"):
-                self.engine.load(distribution.archive)
+                self.engine.store.load(distribution.archive)
         return Base(name, self._config(name), bootstrapped=True, substitute=substitute)

@@ -1,12 +1,12 @@
 """The build: validate the request, then build, check, tag and publish each variant."""
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.choose import candidates
 from imgbuild.engines.protocol import Store
 from imgbuild.errors import Error, bad_input, check_choice
@@ -38,9 +38,10 @@ def preview(plans: Sequence[Plan], options: BuildOptions) -> list[Built]:
         raise bad_input("--jobs must be 1 or more")
     if options.locked and options.bootstrap:
         raise bad_input("--locked pins the bases in their registries, so it cannot go with --bootstrap")
-    candidates(options.engine)  # This call and the next two only validate.
+    candidates(options.engine)  # This call and the next three only validate.
     cache.limit()
     options.read_secrets()
+    options.agents()
     for plan in plans:
         for licence in plan.licences:
             summary = f"{plan.variant} holds software whose licence only you can accept: {licence.terms}"
@@ -69,12 +70,17 @@ def build_each(plans: Sequence[Plan], options: BuildOptions, progress: Progress)
         builder.images.bases.check_tools(plan)
     check_publishing(plans, options, progress)
     work = {name: functools.partial(builder.build, per_platform) for name, per_platform in variants.items()}
+    # Without another result, the image in the cache is all that the user gets.
+    is_the_result, started = (
+        builder.images.engine.traits.is_in_process and not (options.formats or options.push),
+        time.time(),
+    )
     try:
-        with cache.pruned_afterwards(progress):
+        with cache.pruned_afterwards(progress, spares_its_own=is_the_result):
             for results in in_parallel(work, options.jobs, progress):
                 yield from results
     finally:
-        local.prune(cache.limit())
+        local.prune(cache.limit(), started if is_the_result else math.inf)
 
 
 def _check_apptainer(options: BuildOptions) -> None:
@@ -83,8 +89,8 @@ def _check_apptainer(options: BuildOptions) -> None:
         raise bad_input(
             summary, advice="Every other engine can push and write a .sqsh, and --engine builtin needs no root."
         )
-    if options.network not in (None, "host") or options.compression != "gzip":
-        raise bad_input("Apptainer builds with the host's network and its own compression")
+    if options.network not in (None, "host") or options.compression != "gzip" or options.ssh:
+        raise bad_input("Apptainer builds with the host's network, its own compression, and no ssh agent")
 
 
 def _planned_sif(plan: Plan, options: BuildOptions) -> Built:
@@ -104,10 +110,10 @@ class _VariantBuilder:
         """Build and publish one variant, given its plan for each platform."""
         started, engine = time.monotonic(), self.images.engine
         try:
-            if isinstance(engine, Builtin) and self._is_quick_rebuild(plans):
-                results = self._rebuild(engine, plans[0], progress)
-            elif isinstance(engine, Store):
-                images = [(plan, engine, self._image(engine, plan, progress)) for plan in plans]
+            if engine.store and engine.traits.is_in_process and self._is_quick_rebuild(plans):
+                results = self._rebuild(engine.store, plans[0], progress)
+            elif engine.store:
+                images = [(plan, engine.store, self._image(engine.store, plan, progress)) for plan in plans]
                 with self.publishing:
                     results = publish_variant(images, self.options, progress)
             else:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from imgbuild.engines.builtin.engine import Builtin
-from imgbuild.engines.protocol import Engine, Store
+from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Error
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.plan import Check, Plan
@@ -39,7 +38,7 @@ def run_checks(engine: Engine, image: str, plan: Plan, options: BuildOptions, pr
     script = Path(__file__).with_name("check.sh").read_text()
     # The workdir is entered explicitly, because Apptainer would start in the caller's directory.
     command = ["/bin/sh", "-c", script, "check", plan.workdir or ".", str(LIMIT_SECONDS)]
-    config = engine.config(image) if isinstance(engine, Store) else None
+    config = engine.store.config(image) if engine.store else None
     # Labels change with every commit, and no check can see them.
     contents = config and replace(config, runtime=replace(config.runtime, labels={})).contents
     keys = {
@@ -55,9 +54,7 @@ def run_checks(engine: Engine, image: str, plan: Plan, options: BuildOptions, pr
         with progress.task(f"Checking {_title(check)}"):
             return engine.run(image, [*command, check.run])
 
-    # Without overlays, each check that runs at the same time would need a copy of the image.
-    shares_files = engine.has_overlay if isinstance(engine, Builtin) else isinstance(engine, Store)
-    together = shares_files and min(len(keys), limits.workers()) > 1
+    together = engine.traits.shares_files and min(len(keys), limits.workers()) > 1
     results = _side_by_side(attempt, list(keys)) if together else {}
     for check, key in keys.items():
         result = results.get(check)
@@ -66,7 +63,7 @@ def run_checks(engine: Engine, image: str, plan: Plan, options: BuildOptions, pr
             result = attempt(check)
         if fault := failure_of(check, result):
             advice = "Nothing was tagged or written."
-            if isinstance(engine, Builtin):
+            if engine.traits.is_in_process:
                 advice += " To look into the image, build it with --no-checks."
             elif config:
                 advice += f" {engine.name} has the image as {image[7:19]}."

@@ -1,4 +1,4 @@
-"""What a build says about the base's entrypoint, once it has been removed."""
+"""What follows from removing the base's entrypoint."""
 
 import posixpath
 
@@ -17,12 +17,17 @@ def note_entrypoint(
     progress.note(f"Removed the base's entrypoint: {join(base.entrypoint)}")
     if plan.entrypoint in ("strip", "bake"):
         progress.note(f"The command `{posixpath.basename(ENTRYPOINT_COMMAND)}` still starts it.")
-    if plan.entrypoint != "bake":
+    if plan.entrypoint != "bake" and not plan.keeps_entrypoints_variables:
         found = parse_report(engine.run(image, survey_command(base, files=False)).stdout)
         if lost := [name for name, value in found.baked.items() if not _is_kept(name, value, report)]:
             progress.warn(f"it set {', '.join(lost)}, now lost; `entrypoint: bake` keeps what it sets")
-    elif base.cmd and not plan.cmd and "wrapper" not in report.entrypoint:
-        progress.warn(f"the base's command ({join(base.cmd)}) was only its arguments; set `cmd` in the recipe")
+
+
+def whole_command(plan: Plan, base: RuntimeConfig, report: Report) -> tuple[str, ...]:
+    """Return the base's whole command line, if its command has turned out to be only its entrypoint's arguments."""
+    has_its_command = plan.entrypoint == "bake" and not plan.cmd and base.cmd and not base.cmd[0].startswith("-")
+    is_tool = any(base.entrypoint) and "wrapper" not in report.entrypoint
+    return (*base.entrypoint, *base.cmd) if has_its_command and is_tool else ()
 
 
 def _is_kept(name: str, value: str, report: Report) -> bool:

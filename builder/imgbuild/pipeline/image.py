@@ -7,23 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.host import host_settings
-from imgbuild.engines.protocol import Store
-from imgbuild.environment.report import READ_REPORT, REPORT, Report, announce, parse_report
+from imgbuild.engines.protocol import Finish, Made
+from imgbuild.environment.report import REPORT, Report, announce, parse_report
 from imgbuild.errors import Error, Place
 from imgbuild.oci.image import timestamp
 from imgbuild.pipeline import labels
-from imgbuild.pipeline.advice import likely_mistakes
+from imgbuild.pipeline.advice import KEEPING_OWNERS, likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases, engine_for
 from imgbuild.pipeline.checkouts import checkout, with_current_commits
-from imgbuild.pipeline.entrypoint import note_entrypoint
+from imgbuild.pipeline.entrypoint import note_entrypoint, whole_command
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import exposures, without_own_files, without_secrets
 from imgbuild.pipeline.steps import StepRunner
 from imgbuild.plan import Copy, Env, Fetch, Git, Labels, Origin, Plan, Step, Variable
 from imgbuild.progress import SILENT, Progress
-from imgbuild.render.lower import BuildInputs
+from imgbuild.render.stage import BuildInputs
 from imgbuild.system import limits, threads
 from imgbuild.system.once import Once
 
@@ -36,14 +35,14 @@ class ImageBuilder:
         self._host = host_settings(options.snapshot)
         self.engine = engine_for(options, self._host)
         progress.note(f"Engine: {self.engine.description}")
-        if self._host.on_loopback and not options.network and not isinstance(self.engine, Builtin):
+        if self._host.on_loopback and not options.network and not self.engine.traits.is_in_process:
             progress.note("A proxy or mirror is on this machine, so steps use the host's network.")
         self.bases = Bases(self.engine, options, self._host, progress)
         self._steps = StepRunner(self.engine, options, self._host)
         self._adjustment = ""
         self._adjusting = threading.Lock()
         self._downloads: Once[Path] = Once()
-        self._parts: Once[str] = Once()
+        self._parts: Once[Made] = Once()
 
     def build(
         self, plan: Plan, progress: Progress, *, sif: Path | None = None, shared: Sequence[tuple[str, Plan]] = ()
@@ -70,13 +69,14 @@ class ImageBuilder:
         with self._adjusting:
             if self._adjustment != (adjustment := self.engine.adjust_to(base.name)):
                 self._adjustment = adjustment
-                (progress.warn if isinstance(self.engine, Builtin) else progress.note)(adjustment)
+                progress.note(adjustment)
         archives = {found.name: found.archive for found in bases.values() if found.archive}
         runtime = base.config.runtime if base.config else None
         inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads, checkouts=checkouts)
+        inputs = replace(inputs, to_pull=base.to_pull.runtime if base.to_pull else None)
         # Only now, since the user may have gone on editing during the downloads.
         versions, digest, recorded = _versions(plan), labels.inputs(asked, options), labels.record(plan)
-        if not isinstance(self.engine, Store):
+        if (store := self.engine.store) is None:
             all_labels = self._labels(plan, bases, digest, created=int(time.time()))
             step = Labels(Origin(Place(str(plan.recipe))), tuple(all_labels.items()))
             plan = replace(plan, steps=(*plan.steps, step))
@@ -90,16 +90,21 @@ class ImageBuilder:
         for key, part in shared:
             part = without_secrets(without_own_files(with_current_commits(part), options.summary), options, SILENT)
             self._parts.get(key, self._steps.run, part, bases, inputs, progress, shared=True)
-        image = self._steps.run(plan, bases, replace(inputs, record=recorded), progress)
-        report, config = self._read_report(image, plan, progress), self.engine.config(image)
+        image, lost_owners = self._steps.run(plan, bases, replace(inputs, record=recorded), progress)
+        if lost_owners:
+            progress.warn(f"this machine cannot keep the owners that steps set, and {lost_owners}.\n{KEEPING_OWNERS}")
+        report, config = self._read_report(image, plan, progress), store.config(image)
         # Nothing says which version of a file that has been edited meanwhile a step has seen.
         digest = digest if _versions(plan) == versions else "edited during the build"
         all_labels = self._labels(plan, bases, digest, created=config.created if config else 0)
-        image = self._steps.finish(image, plan, variables=report.baked | report.defaults, labels=all_labels)
-        if base.config and (report.closed or base.config.runtime.volumes) and (built := self.engine.config(image)):
+        if lost_owners and labels.LOST_OWNERS not in labels.from_recipe(plan):
+            all_labels[labels.LOST_OWNERS] = lost_owners
+        cmd = whole_command(plan, inputs.base, report) if inputs.base else ()
+        image = store.finish(image, plan.platform, Finish(report.baked | report.defaults, all_labels, cmd))
+        if base.config and (report.closed or base.config.runtime.volumes) and (built := store.config(image)):
             from imgbuild.pipeline.modes import repair_modes
 
-            image = repair_modes(self.engine, built, plan, base=base.config, progress=progress)
+            image = repair_modes(store, built, plan, base=base.config, progress=progress)
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
             note_entrypoint(self.engine, image, plan, base=inputs.base, report=report, progress=progress)
         return image, report
@@ -127,15 +132,14 @@ class ImageBuilder:
         return {name: text for name, text in found.items() if text or name in inherited}
 
     def _read_report(self, image: str, plan: Plan, progress: Progress) -> Report:
-        if isinstance(self.engine, Builtin):
-            report = parse_report(self.engine.read(image, REPORT))
-        else:
-            report = parse_report(self.engine.run(image, READ_REPORT).checked("cannot read what was baked").stdout)
+        report = parse_report(self.engine.read(image, REPORT))
         announce(report, progress)
         if plan.captured is not None and (locked := dict(plan.captured)) != report.baked:
             names = sorted({name for name, _ in locked.items() ^ report.baked.items()})
             stale = f"imgbuild.lock is stale: the start-up files of {plan.variant} now differ in {', '.join(names)}"
-            if self._options.locked and not plan.upgraded:
+            # A lock file of version 1 or 2 has no time, and is from before such variables were kept.
+            are_new = not plan.locked_at and report.from_entrypoint.keys() >= set(names)
+            if self._options.locked and not plan.upgraded and not are_new:
                 raise Error(stale, advice="Run `imgbuild lock`, and commit the file.")
             progress.warn(stale)
         return report

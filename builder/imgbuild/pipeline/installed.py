@@ -2,46 +2,29 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-
-from packaging.utils import canonicalize_name
 
 from imgbuild import plan as p
+from imgbuild.contents.mpi import mpis_in
+from imgbuild.contents.packages import packages_in, reached_from
+from imgbuild.contents.records import SCRIPT, Records
 from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Error
-from imgbuild.oci.packages import dpkg_packages, reached_from
 from imgbuild.progress import Progress
 
-SCRIPT = Path(__file__).with_suffix(".sh")
 MPI_BLOCKS = {"mpich": "MPICH", "mpich-pmix": "MPICH", "openmpi": "Open MPI", "hpcx": "Open MPI"}
 MPI_PACKAGES = {"MPICH": "libmpich", "Open MPI": "libopenmpi"}
 PYTHON_TOOLS = re.compile(r"python3-(dev|venv|pip|minimal|full|tk|setuptools|wheel)")
 
 
-@dataclass(frozen=True)
-class Installed:
-    packages: dict[tuple[str, str, str], str]  # Versions, by manager, prefix and name.
-    pythons: list[str]
-    mpis: list[tuple[str, str]]
-
-
-def parse_installed(text: str) -> Installed:
-    found = Installed({}, [], [])
-    for line in text.splitlines():
-        match line.split(" "):
-            case ["apt" | "pip" | "conda" as manager, prefix, name, version]:
-                found.packages[manager, prefix, canonicalize_name(name) if manager == "pip" else name] = version
-            case ["python", prefix]:
-                found.pythons.append(prefix)
-            case ["mpi", prefix, kind] if (pair := (prefix, kind.replace("nM", "n M"))) not in found.mpis:
-                found.mpis.append(pair)
-    return found
-
-
-def read_installed(engine: Engine, image: str) -> Installed:
+def read_records(engine: Engine, image: str) -> Records:
     listed = engine.run(image, ["/bin/sh", "-c", SCRIPT.read_text()]).checked("cannot list the image's packages")
-    return parse_installed(listed.text)
+    return Records(listed.stdout)
+
+
+def versions_in(records: Records) -> dict[tuple[str, str, str], str]:
+    """Return the versions of the packages that a lock file can name, by manager, prefix and name."""
+    packages = (package for package in packages_in(records) if not package.is_local)
+    return {(found.manager, found.prefix or "-", found.name.partition(":")[0]): found.version for found in packages}
 
 
 def check_installed(engine: Engine, image: str, plan: p.Plan, progress: Progress, *, locked: bool) -> None:
@@ -51,8 +34,8 @@ def check_installed(engine: Engine, image: str, plan: p.Plan, progress: Progress
     two_pythons = len(environments) > 1 or (environments and any(map(_python_libraries, own)))
     if not (plan.unpinned or two_pythons or (has_mpi and _may_bring_mpi(plan, own))):
         return
-    found = read_installed(engine, image)
-    for warning in (*_two_pythons(found, plan, own), *(_two_mpis(found, plan, engine, image) if has_mpi else ())):
+    found = read_records(engine, image)
+    for warning in (*_two_pythons(found, plan, own), *(_two_mpis(found, plan) if has_mpi else ())):
         progress.warn(warning)
     if differences := list(_differences(found, plan.unpinned or ())):
         summary = f"`run` steps of {plan.variant} have installed other packages than imgbuild.lock has"
@@ -68,9 +51,10 @@ def _may_bring_mpi(plan: p.Plan, own: Sequence[p.Packages]) -> bool:
     return bool(own) or any(installs) or any(isinstance(step, p.File) and step.manager for step in plan.every_step)
 
 
-def _differences(found: Installed, locked: Sequence[str]) -> Iterator[str]:
+def _differences(found: Records, locked: Sequence[str]) -> Iterator[str]:
+    versions = versions_in(found)
     for manager, prefix, name, version in (line.split(" ") for line in locked):
-        if (now := found.packages.get((manager, prefix, name))) != version:
+        if (now := versions.get((manager, prefix, name))) != version:
             yield f"  {manager}: {name} is {now or 'missing'}, and the lock has {version}"
 
 
@@ -80,7 +64,7 @@ def _python_libraries(step: p.Packages) -> list[str]:
     return [name for name in asked if name.startswith("python3-") and not PYTHON_TOOLS.fullmatch(name)]
 
 
-def _two_pythons(found: Installed, plan: p.Plan, own: Sequence[p.Packages]) -> Iterator[str]:
+def _two_pythons(found: Records, plan: p.Plan, own: Sequence[p.Packages]) -> Iterator[str]:
     outputs = (step for step in plan.steps if isinstance(step, p.Outputs))
     origins = {path: step.origin for step in outputs for path in step.paths if step.origin.block in ("python", "conda")}
     if not (prefixes := [prefix for prefix in found.pythons if prefix in origins]):
@@ -101,14 +85,14 @@ def _two_pythons(found: Installed, plan: p.Plan, own: Sequence[p.Packages]) -> I
             )
 
 
-def _two_mpis(found: Installed, plan: p.Plan, engine: Engine, image: str) -> Iterator[str]:
+def _two_mpis(found: Records, plan: p.Plan) -> Iterator[str]:
     meant = {MPI_BLOCKS[block] for step in plan.steps if (block := step.origin.block) in MPI_BLOCKS}
-    for prefix, kind in found.mpis:
+    for prefix, kind in dict.fromkeys((path.rpartition("/lib/")[0], mpi.family) for path, mpi in mpis_in(found)):
         beside = f"beside the recipe's {' and '.join(sorted(meant))}"
         if prefix == "/usr" and kind not in meant:
-            packages = dpkg_packages(engine.run(image, ["/bin/cat", "/var/lib/dpkg/status"]).text)
+            packages = {package.name: package for package in packages_in(found) if package.manager == "apt"}
             steps = [step for step in plan.steps if isinstance(step, p.Packages)]
-            for step, name in [(found, word.partition("=")[0]) for found in steps for word in found.for_apt]:
+            for step, name in [(one, word.partition("=")[0]) for one in steps for word in one.for_apt]:
                 brings = any(other.startswith(MPI_PACKAGES[kind]) for other in reached_from(name, packages))
                 if brings and name not in step.automatic:
                     culprit = f"{step.origin.own_place}: the package {name}"

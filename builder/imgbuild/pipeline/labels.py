@@ -9,7 +9,8 @@ from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import without_own_files
 from imgbuild.plan import Labels, Plan
 from imgbuild.plan.describe import describe, fingerprint
-from imgbuild.render.lower import BuildInputs, lower
+from imgbuild.render.lower import lower
+from imgbuild.render.stage import BuildInputs
 from imgbuild.system import git
 
 OCI = "org.opencontainers.image."
@@ -21,6 +22,8 @@ BOOTSTRAPPED = "bootstrapped"
 SUBSTITUTE = "imgbuild.base.substitutes"
 # The digests that a lock file or the recipe has pinned the bases to.
 BASE_PINS = "imgbuild.base.pins"
+# Names the first step that has set an owner on a machine which cannot keep any.
+LOST_OWNERS = "imgbuild.lost-owners"
 RECORD_FORMAT = 2
 # What the record says of each kind of step. The rest may hold a value of --set or --build-arg that the image lacks.
 RECORDED = {"fetch": ("sha256", "to"), "git": ("commit", "to"), "copy": ("contents", "to"), "file": ("path",)}
@@ -55,7 +58,7 @@ def inputs(plan: Plan, options: BuildOptions) -> str:
     sources = lower(plan, BuildInputs(private=True)).sources()
     ours = [source for source in sources if source.name.startswith("imgbuild/")]
     scripts = {name: repr(file.content) for source in ours for name, file in source.under(source.name).items()}
-    return fingerprint([describe(plan, portable=True), scripts])
+    return fingerprint([describe(plan, portable=True), scripts, plan.keeps_entrypoints_variables])
 
 
 def standard_labels(plan: Plan, tag: str, more: dict[str, str]) -> dict[str, str]:
@@ -73,5 +76,9 @@ def standard_labels(plan: Plan, tag: str, more: dict[str, str]) -> dict[str, str
         SUBSTITUTE: "",
         **more,
     }
-    from_recipe = {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}
-    return {name: text for name, text in labels.items() if name not in from_recipe}
+    own = from_recipe(plan)
+    return {name: text for name, text in labels.items() if name not in own}
+
+
+def from_recipe(plan: Plan) -> set[str]:
+    return {name for step in plan.steps if isinstance(step, Labels) for name, _ in step.labels}

@@ -68,6 +68,6 @@ def _captured(plan: Plan, at_commits: Plan, options: BuildOptions, progress: Pro
     builder, recording = ImageBuilder(options, progress), Recording(at_commits)
     with cache.scratch() as scratch:
         image, report = builder.build(recording.plan, progress, sif=scratch / "image.sif")
-        packages, others = recording.read(builder.engine, image)
+        packages, others = recording.read(builder.engine, image, progress)
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     return replace(captured_entry(plan, report.baked), packages=packages, others=others, time=now)

@@ -12,7 +12,6 @@ from imgbuild.doctor.image import ExaminedImage, of_image, open_examined
 from imgbuild.doctor.startup import Startup, read_startup
 from imgbuild.doctor.volumes import unwritable
 from imgbuild.engines.protocol import Store
-from imgbuild.engines.stored import open_stored, store
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Config, Image
 from imgbuild.oci.merge import Node
@@ -54,7 +53,7 @@ def with_open_modes(
 
 def repair_modes(engine: Store, config: Config, plan: Plan, *, base: Config, progress: Progress) -> str:
     """Add a layer with new modes for what the base has closed, and return the image's ID. The steps' own modes stay."""
-    with open_stored(engine, config, progress) as image, open_files(image, progress) as files:
+    with engine.open(config, progress) as image, open_files(image, progress) as files:
         examined, written = of_image(image, files), dict[str, Written]()
         startup = read_startup(examined)
         if plan.bake.enabled:
@@ -72,7 +71,7 @@ def repair_modes(engine: Store, config: Config, plan: Plan, *, base: Config, pro
         # With the base's time, the layer stays the same after an edit.
         repaired = with_layer(image, new_layer(files, written, base.created), "imgbuild: modes for other users")
         name = Reference("localhost", f"imgbuild-unchecked/{plan.name}", f"{plan.variant}-{plan.platform.architecture}")
-        return store(engine, repaired, name, parent=config, progress=progress)
+        return engine.add(repaired, name, parent=config, progress=progress)
 
 
 def warn_of_modes(sif: Path, plan: Plan, progress: Progress) -> None:

@@ -12,7 +12,7 @@ from imgbuild.errors import bad_input, check_choice
 from imgbuild.oci.reference import TAG, TAG_RULE, Reference, parse_reference
 from imgbuild.plan import Plan
 from imgbuild.registry.credentials import Access
-from imgbuild.render.lower import HOST_SECRET
+from imgbuild.render.stage import HOST_SECRET
 from imgbuild.system import places
 
 FORMATS = ("sqsh", "sif")
@@ -58,6 +58,8 @@ class BuildOptions:
     """The URL of a dated copy of Debian's archive, which apt uses in place of today's."""
     allow_files: Sequence[Path] = ()
     """Files and directories that may be copied although they look like credentials."""
+    ssh: Sequence[str] = ()
+    """The agents for `ssh` mounts, each as NAME or NAME=SOCKET."""
 
     def for_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, several_platforms=len({plan.platform for plan in plans}) > 1)
@@ -113,6 +115,19 @@ class BuildOptions:
 
     def read_secrets(self) -> dict[str, bytes]:
         return dict(map(_read_secret, self.secrets))
+
+    def agents(self) -> dict[str, Path]:
+        """Return the socket of each ssh agent."""
+        found = {}
+        for name, _, socket in (text.partition("=") for text in self.ssh):
+            path = places.expanded(socket or os.environ.get("SSH_AUTH_SOCK", "")).absolute()
+            if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or not path.is_socket():
+                summary = f"--ssh {name}: {socket or 'SSH_AUTH_SOCK'} is no agent's socket"
+                raise bad_input(
+                    summary, advice="Start ssh-agent, give it your key with ssh-add, and pass --ssh default."
+                )
+            found[name] = path
+        return found
 
     def secret_files(self) -> list[Path]:
         return [places.expanded(source) for text in self.secrets if (source := _secret_source(text))]

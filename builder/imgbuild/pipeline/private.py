@@ -26,9 +26,13 @@ USE_A_SECRET = "A step can get a secret from `build --secret` instead."
 
 
 def without_own_files(plan: p.Plan, summary: Path | None = None) -> p.Plan:
-    """Take what this command writes to out of every copy of a directory, and a recipe that has the user's sites."""
-    own = [summary, Path("/dev/stdout"), Path("/dev/stderr"), plan.recipe if plan.has_sites else None]
-    return _without(plan, filter(None, own), lambda step, name: None)
+    """Take what this command writes to out of every copy, and a recipe that has sites out of copied directories."""
+    written = list(filter(None, [summary, Path("/dev/stdout"), Path("/dev/stderr")]))
+    identities = _identities(written)
+    plan = plan.with_steps(
+        lambda _, steps: (one for one in steps if not (isinstance(one, p.Copy) and _identity(one.source) in identities))
+    )
+    return _without(plan, written + [plan.recipe] * plan.has_sites, lambda step, name: None)
 
 
 def without_secrets(plan: p.Plan, options: "BuildOptions", progress: Progress) -> p.Plan:
@@ -45,7 +49,7 @@ def without_secrets(plan: p.Plan, options: "BuildOptions", progress: Progress) -
 
 def _without(plan: p.Plan, files: Iterable[Path], found: Callable[[p.Copy, str | None], None]) -> p.Plan:
     """Leave these out under any name, and tell `found` of each. It gets None for a step that names the file itself."""
-    identities = {(status.st_dev, status.st_ino) for status in (file.stat() for file in files if file.is_file())}
+    identities = _identities(files)
 
     def without(step: p.Step) -> p.Step:
         if not identities or not isinstance(step, p.Copy):
@@ -60,6 +64,10 @@ def _without(plan: p.Plan, files: Iterable[Path], found: Callable[[p.Copy, str |
         return replace(step, members=tuple(name for name in step.members if name not in left_out))
 
     return plan.with_steps(lambda _, steps: map(without, steps))
+
+
+def _identities(files: Iterable[Path]) -> set[tuple[int, int]]:
+    return {(status.st_dev, status.st_ino) for status in (file.stat() for file in files if file.is_file())}
 
 
 def _identity(path: Path) -> tuple[int, int]:

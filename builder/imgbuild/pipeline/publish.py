@@ -11,7 +11,6 @@ from pathlib import Path
 from imgbuild.convert.metadata import warn_of_unsupported_variables
 from imgbuild.convert.outputs import Outputs, convert_image
 from imgbuild.engines.protocol import Store
-from imgbuild.engines.stored import open_stored
 from imgbuild.errors import Error
 from imgbuild.oci.image import Image, parse_config
 from imgbuild.oci.manifest import Descriptor, index
@@ -117,8 +116,13 @@ def publish_variant(
     for plan, engine, image_id in images:
         if (config := engine.config(image_id)) is None:
             raise Error(f"{reference} was removed from {engine.name} meanwhile")
+        if options.push and (lost := config.runtime.labels.get(labels.LOST_OWNERS)):
+            advice = (
+                f"Build it where owners are kept. If none matter, add the step labels: {{{labels.LOST_OWNERS}: ''}}"
+            )
+            raise Error(f"{plan.variant} is not pushed: it was built without owners, and {lost}", advice=advice)
         destination = _destination(plan, options, tagged=len(images) == 1)
-        with open_stored(engine, config, progress) as image:
+        with engine.open(config, progress) as image:
             if options.push:  # The SIF and .sqsh record the ID that the image will have when it is pulled.
                 image = replace(image, config=parse_config(config.data))
             write_sbom(image, plan, options, progress)

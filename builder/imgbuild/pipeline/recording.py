@@ -3,19 +3,22 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from imgbuild import environment
 from imgbuild import plan as p
+from imgbuild.contents.packages import packages_in
+from imgbuild.contents.records import SCRIPT, Records
 from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Place
-from imgbuild.pipeline.installed import SCRIPT, parse_installed, read_installed
+from imgbuild.pipeline.installed import read_records, versions_in
+from imgbuild.progress import Progress
 from imgbuild.recipe.pins import AUTOMATIC, Key, Pinned, key_of_step, with_request
 
 RECORDS = f"{environment.HOME}/records"
-HELPER = f"{environment.HOME}/build/record.sh"
+HELPER = f"{environment.HOME}/build/records.sh"
+SEPARATOR = "imgbuild-record "
 
 
 class Recording:
@@ -25,9 +28,7 @@ class Recording:
         recording = plan.with_steps(self._recording)
         stages = dict.fromkeys(stage for stage, _, _ in self._keys if stage)
         collected = (p.CopyFromStage(self._origin, stage, RECORDS, RECORDS) for stage in stages)
-        script = p.File(self._origin, f"{HELPER}.base", SCRIPT.read_text())
-        listing = p.Run(self._origin, f"mkdir -p {RECORDS} && /bin/sh {HELPER}.base >{RECORDS}/base")
-        self.plan = replace(recording, steps=(script, listing, *recording.steps, *collected))
+        self.plan = replace(recording, steps=(*_listing(self._origin, "base"), *recording.steps, *collected))
 
     def _recording(self, stage: str, steps: Sequence[p.Step]) -> Iterator[p.Step]:
         user = None
@@ -36,29 +37,41 @@ class Recording:
             if (key := key_of_step(stage, step)) is None:
                 yield step
                 continue
-            record = f"{RECORDS}/{len(self._keys)}"
+            number = len(self._keys)
             self._keys.append(key)
             if isinstance(step, p.File):
-                yield with_request(step, record=record)
+                yield with_request(step, record=f"{RECORDS}/{number}")
                 continue
-            yield p.File(step.origin, HELPER, Path(__file__).with_name("record.sh").read_text())
             yield from [p.User(step.origin, "root")] if user else []
-            yield from (p.Run(step.origin, f"/bin/sh {HELPER} {record}.before"), step)
-            yield p.Run(step.origin, f"/bin/sh {HELPER} {record}")
+            yield from (
+                *_listing(step.origin, f"{number}.before", "apt"),
+                step,
+                *_listing(step.origin, f"{number}", "apt"),
+            )
             yield from [user] if user else []
 
-    def read(self, engine: Engine, image: str) -> tuple[list[Pinned], list[str]]:
+    def read(self, engine: Engine, image: str, progress: Progress) -> tuple[list[Pinned], list[str]]:
         """Return each step's pins, and the packages that `run` steps have installed."""
-        dump = f'cd {RECORDS} && for name in *; do printf \'\\000%s\\n\' "$name" && /bin/cat "$name"; done'
-        text = engine.run(image, ["/bin/sh", "-c", dump]).checked("cannot read what was installed").stdout.decode()
-        records = {name: body for name, _, body in (part.partition("\n") for part in text.split("\0"))}
+        dump = f'cd {RECORDS} && for name in *; do echo "{SEPARATOR}$name" && /bin/cat "$name"; done'
+        text = engine.run(image, ["/bin/sh", "-c", dump]).checked("cannot read what was installed").stdout
+        parts = (part.partition(b"\n") for part in text.split(SEPARATOR.encode()))
+        records = {name.decode(): body for name, _, body in parts}
         pins: dict[Key, list[str]] = {}
         for number, key in enumerate(self._keys):
-            before = {line.removesuffix(AUTOMATIC) for line in records.get(f"{number}.before", "").splitlines()}
-            lines = records.get(str(number), "").splitlines()
-            pins.setdefault(key, []).extend(line for line in lines if line.removesuffix(AUTOMATIC) not in before)
+            record = records.get(str(number), b"")
+            if (before := records.get(f"{number}.before")) is None:
+                pins.setdefault(key, []).extend(record.decode().splitlines())
+                continue
+            if not record:
+                progress.warn("the base has no apt, and the lock pins no other system package manager's packages")
+            earlier = {(package.name, package.version) for package in packages_in(Records(before))}
+            new = sorted(
+                (one for one in packages_in(Records(record)) if (one.name, one.version) not in earlier),
+                key=lambda one: one.name,
+            )
+            pins.setdefault(key, []).extend(f"{one.name}={one.version}{AUTOMATIC * one.automatic}" for one in new)
         known = {(key[1], *_name_and_version(key[1], pin)) for key, lines in pins.items() for pin in lines}
-        base, now = parse_installed(records["base"]).packages, read_installed(engine, image).packages
+        base, now = versions_in(Records(records["base"])), versions_in(read_records(engine, image))
         others = [
             f"{manager} {prefix} {name} {version}"
             for (manager, prefix, name), version in sorted(now.items())
@@ -66,6 +79,11 @@ class Recording:
             if (manager, name) not in (("pip", "pip"), ("pip", "setuptools"))  # A new virtual environment has these.
         ]
         return [Pinned(*key, lines) for key, lines in pins.items()], others
+
+
+def _listing(origin: p.Origin, name: str, only: str = "") -> tuple[p.Step, ...]:
+    run = p.Run(origin, f"mkdir -p {RECORDS} && /bin/sh {HELPER} {only} >{RECORDS}/{name}")
+    return p.File(origin, HELPER, SCRIPT.read_text()), run
 
 
 def _name_and_version(manager: str, pin: str) -> tuple[str, str]:

@@ -85,6 +85,8 @@ class Copy(_Written):
     late: bool = False  # It is code that changes often, and is no part of what a lock file describes.
     preserve: bool = False  # Modes, times and hard links are the host's, and `members` has every directory.
     unpack: bool = False  # `source` is a tar archive, whose contents go into `to`.
+    chmod: str = ""  # A symbolic mode, in place of `mode`.
+    inner_name: str = ""  # The name that it gets in `to`, if that turns out to be a directory.
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,9 @@ class CopyFromStage(_Written):
     to: str
     mode: int | None = None
     owner: str | None = None
+    chmod: str = ""
+    inner_name: str = ""
+    ignore: tuple[str, ...] = ()  # The lines of a .dockerignore in `source`.
 
 
 @dataclass(frozen=True)
@@ -106,22 +111,34 @@ class File(_Written):
     manager: str = ""  # "pip" or "conda", if it is the JSON request for that installer, which a lock file adds pins to.
     name: str = ""  # Its name, if `path` turns out to be a directory.
     owner: str | None = None
+    chmod: str = ""
 
 
 class Mount(NamedTuple):
-    """What one step finds at `to`: a path in a stage, a cache that outlives the step, or else an empty directory."""
+    """What one step finds at `to`: a stage's path, a lasting cache, a secret, an ssh agent, or an empty directory."""
 
     to: str
     stage: str = ""
     source: str = ""
     cache: str = ""
     writable: bool = False
+    secret: str = ""
+    ssh: str = ""
+    mode: int | None = None  # Of a cache, a secret or an agent.
+    owner: tuple[int, int] | None = None
+
+    @property
+    def effective_mode(self) -> int:
+        default = 0o400 if self.secret else 0o666 if self.ssh else 0o777
+        return default if self.mode is None else self.mode
 
 
 @dataclass(frozen=True)
 class Run(_Written):
     script: str
     mounts: tuple[Mount, ...] = ()
+    offline: bool = False
+    has_own_shell: bool = False  # The script only starts another interpreter.
 
 
 @dataclass(frozen=True)
@@ -261,6 +278,15 @@ class Plan:
     """When the lock file pinned the packages."""
     has_sites: bool = False
     """Whether the recipe's file names the user's clusters, and so stays out of copied directories."""
+    says_entrypoint: bool = True
+    """Whether the recipe has that key."""
+    skips_triggers: bool = False
+    """Whether the ONBUILD instructions of its bases are left out."""
+
+    @property
+    def keeps_entrypoints_variables(self) -> bool:
+        """Whether the base's entrypoint is stripped only by default, and so has its variables baked."""
+        return not self.says_entrypoint and self.bake.enabled
 
     @property
     def bases(self) -> list[str]:

@@ -38,6 +38,7 @@ def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
         "cmd": None if plan.cmd is None else list(plan.cmd),
         "bake": bake if plan.bake.enabled else False,
         "checks": checks,
+        **({"onbuild": "skip"} if plan.skips_triggers else {}),
     }
 
 
@@ -74,9 +75,14 @@ def describe_steps(steps: Iterable[p.Step], portable: bool) -> list[dict[str, An
     return [{**_step(step, portable), **_origin(step.origin, portable)} for step in steps]
 
 
-def _target(step: p.Copy | p.CopyFromStage) -> dict[str, str]:
-    mode = {} if step.mode is None else {"mode": f"{step.mode:04o}"}
-    return {"to": step.to, **mode, **({"owner": step.owner} if step.owner else {})}
+def _target(step: p.Copy | p.CopyFromStage) -> dict[str, object]:
+    mode = step.chmod if step.mode is None else f"{step.mode:04o}"
+    return {"to": step.to, **_given(mode=mode, owner=step.owner, name=step.inner_name)}
+
+
+def _mount(mount: p.Mount) -> dict[str, object]:
+    mode, owner = "" if mount.mode is None else f"{mount.mode:04o}", ":".join(map(str, mount.owner or ()))
+    return _given(**mount._asdict() | {"mode": mode, "owner": owner})
 
 
 def _given(**values: object) -> dict[str, object]:
@@ -104,17 +110,16 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
             source = {"contents": _copy_digest(step)} if portable else {"from": shown(step.source)}
             return {"copy": {**source, **_target(step), **_given(preserve=step.preserve, unpack=step.unpack)}}
         case p.CopyFromStage():
-            return {"copy": {"stage": step.stage, "from": step.source, **_target(step)}}
+            return {"copy": {"stage": step.stage, "from": step.source, **_target(step), **_given(ignore=step.ignore)}}
         case p.File():
             # A bundled block passes the user's URLs to a build stage, and the image must not keep their passwords.
             content = (
                 re.sub(r"(?<=://)[^/\s\"]+@", "", step.content) if portable and step.origin.used_at else step.content
             )
             more = _given(name=step.name, owner=step.owner)
-            return {"file": {"path": step.path, "content": content, "mode": f"{step.mode:04o}", **more}}
+            return {"file": {"path": step.path, "content": content, "mode": step.chmod or f"{step.mode:04o}", **more}}
         case p.Run():
-            mounts = [{key: value for key, value in mount._asdict().items() if value} for mount in step.mounts]
-            return {"run": step.script} | ({"mounts": mounts} if mounts else {})
+            return {"run": step.script} | _given(mounts=list(map(_mount, step.mounts)), network="none" * step.offline)
         case p.Env():
             variables: dict[str, Any] = {}
             for variable in step.variables:

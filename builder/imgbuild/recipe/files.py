@@ -11,10 +11,12 @@ from pathlib import Path
 from imgbuild.errors import Error, Place, bad_input, shown, suggest
 from imgbuild.oci.files import resolve
 from imgbuild.plan.generated import generated_text, is_shared_context
-from imgbuild.recipe.ignored import GitIgnore, Rule, docker_rules, exclude_rule
+from imgbuild.recipe.document import Text
+from imgbuild.recipe.ignored import GitIgnore, Rule, docker_rules, exclude_rule, ignore_rule
 from imgbuild.recipe.values import one_line
 from imgbuild.system import places
 
+MAX_DEPTH = 200
 OUTPUT_ENDINGS = (".sqsh", ".sif", ".cdx.json", ".spdx.json")
 JOB_FILE = re.compile(r"slurm-[\d_]+\.out|job-[\d.]+\.(out|err|log)|job-(?P<results>[\d_.]+)")
 JOB_MARK = ".imgbuild-job"  # job.sh puts this into each directory that it makes.
@@ -39,7 +41,14 @@ class SourceDirectory:
         return source
 
     def select(
-        self, text: str, at: Place, *, exclude: Sequence[str] = (), gitignore: bool = False, preserve: bool = False
+        self,
+        text: str,
+        at: Place,
+        *,
+        exclude: Sequence[str] = (),
+        ignore: Sequence[Text] = (),
+        gitignore: bool = False,
+        preserve: bool = False,
     ) -> tuple[Path, tuple[str, ...] | None]:
         """Return (file, None) or (directory, members). A glob gives its parent, with the matches as members.
 
@@ -55,11 +64,13 @@ class SourceDirectory:
                 summary = f'there is no "{text}" in {shown(self.path)}'
                 raise bad_input(summary, at, suggest(source.name, nearby, "That directory has"))
             if not source.is_dir():
+                _name(source.name, at)
                 return _readable(source, at), None
             rules = self._rules(source, at, exclude=exclude, gitignore=gitignore) + ([] if preserve else [is_git])
+            rules += [ignore_rule(source, ignore)] if ignore else []
             paths = walk(sorted(source.glob(pattern)), rules, every_directory=preserve)
             found = (path if path.is_symlink() or path.is_dir() else _readable(path, at) for path in paths)
-            return source, tuple(one_line(str(path.relative_to(source)), at, "a file name") for path in found)
+            return source, tuple(_name(str(path.relative_to(source)), at) for path in found)
         except OSError as error:
             raise bad_input(f"cannot read {error.filename}: {error.strerror}", at) from error
 
@@ -163,6 +174,8 @@ def walk(paths: Sequence[Path], rules: Sequence[Rule], *, every_directory: bool 
         is_directory = path.is_dir() and not path.is_symlink()
         if any(rule(path, is_directory) for rule in rules):
             continue
+        if len(path.parts) > MAX_DEPTH:
+            raise bad_input(f"cannot copy {shown(Path(*path.parts[:8]))}/...: it is over {MAX_DEPTH} directories deep")
         children = sorted(path.iterdir()) if is_directory else []
         below = walk(children, rules, every_directory=every_directory)
         first = next(below, None)
@@ -174,6 +187,12 @@ def walk(paths: Sequence[Path], rules: Sequence[Rule], *, every_directory: bool 
         if first:
             yield first
             yield from below
+
+
+def _name(text: str, at: Place) -> str:
+    if "/.wh." in f"/{text}":
+        raise bad_input(f'cannot copy "{text}": in an image, a name that starts with .wh. marks a deletion', at)
+    return one_line(text, at, "a file name")
 
 
 def _readable(path: Path, at: Place) -> Path:

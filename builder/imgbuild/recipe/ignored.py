@@ -1,14 +1,15 @@
-"""The three ways to keep files out of a `copy` step: .dockerignore, git's rules, and `exclude`."""
+"""The ways to keep files out of a `copy` step: .dockerignore and `ignore`, git's rules, and `exclude`."""
 
 import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from imgbuild.errors import Error, Place, bad_input, shown
-from imgbuild.recipe.dockerignore import DockerIgnore
+from imgbuild.plan.patterns import IgnoreLines
+from imgbuild.recipe.document import Text, read_text
 from imgbuild.system import process
 
 # Says whether a path is left out. For a directory, that is with everything in it.
@@ -16,7 +17,31 @@ Rule = Callable[[Path, bool], bool]
 
 
 def docker_rules(*directories: Path) -> list[Rule]:
-    return [DockerIgnore(path) for path in dict.fromkeys(directories) if (path / ".dockerignore").is_file()]
+    files = (directory / ".dockerignore" for directory in dict.fromkeys(directories))
+    return [ignore_rule(file.parent, _lines_of(file)) for file in files if file.is_file()]
+
+
+def _lines_of(file: Path) -> Iterator[Text]:
+    lines = enumerate(read_text(file).split("\n"), 1)
+    return (Text(line, Place(shown(file), number)) for number, line in lines if line.strip() and line[0] != "#")
+
+
+def parse_ignore(lines: Iterable[Text]) -> IgnoreLines:
+    parsed = IgnoreLines()
+    for line in lines:
+        try:
+            parsed.add(line)
+        except ValueError as error:
+            raise bad_input(str(error), line.at) from None
+    return parsed
+
+
+def ignore_rule(directory: Path, lines: Iterable[Text]) -> Rule:
+    """The lines mean what they would in a .dockerignore in `directory`."""
+    parsed = parse_ignore(lines)
+    return lambda path, has_children: (
+        directory in path.parents and parsed.ignores(str(path.relative_to(directory)), has_children)
+    )
 
 
 def exclude_rule(directory: Path, patterns: Sequence[str], at: Place) -> Rule:

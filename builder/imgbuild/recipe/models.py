@@ -107,6 +107,8 @@ class Copy(Model):
     late: Scalar | None = None
     preserve: Scalar | None = None
     unpack: Scalar | None = None
+    ignore: Words | None = None
+    name: Scalar | None = None
 
 
 class Sources(Model):
@@ -137,6 +139,10 @@ class Mount(Model):
     source: Scalar | None = Field(None, alias="from")
     stage: Scalar | None = None
     cache: Scalar | None = None
+    secret: Scalar | None = None
+    ssh: Scalar | None = None
+    mode: Scalar | None = None
+    owner: Scalar | None = None
     writable: Scalar | None = None
     preserve: Scalar | None = None
 
@@ -165,6 +171,7 @@ class Step(Model):
     arguments: Named[Anything] = Field({}, alias="with")
     shell: Words | None = None
     mounts: Many[Mount] = []
+    network: Scalar | None = None
     when: Scalar | None = None
 
     @model_validator(mode="after")
@@ -179,8 +186,8 @@ class Step(Model):
             report(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
         elif kinds and self.arguments and self.use is None:
             report(bad_input('"with" belongs to a "use" step', self.at))
-        elif kinds and (self.shell is not None or self.mounts) and self.run is None:
-            report(bad_input(f'"{"mounts" if self.mounts else "shell"}" belongs to a "run" step', self.at))
+        elif kinds and self.run is None and (stray := sorted({"shell", "mounts", "network"} & self.model_fields_set)):
+            report(bad_input(f'"{stray[0]}" belongs to a "run" step', self.at))
         return self
 
 
@@ -217,6 +224,7 @@ class Section(Model):
     variants: Named[Variant] = {}
     entrypoint: Words | None = None
     cmd: Words | None = None
+    onbuild: Scalar | None = None
     bake: Annotated[Bake, _short_for("enabled", Bake | Plain)] | None = None
     checks: Checks = []
 

@@ -122,6 +122,8 @@ class Recipe:
             cmd = None if (node := chosen.last("cmd")) is None else values.command(scope, node)
         with resolver.problems.collecting():
             bake = _bake(chosen.last("bake"), scope)
+        if (onbuild := chosen.last("onbuild")) is not None and scope.text(onbuild) != "skip":
+            resolver.problems.add(bad_input('"onbuild" can only be skip', onbuild.at))
         resolver.problems.report()
         used = sorted(resolver.used_blocks)
         own_keys: list[object]
@@ -150,6 +152,8 @@ class Recipe:
             base_files=tuple(bases.files.items()),
             base_facts=tuple((*key, value) for key, value in bases.facts_read.items()),
             has_sites=bool(self._sites),
+            says_entrypoint=chosen.last("entrypoint") is not None,
+            skips_triggers=onbuild is not None,
         )
 
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from imgbuild import plan, shell
@@ -13,6 +14,7 @@ from imgbuild.recipe import models, values
 from imgbuild.recipe.document import Text
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.files import SourceDirectory
+from imgbuild.recipe.ignored import parse_ignore
 
 URL = r"https?://[^\s/\[\]]+(/\S*)?|https?://\[[0-9a-f:]+\]\S*"
 DEFAULT_MODE = 0o644
@@ -44,7 +46,8 @@ class StepResolver:
         if step.run is not None:
             if (text := script(scope, step.run)) and step.shell is not None:
                 text = f"exec {shell.join([*values.command(scope, step.shell), text])}"
-            return plan.Run(origin, text) if text else None
+            offline = step.network is not None and bool(_matching(scope, step.network, "none", '"none"'))
+            return plan.Run(origin, text, offline=offline, has_own_shell=step.shell is not None) if text else None
         if step.user is not None:
             return plan.User(origin, _user(step.user, scope))
         if step.env:
@@ -105,9 +108,11 @@ class StepResolver:
         exclude = values.words(self.scope, model.exclude)
         gitignore = None if model.gitignore is None else values.flag(self.scope, model.gitignore)
         preserve, unpack = values.flag(self.scope, model.preserve), values.flag(self.scope, model.unpack)
-        copy = self.selected(Text(written, model.source.at), exclude=exclude, gitignore=gitignore, preserve=preserve)
-        if copy.members is None and exclude:
-            raise bad_input(f'"exclude" is for a directory, and "{written}" is a file', model.source.at)
+        path, ignore = Text(written, model.source.at), self._ignore(model)
+        copy = self.selected(path, exclude=exclude, ignore=ignore, gitignore=gitignore, preserve=preserve)
+        if copy.members is None and (exclude or ignore):
+            key = "exclude" if exclude else "ignore"
+            raise bad_input(f'"{key}" is for a directory, and "{written}" is a file', model.source.at)
         if unpack:
             from imgbuild.oci.tarball import is_tarball  # Its decompressors are slow to load.
 
@@ -117,15 +122,23 @@ class StepResolver:
         to = self._path(model.to, posixpath.basename(written) if is_file and not preserve else None)
         if is_file and preserve and to != "/" and values.names_a_directory(self.scope.text(model.to)):
             to += "/"
-        mode, owner = self._mode_and_owner(model)
-        return replace(copy, to=to, mode=mode, owner=owner, late=values.flag(self.scope, model.late), unpack=unpack)
+        return replace(copy, to=to, late=values.flag(self.scope, model.late), unpack=unpack, **self._target(model))
+
+    def _ignore(self, model: models.Copy) -> list[Text]:
+        return [] if model.ignore is None else values.placed_words(self.scope, model.ignore)
 
     def selected(
-        self, path: Text, *, exclude: Sequence[str] = (), gitignore: bool | None = None, preserve: bool = False
+        self,
+        path: Text,
+        *,
+        exclude: Sequence[str] = (),
+        ignore: Sequence[Text] = (),
+        gitignore: bool | None = None,
+        preserve: bool = False,
     ) -> plan.Copy:
         """Return a copy of these files that has no target yet."""
         source, members = self.directory.select(
-            path, path.at, exclude=exclude, gitignore=bool(gitignore), preserve=preserve
+            path, path.at, exclude=exclude, ignore=ignore, gitignore=bool(gitignore), preserve=preserve
         )
         named = self.directory.path / path if preserve and members is None else source  # A link lends its name.
         name = re.sub(r"^(\.\.(/|$))+", "", os.path.relpath(named, self.directory.path))
@@ -143,13 +156,23 @@ class StepResolver:
 
     def mount(self, model: models.Mount, *, stage: str = "", source: str = "") -> plan.Mount:
         """Resolve one of a step's `mounts`. `stage` is a name in the plan."""
-        cache = "" if model.cache is None else _matching(self.scope, model.cache, r"[\w/.+@:-]+", "a cache's name")
-        if cache and stage:
-            raise bad_input('a mount has either "cache" or "from"', model.at)
+        kinds = {"cache": model.cache, "secret": model.secret, "ssh": model.ssh}
+        named = {key: _matching(self.scope, node, r"[\w/.+@:-]+", "a name") for key, node in kinds.items() if node}
+        if len(named) + bool(stage) > 1:
+            raise bad_input('a mount has only one of "from", "cache", "secret" and "ssh"', model.at)
+        if not named and (model.mode or model.owner):
+            raise bad_input('"mode" and "owner" are for a cache, a secret or an agent', model.at)
         for path in (to := self._path(model.to), source):
             if not re.fullmatch(r"[\w/.+@:-]*", path) or to == "/":
                 raise bad_input(f'"{path}" cannot be part of a mount', model.at, "It may have no spaces or quotes.")
-        return plan.Mount(to, stage, source, cache, writable=values.flag(self.scope, model.writable))
+        mode, owner = None if model.mode is None else values.file_mode(self.scope, model.mode), None
+        if model.owner is not None:
+            uid, _, gid = _matching(self.scope, model.owner, r"(?a)\d{1,9}(:\d{1,9})?", "a UID or UID:GID").partition(
+                ":"
+            )
+            owner = int(uid), int(gid or uid)
+        mount = plan.Mount(to, stage, source, writable=values.flag(self.scope, model.writable), mode=mode, owner=owner)
+        return mount._replace(cache=named.get("cache", ""), secret=named.get("secret", ""), ssh=named.get("ssh", ""))
 
     def copy_from_stage(self, model: models.Copy, stage: str) -> plan.CopyFromStage:
         """Resolve a `copy` from the stage whose name in the plan is `stage`."""
@@ -163,22 +186,32 @@ class StepResolver:
         to = self._path(model.to)
         if to != "/" and values.names_a_directory(self.scope.text(model.to)):
             to += "/"
-        mode, owner = self._mode_and_owner(model)
-        return plan.CopyFromStage(self.origin, stage=stage, source=source, to=to, mode=mode, owner=owner)
+        parse_ignore(ignore := self._ignore(model))
+        step = plan.CopyFromStage(self.origin, stage, source, to, ignore=tuple(map(str, ignore)), **self._target(model))
+        if step.chmod and set(source) & set("*?") and not to.endswith("/"):
+            raise bad_input('with a symbolic mode and a pattern, "to" must end with "/"', model.to.at)
+        return step
 
-    def _mode_and_owner(self, model: models.Copy) -> tuple[int | None, str | None]:
-        mode = None if model.mode is None else values.file_mode(self.scope, model.mode)
-        return mode, None if model.owner is None else _user(model.owner, self.scope)
+    def _target(self, model: models.Copy) -> dict[str, Any]:
+        name = "" if model.name is None else _matching(self.scope, model.name, r"[^/\x00-\x1f]+", "a file's name")
+        return self._mode_and_owner(model) | {"inner_name": name}
+
+    def _mode_and_owner(self, model: models.Copy | models.File) -> dict[str, Any]:
+        fields: dict[str, Any] = {"owner": None if model.owner is None else _user(model.owner, self.scope)}
+        if model.mode is None:
+            return fields
+        if values.SYMBOLIC_MODE.fullmatch(text := self.scope.text(model.mode)):
+            return fields | {"chmod": re.sub(r"(^|,)(?=[-+=])", r"\1a", text)}  # As if there were no umask.
+        return fields | {"mode": values.file_mode(self.scope, model.mode)}
 
     def _file(self, model: models.File) -> plan.File:
         name = "" if model.name is None else _matching(self.scope, model.name, r"(?a)\w[\w.-]*", "a plain file name")
         path = self._path(model.path, name or None)
         if values.names_a_directory(written := self.scope.text(model.path)) and not name:
             raise bad_input(f'"{written}" is a directory, and "file" needs the name of a file', model.path.at)
-        mode = DEFAULT_MODE if model.mode is None else values.file_mode(self.scope, model.mode)
         manager = "" if model.pins is None else _matching(self.scope, model.pins, "pip|conda", "pip or conda")
-        owner, content = None if model.owner is None else _user(model.owner, self.scope), self.scope.text(model.content)
-        return plan.File(self.origin, path, content=content, mode=mode, manager=manager, name=name, owner=owner)
+        content = self.scope.text(model.content)
+        return plan.File(self.origin, path, content=content, manager=manager, name=name, **self._mode_and_owner(model))
 
 
 def script(scope: Scope, node: Text) -> str:

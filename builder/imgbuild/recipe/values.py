@@ -11,6 +11,8 @@ from imgbuild.recipe.document import Items, Node, Text
 from imgbuild.recipe.expressions import Scope
 from imgbuild.recipe.words import BOOLEANS, Word, as_text
 
+SYMBOLIC_MODE = re.compile(r"[ugoa]*([-+=][rwxXst]*)+(,[ugoa]*([-+=][rwxXst]*)+)*")
+
 
 def flatten(value: Any, at: Place) -> Iterator[str]:
     if isinstance(value, list):

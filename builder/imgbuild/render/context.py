@@ -14,7 +14,8 @@ from imgbuild.render.definition import Definition, render_definition
 from imgbuild.render.dockerfile import Dockerfile, render_dockerfile
 from imgbuild.render.instructions import ContextFile, Source
 from imgbuild.render.layout import Layout
-from imgbuild.render.lower import BuildInputs, lower
+from imgbuild.render.lower import lower
+from imgbuild.render.stage import BuildInputs
 from imgbuild.system import atomic
 
 

@@ -15,9 +15,21 @@ from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.oci.reference import parse_reference
 from imgbuild.render import plain
-from imgbuild.render.instructions import ROOT, Command, Copy, Exec, Instruction, Program, Shell, Source, stages_read_by
+from imgbuild.render.instructions import (
+    ROOT,
+    Command,
+    ContextFile,
+    Copy,
+    Exec,
+    Instruction,
+    Program,
+    Shell,
+    Source,
+    stages_read_by,
+)
 from imgbuild.render.layout import Layout, introduction
-from imgbuild.render.lower import HELPERS, licence_check, script_file
+from imgbuild.render.lower import licence_check
+from imgbuild.render.stage import HELPERS, script_file
 
 STAGING = f"{environment.HOME}/incoming"
 BASE_RUNSCRIPT = "/.singularity.d/runscript"
@@ -107,12 +119,18 @@ class _Sections:
         start = ["umask 022", *([f"chmod 755 {environment.HOME}"] if any(self._files.values()) else [])]
         if self._private:  # A build can bind its secrets only onto a directory that exists.
             self._files[None].append(f"{self._helper(HELPERS / 'place.sh', 'imgbuild')} /run/secrets/.imgbuild")
-        for stage, lines in self._files.items():
-            yield from _section(f"%files from {stage}" if stage else "%files", lines)
         for name, (comment, body) in FUNCTIONS.items():
             if name in self._functions:
                 start += [f"# {comment}", f"{name}() {{ {body}; }}"]
-        yield from _section("%post", [*start, "", *self.post])
+        post = [*start, "", *self.post]
+        if self._private:  # A SIF keeps its definition, and a step may hold a value of --set or --build-arg.
+            script = Source(f"post/{self._stage}.sh", frozenset({("", ContextFile("\n".join(post).encode()))}))
+            self.helpers.append(script)
+            self._files[None].append(f"{self._layout.name_of(script)} {STAGING}/post.sh")
+            post = [f". {STAGING}/post.sh"]
+        for stage, lines in self._files.items():
+            yield from _section(f"%files from {stage}" if stage else "%files", lines)
+        yield from _section("%post", post)
 
     def add(self, instruction: Instruction) -> None:
         origin = instruction.origin
@@ -124,6 +142,8 @@ class _Sections:
             self.post.append(f"{MARK}{len(self._origins)}")
         self._previous = origin
         mounts = instruction.mounts if isinstance(instruction, Shell | Exec) else ()
+        # A definition has no agent, and `build` binds all of /run/secrets.
+        mounts = tuple(m for m in mounts if not m.ssh and m.to != f"/run/secrets/{m.secret}")
         after = [self._mount(mount) for mount in mounts]
         self._add(instruction)
         self.post += reversed(after)
@@ -132,7 +152,12 @@ class _Sections:
         """Put what a step is to see in place. Return the command that takes it away again."""
         self._use("", HELPERS / "swap.sh", "imgbuild")
         self._copies += 1
-        staged = f"cache/{mount.cache.replace('/', '_')}" if mount.cache else f"{self._copies}/mounted"
+        cache = "-".join([mount.cache.replace("/", "_"), *map(str, mount.owner or ())])
+        staged = f"cache/{cache}" if mount.cache else f"{self._copies}/mounted"
+        if mount.secret:
+            owner = "{}:{}".format(*mount.owner or (0, 0))
+            words = f"/run/secrets/{mount.secret} {STAGING}/{staged} {mount.effective_mode:o} {owner}"
+            self.post.append(f"/bin/sh {STAGING}/swap.sh secret {words}")
         if mount.stage:
             self._files.setdefault(mount.stage, []).append(f"{mount.source} {STAGING}/{staged}")
         self.post.append(f"/bin/sh {STAGING}/swap.sh in {STAGING}/{staged} {mount.to}")
@@ -142,11 +167,9 @@ class _Sections:
         match instruction:
             case Shell():
                 self._shell(instruction)
-            case Exec() if self._private:  # Always quoted: a bare word could start with "%".
-                words = (shell.quote(word) if shell.quote(word) != word else f"'{word}'" for word in instruction.argv)
-                self._run([tuple(words)], instruction.user, in_subshell=self._workdir != "/")
             case Exec():
-                self._run([plain.rows(instruction.argv)], instruction.user, in_subshell=self._workdir != "/")
+                rows = plain.rows(instruction.argv) if not self._private else (shell.join(instruction.argv),)
+                self._run([(*_without_network(instruction), *rows)], instruction.user, in_subshell=self._workdir != "/")
             case Copy():
                 self._copy(instruction)
             case p.Env():
@@ -165,11 +188,13 @@ class _Sections:
 
     def _shell(self, instruction: Shell) -> None:
         commands, user = instruction.commands, instruction.user
-        if user != ROOT or instruction.reads_bash_env:
+        if user != ROOT or instruction.reads_bash_env or instruction.offline:
             script = shell.quote(" &&\n            ".join(" ".join(rows) for rows in commands))
-            if user == ROOT:
+            if user == ROOT and not instruction.offline:
                 self._functions.add("in_bash")
-            commands = ((f"in_bash {script}" if user == ROOT else f"{plain.BASH_OR_SH} -c {script}",),)
+                commands = ((f"in_bash {script}",),)
+            else:
+                commands = ((*_without_network(instruction), f"{plain.BASH_OR_SH} -c {script}"),)
         # All of %post is one shell, which a step must not change, and which goes on after a failure before &&.
         stateful = any(re.search(r"&&|^(cd|exec|export|umask|\w+=)", " ".join(rows)) for rows in instruction.commands)
         self._run(commands, user, in_subshell=instruction.in_own_shell and (stateful or self._workdir != "/"))
@@ -213,6 +238,10 @@ class _Sections:
         source = Source(f"{directory}/{script.name}", frozenset({("", script_file(script, private=self._private))}))
         self.helpers.append(source)
         return self._layout.name_of(source)
+
+
+def _without_network(instruction: Shell | Exec) -> list[str]:
+    return ["unshare -r -n"] if instruction.offline else []
 
 
 def _export(variable: p.Variable) -> str:

@@ -9,7 +9,7 @@ from typing import assert_never
 
 from imgbuild import environment, shell
 from imgbuild import plan as p
-from imgbuild.errors import Place
+from imgbuild.errors import Place, bad_input
 from imgbuild.oci.image import RuntimeConfig
 from imgbuild.render import plain
 from imgbuild.render.instructions import ROOT, Command, Copy, Exec, Instruction, Program, Shell
@@ -72,8 +72,10 @@ def render_dockerfile(plan: p.Plan, program: Program, layout: Layout, base: Runt
     return Dockerfile("\n".join(text) + "\n", stages)
 
 
-def render_finish(image: str, variables: Mapping[str, str], labels: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """Return a Dockerfile that only adds baked variables and labels to an image, and its build arguments.
+def render_finish(
+    image: str, variables: Mapping[str, str], labels: Mapping[str, str], cmd: Sequence[str]
+) -> tuple[str, dict[str, str]]:
+    """Return a Dockerfile that only changes an image's config, and its build arguments.
 
     ENV has no way to write a line break, so a value with one comes in as an argument.
     """
@@ -87,6 +89,7 @@ def render_finish(image: str, variables: Mapping[str, str], labels: Mapping[str,
     lines = [f"FROM {image}", *(f"ARG {name}" for name in arguments)]
     lines += (f"ENV {pair}" for pair in pairs if len(pair) > 1000)
     lines.append("ENV " + CONTINUED.join(pair for pair in pairs if len(pair) <= 1000))
+    lines += [f"CMD {_json(cmd)}"] if cmd else []
     return "\n".join([*lines, _label(labels.items())]) + "\n", arguments
 
 
@@ -112,6 +115,8 @@ def _header(plan: p.Plan, layout: Layout, base: RuntimeConfig | None) -> Iterato
     if plan.entrypoint == "bake" and base is None:
         yield "# A Dockerfile cannot see its base's entrypoint, so this one removes it without baking what it"
         yield "# sets. `imgbuild build` and Singularity.def do bake it."
+    if plan.skips_triggers:
+        yield "# A Dockerfile cannot skip its base's ONBUILD instructions, as the recipe asks. `imgbuild build` does."
     yield from ("#", *plain.comment(HADOLINT))
 
 
@@ -145,7 +150,7 @@ def _lines(
             yield Line(f"SHELL {_json(PLAIN_SHELL)}")
         match instruction:
             case Shell():
-                yield Line(_run(instruction.commands, instruction.mounts), origin)
+                yield Line(_run(instruction.commands, _flags(instruction)), origin)
             case Exec():
                 yield Line(_exec(instruction) if program.private else _run([plain.rows(instruction.argv)]), origin)
             case Copy():
@@ -179,27 +184,36 @@ def _config(plan: p.Plan, program: Program) -> Iterator[str]:
         yield f"CMD {_json(runtime.cmd)}"
 
 
-def _run(commands: Iterable[Command], mounts: Iterable[p.Mount] = ()) -> str:
+def _run(commands: Iterable[Command], flags: Iterable[str] = ()) -> str:
     script = " \\\n && ".join(f"{CONTINUED}    ".join(rows) for rows in commands)
-    return "RUN " + CONTINUED.join([*map(_mount, mounts), script])
+    return "RUN " + CONTINUED.join([*flags, script])
+
+
+def _flags(instruction: Shell | Exec) -> list[str]:
+    return [*map(_mount, instruction.mounts), *["--network=none"] * instruction.offline]
 
 
 def _mount(mount: p.Mount) -> str:
+    settings = f"mode={mount.effective_mode:04o}" + (",uid={},gid={}".format(*mount.owner) if mount.owner else "")
     if mount.stage:
         how = f"bind,from={mount.stage},source={mount.source}{',rw' if mount.writable else ''}"
+    elif mount.secret or mount.ssh:
+        how = f"{'ssh' if mount.ssh else 'secret'},id={mount.secret or mount.ssh},{settings}"
     else:
-        how = f"cache,id={mount.cache},mode=0777,sharing=locked" if mount.cache else "tmpfs"
+        how = f"cache,id={mount.cache},{settings},sharing=locked" if mount.cache else "tmpfs"
     return f"--mount=type={how},target={mount.to}"
 
 
 def _exec(instruction: Exec) -> str:
     """Use the exec form, in which no builder and no SHELL of the base reads the user's text."""
-    mounts = [f"--mount=type=secret,id={name},mode=0444" for name in instruction.secrets]
-    mounts += map(_mount, instruction.mounts)
-    return " ".join(["RUN", *mounts, "[" + f",{CONTINUED}".join(map(_json, instruction.argv)) + "]"])
+    flags = [*(f"--mount=type=secret,id={name},mode=0444" for name in instruction.secrets), *_flags(instruction)]
+    return " ".join(["RUN", *flags, "[" + f",{CONTINUED}".join(map(_json, instruction.argv)) + "]"])
 
 
 def _copy(copy: Copy, source: str) -> str:
+    if copy.ignore:
+        at = copy.origin.own_place if copy.origin else None
+        raise bad_input("only --engine builtin can leave files out of a copy from a stage", at)
     flags = ["ADD" if copy.unpack else "COPY", *([f"--from={copy.stage}"] if copy.stage else [])]
     if copy.owner:
         flags.append(f"--chown={copy.owner}")

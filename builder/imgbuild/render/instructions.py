@@ -75,6 +75,7 @@ class Copy:
     owner: str | None = None
     unpack: bool = False  # The source is a tar archive.
     each: bool = False  # Copy each file in the source as if it were named, and not the directory's contents.
+    ignore: tuple[str, ...] = ()  # For a path in a stage.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Shell:
     in_own_shell: bool = False  # They start in the workdir, and may change their shell's state.
     reads_bash_env: bool = False  # BASH_ENV may be set, and only bash would read it.
     mounts: tuple[p.Mount, ...] = ()
+    offline: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ class Exec:
     secrets: tuple[str, ...] = ()
     installs_packages: bool = False
     mounts: tuple[p.Mount, ...] = ()
+    offline: bool = False
 
 
 Instruction = Copy | Shell | Exec | p.Env | p.Workdir | p.Labels
@@ -120,7 +123,7 @@ def described(instruction: Instruction) -> list[object]:
             ]
         case p.Env():
             return ["env", [(variable.name, variable.how, variable.value) for variable in instruction.variables]]
-    fields = (value for name, value in vars(instruction).items() if name != "origin" and (value or name != "mounts"))
+    fields = (value for name, value in vars(instruction).items() if name != "origin")
     return [type(instruction).__name__, *fields]
 
 

@@ -19,7 +19,7 @@ from imgbuild.plan.generated import HEADER, MARKER, generated_text, is_shared_co
 from imgbuild.render.context import render, write_files
 from imgbuild.render.instructions import ContextFile
 from imgbuild.render.layout import SHARED_NOTICE, Layout
-from imgbuild.render.lower import BuildInputs
+from imgbuild.render.stage import BuildInputs
 from imgbuild.system import atomic
 
 OURS = r"(?:blocks|files|inline|imgbuild)(?:-\d+)?"

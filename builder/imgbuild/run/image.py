@@ -11,7 +11,6 @@ from imgbuild.convert.kept import held
 from imgbuild.convert.readback import Squashfs, open_converted
 from imgbuild.engines.choose import stores
 from imgbuild.engines.protocol import Store
-from imgbuild.engines.stored import store
 from imgbuild.errors import Error
 from imgbuild.launch.image import LaunchImage, with_file
 from imgbuild.oci.image import Config
@@ -63,14 +62,16 @@ class RunImage(contextlib.ExitStack):
                 "localhost", "imgbuild-run", hashlib.sha256(ascii(self.source.key).encode()).hexdigest()[:16]
             )
             config = engine.config(image.config.digest)
-            config = config or engine.config(store(engine, image, tag, parent=None, progress=self._progress))
+            config = config or engine.config(engine.add(image, tag, parent=None, progress=self._progress))
         assert config is not None
         return engine, config
 
     def _tree(self, kind: str) -> Path:
         status = (file := self.file(kind)).stat()
         version = file.name if cache.holds(file) else (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-        return local.root() / local.tree_name(f"run-{hashlib.sha256(ascii(version).encode()).hexdigest()}")
+        tree = local.root() / local.tree_name(f"run-{hashlib.sha256(ascii(version).encode()).hexdigest()}")
+        local.claim(tree, self.scratch)
+        return tree
 
     def is_unpacked(self, kind: str) -> bool:
         return local.is_whole(self._tree(kind))

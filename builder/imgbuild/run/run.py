@@ -43,14 +43,13 @@ def check(launch: Launch, runtime: str) -> None:
 
 def run(launch: Launch, source: Source, conversion: Conversion, progress: Progress, *, runtime: str) -> NoReturn:
     """`launch` has all but its image, which `source` names."""
-    # Not afterwards, when the image's own file could go.
-    cache.prune(cache.limit())
-    local.prune(cache.limit())
     # The script takes over our PID. So this directory counts as in use until it ends, and the next run removes it.
     with local.scratch() as scratch, RunImage(source, conversion, progress, scratch) as held:
         gpu = script.usable_gpu()
         names = _preferred(held) if runtime == "auto" else [runtimes.LOCAL_ALIASES.get(runtime, runtime)]
         name, image, start = _first_that_works(names, held, gpu)
+        cache.prune(cache.limit(), cache.STARTED)
+        local.prune(cache.limit(), cache.STARTED)
         if start.lacks:
             progress.warn(f"the command will not see the GPU: {name} lacks {start.lacks}")
         # Not the user's own home, whose packages and start-up files would reach the command.

@@ -14,7 +14,7 @@ from typing import Any
 
 from imgbuild.errors import Error, check_choice
 from imgbuild.runtimes import SCRIPTS, Unavailable, apptainer
-from imgbuild.sandbox.namespace import Request
+from imgbuild.sandbox.namespace import CANNOT_FORK, Request
 from imgbuild.system import limits, local, process
 
 SANDBOXES = ("namespace", "enroot", "buildah", "apptainer")  # In the order that `auto` tries them.
@@ -34,6 +34,7 @@ class Sandbox:
     # What `most_capable` has found to work.
     has_overlay: bool = False
     keeps_owners: bool = False
+    logs_owners: bool = False  # If it keeps none: whether it can tell which were asked for.
     pretends_root: bool = False
 
     @property
@@ -42,16 +43,17 @@ class Sandbox:
         return ["/dev", "/proc", "/sys", *(["/.singularity.d/libs"] if self.name == "apptainer" else [])]
 
     def run(self, request: Request, timeout: float | None = None) -> process.Result:
-        return process.run(self.command(request), env=_hidden_variables(), timeout=timeout)
+        return _started(process.run(self.command(request), env=_hidden_variables(), timeout=timeout))
 
     def follow(self, request: Request, on_line: Callable[[str], None], among: process.Children) -> process.Result:
-        return process.follow(self.command(request), on_line, env=_hidden_variables(), among=among)
+        return _started(process.follow(self.command(request), on_line, env=_hidden_variables(), among=among))
 
     def command(self, request: Request, scratch: Path | None = None) -> list[str]:
         """Return the command line. The request is written into `scratch`, or else beside its root."""
         if self.name != "apptainer":
             file = (scratch or Path(request.root).parent) / "request"
-            fields: tuple[Any, ...] = tuple(request._replace(keeps_owners=self.keeps_owners))
+            log = str(owners_log(request)) if self.logs_owners else ""
+            fields: tuple[Any, ...] = tuple(request._replace(keeps_owners=self.keeps_owners, owners_log=log))
             file.write_bytes(marshal.dumps(fields))
             return [*self.argv, str(file)]
         options = [] if request.network else ["--net", "--network", "none"]
@@ -62,6 +64,16 @@ class Sandbox:
         variables = (f"{name}={value}" for name, value in request.env.items())
         start = ["/bin/sh", "-c", (SCRIPTS / "exact-env.sh").read_text(), "sh", request.workdir, *variables]
         return [*self.argv, *options, request.root, *start, *(request.argv or ["true"])]
+
+
+def owners_log(request: Request) -> Path:
+    return Path(request.root).with_name("owners")
+
+
+def _started(result: process.Result) -> process.Result:
+    if result.status and CANNOT_FORK in result.last_line:
+        raise limits.out_of_processes("a sandbox")
+    return result
 
 
 def _hidden_variables() -> process.Variables:
@@ -107,9 +119,10 @@ def most_capable(name: str) -> Sandbox:
     for sandbox in installed(name):
         for attempt in _attempts(sandbox):
             with local.scratch() as scratch:
-                if not (trial := attempt.run(_trial(attempt, scratch))).status:
+                trial = attempt.run(request := _trial(attempt, scratch))
+                if not trial.status and (not attempt.logs_owners or owners_log(request).read_bytes()):
                     return attempt
-            if os.strerror(errno.EAGAIN) in trial.output:
+            if os.strerror(errno.EAGAIN) in trial.output:  # From enroot, buildah or Apptainer.
                 raise limits.out_of_processes("a sandbox")
         reasons.append(f"{sandbox.name}: {trial.last_line}")
     raise Unavailable(f"no sandbox starts ({'; '.join(reasons)})")
@@ -120,8 +133,8 @@ def _attempts(sandbox: Sandbox) -> Iterator[Sandbox]:
     if sandbox.name == "apptainer":
         yield sandbox
         return
-    for keeps_owners, has_overlay in itertools.product((True, False), repeat=2):
-        yield replace(sandbox, keeps_owners=keeps_owners, has_overlay=has_overlay)
+    for owners, has_overlay in itertools.product(("kept", "logged", "lost"), (True, False)):
+        yield replace(sandbox, keeps_owners=owners == "kept", logs_owners=owners == "logged", has_overlay=has_overlay)
 
 
 def _trial(sandbox: Sandbox, scratch: Path) -> Request:

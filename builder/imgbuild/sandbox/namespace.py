@@ -3,6 +3,7 @@
 This is a program of its own, which `runtimes/sandbox.py` starts for every step. So it imports little, to start quickly.
 """
 
+import errno
 import fcntl
 import marshal
 import os
@@ -14,9 +15,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from imgbuild.sandbox import fakeroot, seccomp
+from imgbuild.sandbox import fakeroot, ownerless, seccomp
+from imgbuild.sandbox.identity import Identity
 from imgbuild.sandbox.seccomp import libc
-from imgbuild.sandbox.tracee import Identity
 from imgbuild.system import owners
 
 NEW_USER, NEW_NETWORK, NEW_MOUNTS = 0x10000000, 0x40000000, 0x00020000
@@ -32,6 +33,7 @@ LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
 LINKS |= {name: f"/proc/self/fd/{number}" for number, name in enumerate(("stdin", "stdout", "stderr"))}
 HOSTNAME = "imgbuild-sandbox"  # Baking skips every value that contains it, so it must not be a common word.
 CANNOT_START = 127
+CANNOT_FORK = "imgbuild: the sandbox cannot fork"
 
 
 class Request(NamedTuple):
@@ -46,6 +48,7 @@ class Request(NamedTuple):
     # If given, `root` becomes an overlay: of an upper directory, a work directory, and lower ones from the top down.
     overlay: Sequence[str] = ()
     keeps_owners: bool = False
+    owners_log: str = ""  # If it keeps none: a file for `ownerless.Watcher`.
     # If not, the command is an ordinary process of `user`, with a read-only root. Missing mount points are made.
     isolated: bool = True
 
@@ -76,7 +79,8 @@ def main() -> NoReturn:
 
 
 def _fail(error: OSError) -> NoReturn:
-    os.write(2, os.fsencode(f"{os.fsdecode(error.filename or '')} {error.strerror}".strip() + "\n"))
+    text = CANNOT_FORK if error.errno == errno.EAGAIN else f"{os.fsdecode(error.filename or '')} {error.strerror}"
+    os.write(2, os.fsencode(f"{text.strip()}\n"))
     os._exit(CANNOT_START)
 
 
@@ -100,7 +104,11 @@ def _map_ids(uid: int, gid: int) -> None:
 def _supervise(request: Request) -> int:
     """Start the namespace's first process, answer its system calls from outside, and return its exit status."""
     uid, gid, groups = request.user
-    supervisor = fakeroot.Supervisor(Identity((uid,) * 3, (gid,) * 3, groups))
+    supervisor: fakeroot.Supervisor | ownerless.Watcher | None = None
+    if request.keeps_owners:
+        supervisor = fakeroot.Supervisor(Identity((uid,) * 4, (gid,) * 4, groups))
+    elif request.owners_log:
+        supervisor = ownerless.Watcher(request.owners_log)
     processes = os.open("/proc", os.O_PATH)
     ours, theirs = socket.socketpair()
     os.umask(0o022)
@@ -108,15 +116,19 @@ def _supervise(request: Request) -> int:
         os.close(processes)
         libc("prctl", SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         _confine(request)
-        if request.keeps_owners:
+        if not request.keeps_owners and (uid, gid) != (0, 0):
+            _map_ids(uid, gid)
+        if supervisor:
             socket.send_fds(theirs, [b"."], [listener := seccomp.install(supervisor.rules(), listen=True)])
             os.close(listener)
+        elif seccomp.NUMBERS:
+            seccomp.install(ownerless.NOT_WATCHING)
         _start(request)
     theirs.close()
-    if request.keeps_owners and (listeners := socket.recv_fds(ours, 1, 1)[1]):
+    if supervisor and (listeners := socket.recv_fds(ours, 1, 1)[1]):
         os.fchdir(processes)
         seccomp.serve(listeners[0], child, supervisor.handle)
-        supervisor.mark_new_files()
+        supervisor.finish()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return status if status >= 0 else 128 - status
 
@@ -234,11 +246,6 @@ def _make_read_only(target: str) -> None:
 
 
 def _start(request: Request) -> NoReturn:
-    if not request.keeps_owners:
-        if request.user[:2] != (0, 0):
-            _map_ids(*request.user[:2])
-        if seccomp.NUMBERS:
-            seccomp.install(fakeroot.IGNORING)
     for capability in range(64):
         if capability not in DOCKERS_CAPABILITIES and seccomp.LIBC.prctl(READ_CAPABILITY, capability) > 0:
             libc("prctl", DROP_CAPABILITY, capability)
@@ -265,6 +272,7 @@ def _works(request: Request) -> bool:
         if os.listdir("/trial"):
             return False
     if not request.keeps_owners:
+        os.chown("/", 1, 2)  # For the log, which stays empty if another filter answers first.
         return True
     os.symlink("proc", "/link")
     os.mknod("/file", stat.S_IFREG | 0o644)

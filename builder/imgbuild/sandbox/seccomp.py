@@ -41,7 +41,9 @@ ARCHITECTURES = {
         setrlimit=160 sync=162 setxattr=188 lsetxattr=189 fsetxattr=190 openat=257 mkdirat=258 mknodat=259
         fchownat=260 newfstatat=262 renameat=264 linkat=265 symlinkat=266 fchmodat=268 faccessat=269
         sync_file_range=277 utimensat=280 prlimit64=302 syncfs=306 renameat2=316 seccomp=317 statx=332
-        io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439 fchmodat2=452""",
+        io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439 fchmodat2=452 truncate=76 chdir=80 rmdir=84
+        unlink=87 readlink=89 prctl=157 getxattr=191 lgetxattr=192 fgetxattr=193 removexattr=197 lremovexattr=198
+        fremovexattr=199 unlinkat=263 readlinkat=267 execveat=322""",
         (144, 24, 28),
     ),
     "aarch64": Architecture(
@@ -52,7 +54,8 @@ ARCHITECTURES = {
         setresuid=147 getresuid=148 setresgid=149 getresgid=150 setfsuid=151 setfsgid=152 getgroups=158
         setgroups=159 setrlimit=164 getuid=174 geteuid=175 getgid=176 getegid=177 execve=221 prlimit64=261
         syncfs=267 renameat2=276 seccomp=277 statx=291 io_uring_setup=425 pidfd_open=434 openat2=437 faccessat2=439
-        fchmodat2=452""",
+        fchmodat2=452 getxattr=8 lgetxattr=9 fgetxattr=10 removexattr=14 lremovexattr=15 fremovexattr=16 unlinkat=35
+        truncate=45 chdir=49 readlinkat=78 prctl=167 execveat=281""",
         (128, 16, 24),
     ),
 }
@@ -63,6 +66,13 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 Condition = tuple[int, int, int]  # an argument's index, IF_EQUAL or IF_ANY_BIT, and a value for its lower half
 Rule = tuple[str, int, Sequence[Condition]]  # a call's name, an action, and what must hold for it
 Handler = Callable[[int, int, Sequence[int]], int | None]
+
+
+class Refused(Exception):
+    """The call fails, as it would if the ids were real."""
+
+    def __init__(self, errno: int) -> None:
+        self.errno = errno
 
 
 def libc(name: str, *arguments: object) -> int:

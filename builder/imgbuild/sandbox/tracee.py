@@ -1,53 +1,14 @@
-"""What a supervisor sees of a process that waits in a system call: its memory, its paths and its pretended user.
+"""What a supervisor sees of a process that waits in a system call: its memory and its paths.
 
 Every path here is relative to the host's /proc, which is the supervisor's working directory.
 """
 
 import os
-import resource
-from typing import NamedTuple
 
 AT_FDCWD = -100
 PATH_MAX = 4096
 USUAL_PATH_LENGTH = 256
-# Linux no longer uses this limit, but children still inherit it. So it can say who a process pretends to be.
-RLIMIT_LOCKS = 10
-FIRST_TOKEN = 1_000_000
 OWN_FILES = {b"/proc/self/": b"", b"/proc/thread-self/": b"", b"/dev/fd/": b"fd/"}
-
-
-class Identity(NamedTuple):
-    uids: tuple[int, ...] = (0, 0, 0)  # real, effective, saved
-    gids: tuple[int, ...] = (0, 0, 0)
-    groups: tuple[int, ...] = ()
-
-    @property
-    def uid(self) -> int:
-        return self.uids[1]
-
-    @property
-    def gid(self) -> int:
-        return self.gids[1]
-
-
-class Identities:
-    """Who each process pretends to be. The first identity is everyone's, until a process changes its own."""
-
-    def __init__(self, first: Identity) -> None:
-        self._known = [first]
-
-    def __getitem__(self, pid: int) -> Identity:
-        if len(self._known) == 1:
-            return self._known[0]
-        index = resource.prlimit(pid, RLIMIT_LOCKS)[0] - FIRST_TOKEN
-        return self._known[index if 0 <= index < len(self._known) else 0]
-
-    def __setitem__(self, pid: int, identity: Identity) -> None:
-        if identity != self[pid]:
-            if identity not in self._known:
-                self._known.append(identity)
-            hard = resource.prlimit(pid, RLIMIT_LOCKS)[1]
-            resource.prlimit(pid, RLIMIT_LOCKS, (FIRST_TOKEN + self._known.index(identity), hard))
 
 
 def signed(argument: int) -> int:
@@ -74,6 +35,11 @@ def write(pid: int, address: int, data: bytes) -> None:
 def text(pid: int, address: int) -> bytes:
     found, end, _ = read(pid, address, USUAL_PATH_LENGTH).partition(b"\0") if address else (b"", b"\0", b"")
     return found if end else read(pid, address, PATH_MAX).partition(b"\0")[0]
+
+
+def umask(pid: int) -> int:
+    with open(b"%d/status" % pid, "rb") as status:
+        return int(status.read().partition(b"\nUmask:")[2].split()[0], 8)
 
 
 def locate(pid: int, directory: int, name: bytes) -> bytes:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from imgbuild import shell
+from imgbuild.contents.mpi import MPI_WORD
 from imgbuild.convert.readback import Unreadable
 from imgbuild.errors import Error, bad_input
 from imgbuild.launch import Launch
 from imgbuild.launch.image import LaunchImage, with_config, with_file
-from imgbuild.launch.mpi import MPI_WORD
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.oci.reference import Reference, parse_reference, standard_name

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from imgbuild.contents.packages import Package, packages_in
 from imgbuild.convert.codec import CODECS
 from imgbuild.convert.layers import Packed, pack_layers
 from imgbuild.convert.merged import MergedFiles
@@ -20,7 +21,6 @@ from imgbuild.errors import hidden
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Node, Tree
-from imgbuild.oci.packages import Package, packages_in
 from imgbuild.progress import Progress
 from imgbuild.registry.credentials import Access
 from imgbuild.sources import file_kind, open_source
@@ -28,7 +28,8 @@ from imgbuild.system import cache
 
 # What builders and imgbuild put around a step's own text.
 _WRAPPING = re.compile(
-    r"^(RUN )?(\|\d+ (\w+=\S* )*)?(/bin/sh -c (#\(nop\) *)?)?(/bin/sh /run/secrets/imgbuild-host (recipe|system) )?"
+    r"^(RUN )?(\|\d+ (\w+=\S* )*)?(/bin/sh -c (#\(nop\) *)?)?"
+    r"(/bin/sh /run/secrets/imgbuild-host (mounted=\S+ )*(recipe|program|system) )?"
     r"| # buildkit$|--mount=\S+ "
 )
 
@@ -61,7 +62,7 @@ class Contents:
     def packages(self) -> dict[Package, list[str]]:
         """Each package, with the real paths of its files."""
         real = functools.cache(self.files.realpath)
-        found, owners = list(packages_in(self.files, iter(self.nodes))), {}
+        found, owners = list(packages_in(self.files)), {}
         for package in found:
             for directory, name in map(posixpath.split, package.files):
                 owners[posixpath.join(real(directory), name)] = package

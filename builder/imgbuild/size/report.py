@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from imgbuild.oci.packages import Package, reached_from
+from imgbuild.contents.packages import Package, reached_from
 from imgbuild.size.contents import Contents
 
 LEADING_SHARE = 0.02  # A directory is split into those of its parts that have at least this much of the whole.

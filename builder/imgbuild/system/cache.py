@@ -7,6 +7,7 @@ and never change afterwards. An entry's modification time says when it was last 
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -21,7 +22,7 @@ from typing import Any, BinaryIO
 
 from imgbuild.errors import Error, bad_input
 from imgbuild.progress import Progress
-from imgbuild.system import abandoned, atomic, places
+from imgbuild.system import abandoned, atomic, places, process, trees
 
 DEFAULT_LIMIT = "20GB"
 # Each subdirectory's file names. Nothing else is ever removed, since IMGBUILD_CACHE may hold other files too.
@@ -36,9 +37,10 @@ PARTS = {
     **dict.fromkeys(("pushed", "checks", "builds", "checkouts"), r"[0-9a-f]{64}"),
     **dict.fromkeys(("blobs", "images", "tags", "steps", "packages"), r"[0-9a-f]{64}"),  # The built-in engine's.
 }
-LARGE_PARTS = ("layers", "downloads", "bases", "blobs", "converted")
+LARGE_PARTS = ("layers", "downloads", "bases", "blobs", "converted", "packages", "partial")
 SCRATCH = re.compile(rf"imgbuild-{abandoned.OWNER}-\w{{8}}")
 CLOCK_TICK = 0.01  # A file's time can be this far behind the clock.
+STARTED = time.time() - CLOCK_TICK
 
 _blocks: list[float] = []
 
@@ -83,26 +85,22 @@ def scratch(parent: Path | None = None) -> Iterator[Path]:
 
 def remove_tree(path: Path) -> None:
     """Remove as much of a directory as we can. An image's directories may be closed even to their owner."""
-    shutil.rmtree(path, ignore_errors=True)
-    if path.is_dir():
-        for parent, names, _ in os.walk(path):
-            for inner in (Path(parent, name) for name in names):
-                with contextlib.suppress(OSError):
-                    if not inner.is_symlink():
-                        inner.chmod(0o700)
+    try:
         shutil.rmtree(path, ignore_errors=True)
+        for _, entries in trees.directories(str(path)):
+            for inner in (Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)):
+                with contextlib.suppress(OSError):
+                    inner.chmod(0o700)
+        shutil.rmtree(path, ignore_errors=True)
+    except RecursionError:
+        process.run(["/bin/sh", "-c", 'PATH=/usr/bin:/bin; chmod -R u+rwX "$0"; rm -rf "$0"', str(path)])
 
 
-def remove_abandoned_scratch(parent: Path) -> int:
-    """Remove the scratch directories of processes that have been killed. Return how many others there are."""
-    in_use = 0
+def remove_abandoned_scratch(parent: Path) -> None:
+    """Remove the scratch directories of processes that have been killed."""
     for path, status in _listing(parent):
-        if owner := SCRATCH.fullmatch(path.name):
-            if abandoned.is_abandoned(owner, status):
-                remove_tree(path)
-            else:
-                in_use += 1
-    return in_use
+        if (owner := SCRATCH.fullmatch(path.name)) and abandoned.is_abandoned(owner, status):
+            remove_tree(path)
 
 
 def read_record(part: str, key: str) -> Any:
@@ -164,14 +162,18 @@ def items() -> list[Item]:
     return sorted(found, key=lambda item: item.used)
 
 
-def prune(keep: int) -> list[Item]:
-    """Remove leftovers of killed processes, then the oldest entries until `keep` bytes remain. Return the latter."""
+def prune(keep: int, spared_from: float = math.inf) -> list[Item]:
+    """Remove leftovers of killed processes, then the oldest entries until `keep` bytes remain. Return the latter.
+
+    What has been used since `spared_from` stays. If that alone is too much, so do the small records that describe it.
+    """
     remove_abandoned_scratch(root() / "tmp")
     for part in (*PARTS, "tmp"):
         atomic.remove_abandoned(root() / part)
     present, removed = [item for item in items() if _may_go(item)], []
     total = sum(item.size for item in present)
-    for item in present:
+    is_over = sum(item.size for item in present if item.used >= spared_from) > keep
+    for item in (item for item in present if item.used < spared_from and (item.part in LARGE_PARTS or not is_over)):
         if (total > keep or not keep) and not _is_in_use(item):
             with contextlib.suppress(OSError):
                 item.path.unlink(missing_ok=True)
@@ -200,7 +202,7 @@ def _may_go(item: Item) -> bool:
 
 
 @contextlib.contextmanager
-def pruned_afterwards(progress: Progress) -> Iterator[None]:
+def pruned_afterwards(progress: Progress, *, spares_its_own: bool = False) -> Iterator[None]:
     """Prune the cache to its limit once the outermost of these blocks ends, so that no work loses what it needs."""
     keep, started = limit(), time.time() - CLOCK_TICK
     _blocks.append(started)
@@ -209,11 +211,16 @@ def pruned_afterwards(progress: Progress) -> Iterator[None]:
     finally:
         _blocks.remove(started)
         if not _blocks and not isinstance(sys.exception(), KeyboardInterrupt):
-            lost = sum(item.size for item in prune(keep) if item.used >= started and item.part in LARGE_PARTS)
-            if lost and keep:
+            removed = prune(keep, started if spares_its_own else math.inf)
+            lost = sum(item.size for item in removed if item.used >= started and item.part in LARGE_PARTS)
+            over = sum(item.size for item in items() if item.used >= started) - keep if spares_its_own else 0
+            if (lost or over > 0) and keep:
+                outcome = (
+                    "the next one will download or build that again" if lost else "the cache stays over it for now"
+                )
                 progress.warn(
-                    f"this command needs {lost / 1e6:,.0f} MB more than the cache's limit of {keep / 1e6:,.0f} MB, "
-                    "so the next one will download or build that again. IMGBUILD_CACHE_LIMIT raises the limit."
+                    f"this command needs {(lost or over) / 1e6:,.0f} MB more than the cache's limit of "
+                    f"{keep / 1e6:,.0f} MB, so {outcome}. IMGBUILD_CACHE_LIMIT raises the limit."
                 )
 
 

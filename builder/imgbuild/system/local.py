@@ -6,6 +6,7 @@ rename, and its modification time says when it was last used.
 
 import contextlib
 import json
+import math
 import os
 import re
 import stat
@@ -14,7 +15,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from imgbuild.errors import Error
-from imgbuild.system import cache, places
+from imgbuild.system import cache, places, trees
 
 NETWORK_FILESYSTEMS = re.compile(r"nfs.*|lustre|gpfs|beegfs|panfs|ceph|wekafs|dvs|cifs|smb.*|afs|9p|virtiofs|fuse.*")
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -88,8 +89,8 @@ def keep_tree(path: Path, target: Path, size: int, *, is_final: bool = True) -> 
     (path / "size").write_text(str(size))
     if is_final:
         listing = {
-            directory.removeprefix(f"{path}/"): (os.lstat(directory).st_ctime_ns, [*directories, *files])
-            for directory, directories, files in os.walk(path / "root")
+            directory.removeprefix(f"{path}/"): (os.lstat(directory).st_ctime_ns, [entry.name for entry in entries])
+            for directory, entries in trees.directories(f"{path}/root")
         }
         (path / "stamp").write_text(json.dumps(listing))
         os.utime(path / "stamp", (0, 0))
@@ -126,23 +127,35 @@ def _trees() -> Iterator[cache.Item]:
                 yield cache.Item("unpacked", path, size, path.stat().st_mtime)
 
 
-def prune(keep: int) -> list[cache.Item]:
-    """Remove the oldest trees until `keep` bytes remain, unless a build is running. Return what was removed."""
-    if not location().exists() or cache.remove_abandoned_scratch(root()):
+def claim(tree: Path, holder: Path) -> None:
+    """Keep a tree from being pruned while the scratch directory `holder` lasts. Claim it before looking at it."""
+    (holder / f"uses-{tree.name}").touch()
+
+
+def _is_claimed(tree: Path) -> bool:
+    return any(root().glob(f"imgbuild-*/uses-{tree.name}"))
+
+
+def prune(keep: int, spared_from: float = math.inf) -> list[cache.Item]:
+    """Remove the oldest trees that nobody uses, until `keep` bytes remain. Return what was removed."""
+    if not location().exists():
         return []
+    cache.remove_abandoned_scratch(root())
     disk = os.statvfs(root())
     keep = min(keep, int(disk.f_blocks * disk.f_frsize * MAX_SHARE_OF_DISK))
     present, removed, current = items(), [], tree_name("")
     total = sum(item.size for item in present)
-    for item in present:
-        if total > keep or not keep or not item.path.name.startswith(current):
-            _remove(item.path)
+    for item in (item for item in present if item.used < spared_from):
+        if (total > keep or not keep or not item.path.name.startswith(current)) and not _is_claimed(item.path):
+            _remove(item.path, unless_claimed=True)
             total -= item.size
             removed.append(item)
     return removed
 
 
-def _remove(tree: Path) -> None:
+def _remove(tree: Path, *, unless_claimed: bool = False) -> None:
     # The rename takes it away at once, so a step that finds it still in place afterwards has seen all of it.
     with scratch() as doomed, contextlib.suppress(OSError):
         tree.rename(doomed / "tree")
+        if unless_claimed and _is_claimed(tree):
+            (doomed / "tree").rename(tree)

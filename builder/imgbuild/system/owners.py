@@ -35,6 +35,26 @@ def is_marked_by_time(status: os.stat_result) -> bool:
     return status.st_mtime_ns < 0 and stat.S_IFMT(status.st_mode) in (stat.S_IFLNK, stat.S_IFIFO)
 
 
+def can_be_marked(path: bytes, status: os.stat_result) -> bool:
+    """If not, nobody knows whose it is: a socket, a real device, a file without a name, or one in /proc."""
+    if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR):
+        try:
+            os.getxattr(path, ATTRIBUTE)
+        except OSError as error:
+            return error.errno != errno.ENOTSUP and status.st_nlink > 0
+        return True
+    return stat.S_ISLNK(status.st_mode) or (stat.S_ISFIFO(status.st_mode) and status.st_dev != _pipes())
+
+
+def _pipes() -> int:
+    """Return the device of pipes that have no name."""
+    ends = os.pipe()
+    device = os.fstat(ends[0]).st_dev
+    for end in ends:
+        os.close(end)
+    return device
+
+
 def read(path: bytes, status: os.stat_result) -> Mark:
     """Return the mark of the file that has this `status`."""
     if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR):

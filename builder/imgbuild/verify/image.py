@@ -7,7 +7,6 @@ from pathlib import Path
 
 from imgbuild.convert.outputs import Outputs, convert_image
 from imgbuild.engines.docker import Docker
-from imgbuild.engines.stored import store
 from imgbuild.oci.archive import converted_kind
 from imgbuild.oci.image import Image
 from imgbuild.oci.reference import Reference
@@ -60,7 +59,7 @@ class TestedImage:
             return engine.daemon, self._image.config.digest
         name = Reference("localhost", "imgbuild-verify", os.urandom(4).hex())
         self._stack.callback(engine.remove, str(name))
-        return engine.daemon, store(engine, self._image, name, parent=None, progress=self._progress)
+        return engine.daemon, engine.add(self._image, name, parent=None, progress=self._progress)
 
     @functools.cached_property
     def enroot(self) -> str:

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154,SC2034
 # Part of bake.sh and survey.sh: decides what becomes of each variable, alias and function that was observed.
 
-_files='' _read_files=yes _excluded='' _declared=' ' _inherited=' ' _newline='
+_first_file='' _files='' _read_files=yes _excluded='' _declared=' ' _inherited=' ' _newline='
 '
 _system_files="/etc/profile$_newline/etc/bash.bashrc$_newline/etc/bashrc$_newline"
 
@@ -241,6 +241,7 @@ usual_files() {
 # judge [ENTRYPOINT...]
 judge() {
     [ -z "$_read_files" ] || [ -n "$_files" ] || _files=$(usual_files | sed 's/^/?/')
+    _files=$_first_file$_files
     if [ -n "$_files" ] || [ "$#" -gt 0 ]; then
         snapshot "$_work/before"
         observe "$_work/first" "${_home:-/}" "$@" || explain_failure "$_work/first" "$@"
@@ -287,4 +288,26 @@ judge() {
             report image "$_name" "$_value"
         fi
     done
+}
+
+# judge_entrypoint DIRECTORY ENTRYPOINT...: writes a script that sets the same variables, and a report.
+# shellcheck disable=SC2317,SC2329
+judge_entrypoint() {
+    _to=$1
+    shift
+    mkdir -p "$_to" && : >"$_to/values" && : >"$_to/report"
+    record() {
+        case $1 in
+            baked) printf 'export %s=%s\n' "$2" "$(quote "$3")" >>"$_to/values" ;;
+            home) printf 'export %s=%s%s\n' "$2" "\"\${HOME%/}\"" "$(quote "$3")" >>"$_to/values" ;;
+        esac
+    }
+    report() {
+        case $1 in
+            baked | per-user) set -- from-entrypoint "$2" ;;
+            image | default | command) return 0 ;;
+        esac
+        printf '%s\000%s\000%s\000' "$1" "$2" "${3-}" >>"$_to/report"
+    }
+    judge "$@"
 }

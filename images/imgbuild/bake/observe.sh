@@ -61,7 +61,7 @@ observe() {
         if is_wrapper "$@"; then
             _patience=$((_limit * 5 / 6))
         elif [ -n "${_in_a_hurry-}" ]; then
-            _patience=1 _is_tool=yes
+            _patience=2 _is_tool=yes
         fi
         if read_value "$_work/first/end"; then case $_value in exit*) ;; *) _is_tool=yes ;; esac fi
         set -- imgbuild_patience="$_patience" imgbuild_is_tool="$_is_tool" /bin/sh "$_here/watch.sh" "$@" "$_out/command"

@@ -17,7 +17,9 @@ from imgbuild.oci.merge import WHITEOUT, Node
 from imgbuild.oci.tar import HARD_LINK, Entry
 from imgbuild.sandbox.unpack import CAPABILITY, RESERVED_ATTRIBUTES
 from imgbuild.system import owners
+from imgbuild.system.trees import Nested, flattened
 
+MAX_PATH = 4000  # With the scratch directory. Linux takes 4,095 bytes.
 OPAQUE = "user.overlay.opaque"
 Signature = tuple[int, int]
 
@@ -41,16 +43,18 @@ class Changes:
     def __iter__(self) -> Iterator[Member]:
         """Each member's content must be read before the next member is asked for."""
         self._root = os.fsencode(self.directory) + b"/"
-        for member in self._directory(b"", self.before.root, complete=self.signatures is not None):
+        for member in flattened(self._directory(b"", self.before.root, complete=self.signatures is not None)):
             # Without them, an engine that unpacks the layer would reset these directories' modes.
             yield from ((entry, ()) for entry in self._unchanged_parents)
             self._unchanged_parents.clear()
             yield member
 
-    def _directory(self, prefix: bytes, old: Node[Any] | None, *, complete: bool) -> Iterator[Member]:
+    def _directory(self, prefix: bytes, old: Node[Any] | None, *, complete: bool) -> Nested[Member]:
         """If the directory is `complete`, what it does not hold has been deleted."""
         old_children, found = (old and old.children) or {}, {}
         for child in list(os.scandir(self._root + prefix)):
+            if len(child.path) > MAX_PATH:
+                raise Error(f"this step has made a path that is too long to read: /{os.fsdecode(prefix[:60])}...")
             found[child.name] = status = child.stat(follow_symlinks=False)
             if stat.S_ISSOCK(status.st_mode):  # No layer can hold one.
                 with contextlib.suppress(OSError):
@@ -64,18 +68,16 @@ class Changes:
                 raise Error(f"a layer cannot hold /{os.fsdecode(prefix + name)}, since its name starts with .wh.")
             if not self.signatures or self.signatures.get(prefix + name) != signature(status):
                 with _readable(self._root + prefix + name, status):
-                    yield from self._member(prefix + name, status, old_children.get(name), complete=complete)
+                    yield self._member(prefix + name, status, old_children.get(name), complete=complete)
 
-    def _member(
-        self, name: bytes, status: os.stat_result, old: Node[Any] | None, *, complete: bool
-    ) -> Iterator[Member]:
+    def _member(self, name: bytes, status: os.stat_result, old: Node[Any] | None, *, complete: bool) -> Nested[Member]:
         entry, path = self._entry(name, status, old), self._root + name
         if entry.kind == stat.S_IFDIR:
             if old and old.entry._replace(path=name, mtime=entry.mtime) == entry:
                 self._unchanged_parents.append(entry)
             else:
                 yield entry, ()
-            yield from self._directory(name + b"/", old, complete=complete or OPAQUE in os.listxattr(path))
+            yield self._directory(name + b"/", old, complete=complete or OPAQUE in os.listxattr(path))
             if self._unchanged_parents[-1:] == [entry]:
                 self._unchanged_parents.pop()
         elif entry.kind != stat.S_IFREG:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from imgbuild.engines.builtin import users
+from imgbuild.contents import accounts
 from imgbuild.engines.builtin.changes import Changes
 from imgbuild.engines.builtin.overlay import Overlay
 from imgbuild.engines.builtin.plain import PlainTree
@@ -21,7 +21,7 @@ from imgbuild.oci.image import DEFAULT_PATH
 from imgbuild.oci.members import members_of
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import Entry
-from imgbuild.runtimes.sandbox import Sandbox
+from imgbuild.runtimes.sandbox import Sandbox, owners_log
 from imgbuild.sandbox.namespace import HOSTNAME, Request
 from imgbuild.sandbox.unpack import unpack
 
@@ -43,10 +43,11 @@ class Container:
     def __init__(
         self, sandbox: Sandbox, snapshot: Snapshot, command: Command, *, mounts: Sequence[Mount], scratch: Path
     ) -> None:
+        self._sandbox, self._snapshot = sandbox, snapshot
         kind = Overlay if sandbox.has_overlay else PlainTree
         self._tree = tree = kind(snapshot, scratch, with_owners=sandbox.keeps_owners)
         self._files = files = snapshot.files()
-        account = users.account(files, command.user)
+        account = accounts.account(files, command.user)
         mounts = [*_network_files(scratch), ("/sys", "/sys", False), *mounts]
         mounts = [(source, files.realpath(target), writable) for source, target, writable in mounts]
         points = dict.fromkeys(sandbox.mount_points, True)
@@ -81,6 +82,21 @@ class Container:
                 if stub.resolve() == self._tree.writable.resolve() / path[1:]:
                     stub.rmdir() if stub.is_dir() else stub.unlink()
         return Changes(self._tree.writable, self._files, self._tree.signatures, self._new_owner)
+
+    def lost_owners(self) -> str:
+        """Say which owner the command has set in vain, if any. Its changes must be in the snapshot by now."""
+        if not self._new_owner:
+            return ""
+        if not self._sandbox.logs_owners:
+            return "may have set some"
+        log, files = owners_log(self.request), self._snapshot.files()
+        for line in filter(None, os.fsdecode(log.read_bytes() if log.exists() else b"").split("\0")):
+            *wanted, path = line.split(" ", 2)
+            node = files.find(path)
+            kept = (node.entry.uid, node.entry.gid) if node else self._new_owner
+            if any(int(one) not in (-1, other) for one, other in zip(wanted, kept, strict=True)):
+                return f"has set that of {path}" if path else f"has become the user {wanted[0]}"
+        return ""
 
     def finish(self, *, new_layer: bool = False) -> None:
         """`new_layer` says that the changes have been added to the snapshot."""

@@ -5,10 +5,10 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
-from imgbuild.engines.builtin import users
+from imgbuild.contents import accounts
 from imgbuild.errors import Error, shown
 from imgbuild.oci import tarball
 from imgbuild.oci.files import Files
@@ -17,7 +17,9 @@ from imgbuild.oci.layer import CHUNK
 from imgbuild.oci.members import Member, members_of
 from imgbuild.oci.merge import WHITEOUT, Node, Tree
 from imgbuild.oci.tar import HARD_LINK, Entry, exactly
+from imgbuild.plan.patterns import IgnoreLines
 from imgbuild.render.instructions import Copy, Source
+from imgbuild.system.trees import Nested, flattened
 
 
 class ContextFiles(Files):
@@ -91,9 +93,12 @@ class Copying:
 
     def __init__(self, copy: Copy, source: Files, pattern: str, target: Files, now: int) -> None:
         self._copy, self._source, self._target, self._now = copy, source, target, now
-        self._owner = users.owner(target, copy.owner) if copy.owner else None
+        self._owner = accounts.owner(target, copy.owner) if copy.owner else None
         self._placed: dict[str, Node[Any]] = {}
         self._copies: dict[Node[Any], Node[Any]] = {}  # One for all names of a file, so that hard links stay.
+        self._ignore = IgnoreLines()
+        for line in copy.ignore:
+            self._ignore.add(line)
         is_pattern = copy.stage is not None and any(mark in pattern for mark in "*?[")
         for path in source.glob(pattern) if is_pattern else [pattern]:
             if (node := source.find(path)) is None:
@@ -115,16 +120,30 @@ class Copying:
         self._place(to, node)
 
     def _contents(self, directory: Node[Any], to: str) -> None:
-        for name, node in sorted(self._source.children(directory).items()):
-            path = posixpath.join(to, os.fsdecode(name))
-            if node.children is None:
-                self._place(path, node)
-            elif (real := self._target.realpath(path)) != path and self._is_directory(real):
+        places = {"": to}
+        for name, node in self._wanted(directory):
+            parent, _, last = name.rpartition("/")
+            places[name] = path = posixpath.join(places[parent], last)
+            if node.children is not None and (real := self._target.realpath(path)) != path and self._is_directory(real):
                 self._directory(real)  # Such as /bin, where it is a link to /usr/bin.
-                self._contents(node, real)
+                places[name] = real
             else:
                 self._place(path, node)
-                self._contents(node, path)
+
+    def _wanted(self, directory: Node[Any]) -> list[tuple[str, Node[Any]]]:
+        """Return what a directory holds and `ignore` leaves, each by its relative path, parents first."""
+        found = list(flattened(self._below(directory, "")))
+        if not self._copy.ignore:
+            return found
+        kept = [PurePosixPath(name) for name, _ in found if not self._ignore.ignores(name, has_children=False)]
+        names = {str(path) for name in kept for path in (name, *name.parents)}
+        return [pair for pair in found if pair[0] in names]
+
+    def _below(self, directory: Node[Any], prefix: str) -> Nested[tuple[str, Node[Any]]]:
+        for name, node in sorted(self._source.children(directory).items()):
+            yield (path := prefix + os.fsdecode(name)), node
+            if node.children is not None:
+                yield self._below(node, f"{path}/")
 
     def _directory(self, path: str) -> None:
         """Include a directory and its parents: unchanged if they exist, or else new."""

@@ -4,11 +4,13 @@ It carries out `render`'s instructions itself (stages.py). A step runs in a sand
 plain tree on the node's own disk, and what it changes (changes.py) goes into the cache as a layer (images.py).
 """
 
+import contextlib
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from imgbuild import environment
 from imgbuild.convert.codec import CODECS
@@ -16,14 +18,16 @@ from imgbuild.engines.builtin.container import Command, Container
 from imgbuild.engines.builtin.images import Images, StoredImage
 from imgbuild.engines.builtin.overlay import Overlay
 from imgbuild.engines.builtin.snapshot import Snapshot
-from imgbuild.engines.builtin.stages import Build, Job
+from imgbuild.engines.builtin.stages import Build
+from imgbuild.engines.protocol import Finish, Job, Made, Traits
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Config, Image, config_from_document
 from imgbuild.oci.platform import Platform, native
 from imgbuild.oci.reference import Reference, parse_reference
-from imgbuild.progress import SILENT, Task
+from imgbuild.progress import SILENT, Progress, Task
 from imgbuild.registry.credentials import Access
+from imgbuild.render.stage import Copying
 from imgbuild.runtimes import Unavailable, sandbox
 from imgbuild.system import cache, local, process
 
@@ -32,7 +36,7 @@ NETWORKS = (None, "default", "host", "none")
 
 class Builtin:
     name = "builtin"
-    loads_top_layers = False
+    traits = Traits(Copying(keeps_status=True), is_in_process=True)
 
     def __init__(
         self,
@@ -54,36 +58,35 @@ class Builtin:
             self._sandbox = found = sandbox.most_capable(sandbox_name)
             through = [] if found.name == "namespace" else [f"through {found.name}"]
             self.description = ", ".join(["builtin", *through, *([] if found.has_overlay else ["without overlays"])])
+            self.traits = replace(self.traits, shares_files=found.has_overlay)
 
     @property
-    def has_overlay(self) -> bool:
-        return self._sandbox.has_overlay
+    def store(self) -> Self:
+        return self
 
     def adjust_to(self, base: str) -> str:
-        if self._sandbox.keeps_owners:
-            return ""
-        return (
-            "this machine cannot keep the owners that `run` steps set: new files belong to the step's user, "
-            "and changed files lose their capabilities.\nA .sqsh or SIF has no owners anyway. Keeping them needs "
-            "user namespaces, Linux 5.5 or later, and extended attributes in IMGBUILD_SCRATCH."
-        )
+        return ""
 
-    def execute(self, job: Job) -> str:
-        """Build an image on bases that are here already, and return its ID."""
+    def build(self, job: Job) -> Made:
         bases = {name: self._get(name) for name in job.plan.bases}
-        if (json.loads(bases[job.plan.base].config.data).get("config") or {}).get("OnBuild"):
-            raise Error(f"{job.plan.base} has ONBUILD instructions, which the built-in engine does not carry out")
-        build = Build(job, self._images, self._sandbox, bases, network=self._network, codec=self._codec)
-        image, snapshot = build.run()
-        self._built = {self._get(image).config.diff_ids: snapshot}
-        return image
+        if bases[job.plan.base].config.triggers:
+            summary = f"{job.plan.base} has ONBUILD instructions, which a recipe does not carry out"
+            raise Error(summary, advice="Write them as its first steps, and set `onbuild: skip`.")
+        with local.scratch() as scratch:
+            secrets = job.write_secrets(scratch)
+            build = Build(
+                job, self._images, self._sandbox, bases, secrets=secrets, network=self._network, codec=self._codec
+            )
+            made, snapshot = build.run()
+        self._built = {self._get(made.image).config.diff_ids: snapshot}
+        return made
 
-    def finish(self, image: str, variables: Mapping[str, str], labels: Mapping[str, str]) -> str:
-        """Add the baked variables and the labels to an image's config, and return the new ID."""
+    def finish(self, image: str, platform: Platform, finish: Finish) -> str:
         stored = self._get(image)
         runtime, document = stored.config.runtime, json.loads(stored.config.data)
-        env = {**runtime.env, **variables, environment.MARKER: "baked" if variables else "declared"}
-        document["config"] |= replace(runtime, env=env, labels={**runtime.labels, **labels}).document()
+        env = {**runtime.env, **finish.variables, environment.MARKER: "baked" if finish.variables else "declared"}
+        labels, cmd = {**runtime.labels, **finish.labels}, finish.cmd or runtime.cmd
+        document["config"] |= replace(runtime, env=env, labels=labels, cmd=cmd).document()
         return self._images.save(config_from_document(document), stored.layers)
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
@@ -116,8 +119,9 @@ class Builtin:
     def config(self, image: str) -> Config | None:
         return stored.config if (stored := self._images.find(image)) else None
 
-    def image(self, config: Config) -> Image:
-        return Image(config, tuple(map(self._images.layer, self._get(config.digest).layers)))
+    @contextlib.contextmanager
+    def open(self, config: Config, progress: Progress) -> Iterator[Image]:
+        yield Image(config, tuple(map(self._images.layer, self._get(config.digest).layers)))
 
     def pull(self, reference: Reference, platform: Platform, access: Access, task: Task) -> process.Result:
         from imgbuild.registry.repository import Repository
@@ -134,8 +138,9 @@ class Builtin:
     def pulled_as(self, reference: Reference) -> str:
         return self._images.pulled_as(reference)
 
-    def add(self, image: Image, name: Reference, task: Task) -> str:
-        self._images.tag(digest := self._images.add_image(image, task.advance), name)
+    def add(self, image: Image, name: Reference, *, parent: Config | None, progress: Progress) -> str:
+        with progress.task(f"Loading {name} into {self.name}") as task:
+            self._images.tag(digest := self._images.add_image(image, task.advance), name)
         return digest
 
     def load(self, archive: Path) -> None:

@@ -42,6 +42,7 @@ class Overlay:
         return self._scratch.parent / local.tree_name(name)
 
     def _tree(self, path: Path, members: Callable[[], Iterable[Member]]) -> Path:
+        local.claim(path, self._scratch)
         if not local.is_whole(path):
             # Stages that start together wait for one of them to unpack their base.
             _unpacked.get(path, self._unpack, path, members)

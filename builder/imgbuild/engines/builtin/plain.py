@@ -11,7 +11,6 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from imgbuild.oci.members import members_of
 from imgbuild.oci.merge import Node
 from imgbuild.sandbox.unpack import unpack
 from imgbuild.system import cache, local
+from imgbuild.system.trees import Nested, flattened
 
 
 class PlainTree:
@@ -53,7 +53,9 @@ class PlainTree:
         wanted = {os.fsencode(path[1:]): node for path, node in files.walk()}
         identities = {name: _identity(node) for name, node in wanted.items() if node.children is None}
         os.chmod(self.root, 0o755)
-        right = set(self._clean(b"", wanted, {n: s for n, (i, s) in listed.items() if identities.get(n) == i}))
+        right = set(
+            flattened(self._clean(b"", wanted, {n: s for n, (i, s) in listed.items() if identities.get(n) == i}))
+        )
         missing = ((f"/{os.fsdecode(name)}", node) for name, node in wanted.items() if name not in right)
         # Under Docker's overlay, a step that writes to one name of a lower layer's file leaves its other names alone.
         unpack(members_of(missing, files.chunks, hard_links=False), self.root, with_owners=self._with_owners)
@@ -65,7 +67,7 @@ class PlainTree:
         self._size = sum(node.entry.size for node in wanted.values())
         self._wait_for_the_clock()
 
-    def _clean(self, prefix: bytes, wanted: dict[bytes, Node[Any]], right: dict[bytes, Signature]) -> Iterator[bytes]:
+    def _clean(self, prefix: bytes, wanted: dict[bytes, Node[Any]], right: dict[bytes, Signature]) -> Nested[bytes]:
         """Remove what is wrong below a directory, and yield the files that are right."""
         for child in list(os.scandir(self._prefix + prefix)):
             name, status = prefix + child.name, child.stat(follow_symlinks=False)
@@ -83,7 +85,7 @@ class PlainTree:
                 for attribute in os.listxattr(child.path):
                     if attribute.startswith("user."):
                         os.removexattr(child.path, attribute)
-            yield from self._clean(name + b"/", wanted, right)
+            yield self._clean(name + b"/", wanted, right)
 
     def _wait_for_the_clock(self) -> None:
         """Some filesystems count whole seconds. A change must get a later time than any file has now."""

@@ -20,37 +20,22 @@ from imgbuild.engines.builtin.images import Images, StoredImage, StoredLayer
 from imgbuild.engines.builtin.mounts import step_mounts
 from imgbuild.engines.builtin.packages import package_mounts
 from imgbuild.engines.builtin.snapshot import Snapshot
-from imgbuild.engines.steplog import StepFailed, StepLog, label
+from imgbuild.engines.protocol import Job, Made
+from imgbuild.engines.steplog import StepFailed, label
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import DEFAULT_PATH, config_from_document, timestamp
 from imgbuild.oci.members import Member
 from imgbuild.plan.describe import fingerprint
-from imgbuild.progress import Progress, Task
-from imgbuild.render.instructions import Copy, Exec, Instruction, Program, Source, Stage, described, stages_read_by
+from imgbuild.render.instructions import Copy, Exec, Instruction, Source, Stage, described, stages_read_by
 from imgbuild.runtimes.sandbox import Sandbox
 from imgbuild.system import cache, limits, local, process, threads
 
 # Increment this when the same step would make a different layer, so that cached steps run again.
-REVISION = 1
+REVISION = 2
 # A build stage's layers are never converted, so they take the quickest compression.
 STAGE_CODEC = CODECS["zstd"]
 NEARLY_FULL = 1 << 20
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to build, and whom to tell."""
-
-    plan: p.Plan
-    program: Program
-    steps: StepLog
-    task: Task
-    progress: Progress
-    _: KW_ONLY
-    secrets: Path  # A directory with a file for each.
-    log: Path
-    no_cache: bool
 
 
 @dataclass
@@ -60,14 +45,16 @@ class Build:
     sandbox: Sandbox
     bases: Mapping[str, StoredImage]
     _: KW_ONLY
+    secrets: Path  # A directory with a file for each.
     network: bool
     codec: Codec
     children: process.Children = field(default_factory=process.Children)
     finished: dict[str, Future["_StageBuild"]] = field(default_factory=dict)
+    lost_owners: list[str] = field(default_factory=list)
     _failures: list[Exception] = field(default_factory=list)
 
-    def run(self) -> tuple[str, Snapshot]:
-        """Return the image's ID and files. Stages run side by side, and the first failure stops the others."""
+    def run(self) -> tuple[Made, Snapshot]:
+        """Return the image and its files. Stages run side by side, and the first failure stops the others."""
         # A stage needs only earlier ones, so a full pool cannot hold up what its threads are waiting for.
         # There are more threads than cores, since stages also wait for the network, and the longest comes last.
         at_once = min(2 * limits.workers(), limits.connections())
@@ -82,7 +69,7 @@ class Build:
                 raise
         if self._failures:
             raise self._failures[0]
-        return last.result().save(), last.result().snapshot
+        return Made(last.result().save(), min(self.lost_owners, default="")), last.result().snapshot
 
     def _stage(self, stage: Stage) -> "_StageBuild":
         try:
@@ -154,32 +141,38 @@ class _StageBuild:
         return self._build.finished[stage].result().snapshot
 
     def _cached(
-        self, instruction: Copy | Exec, inputs: Iterable[Callable[[], object]], make: Callable[[], None]
+        self, instruction: Copy | Exec, inputs: Iterable[Callable[[], object]], make: Callable[[], str | None]
     ) -> None:
-        """Add an instruction's layer. Each of `inputs` describes all else that it depends on; the cheapest is first."""
+        """Add an instruction's layer. Each of `inputs` describes all else that it depends on; the cheapest is first.
+
+        `make` returns what is to be said of owners that the layer lacks.
+        """
         build, count, keys = self._build, len(self.snapshot.layers), []
         for describe in inputs:
             what = [REVISION, str(build.job.plan.platform), self.snapshot.key(), described(instruction), describe()]
             if not build.job.no_cache and (record := self._find(fingerprint(what))):
-                created, diff_id = record
+                created, diff_id, lost = record
                 self.snapshot.layers += [StoredLayer(diff_id)] if diff_id else []
                 break
             keys.append(fingerprint(what))
         else:
             build.job.steps.running(self._stage.name, instruction.origin)
-            make()
+            lost = make() or ""
             created, diff_id = int(time.time()), "".join(layer.diff_id for layer in self.snapshot.layers[count:])
         for key in keys:
-            cache.write_record("steps", key, [created, diff_id])
+            cache.write_record("steps", key, [created, diff_id, lost])
+        if lost and instruction.origin:
+            at = instruction.origin.own_place
+            build.lost_owners.append(f"{Path(at.file).name}:{at.line} {lost}")
         self._created = created
         if diff_id:
             text = f"COPY {instruction.to}" if isinstance(instruction, Copy) else f"RUN {' '.join(instruction.argv)}"
             self._history.append({"created": timestamp(created), "created_by": text})
 
-    def _find(self, key: str) -> tuple[int, str] | None:
+    def _find(self, key: str) -> tuple[int, str, str] | None:
         match cache.read_record("steps", key):
-            case [int(created), str(diff_id)] if not diff_id or self._build.images.has(StoredLayer(diff_id)):
-                return created, diff_id
+            case [int(created), str(diff_id), str(lost)] if not diff_id or self._build.images.has(StoredLayer(diff_id)):
+                return created, diff_id, lost
         return None
 
     def _add_layer(self, members: Iterable[Member]) -> bool:
@@ -227,29 +220,32 @@ class _StageBuild:
 
         self._cached(copy, [stage.key, contents], make)
 
-    def _execute(self, step: Exec) -> None:
+    def _execute(self, step: Exec) -> str:
         job, sandbox = self._build.job, self._build.sandbox
 
         def on_line(line: str) -> None:
             print(f"[{self._stage.name}] {line}", file=log)
             job.task.output(line)
 
-        command = Command(step.argv, self._env, self._workdir, step.user, self._build.network)
-        secrets = [(str(job.secrets / name), f"/run/secrets/{name}", False) for name in step.secrets]
+        command = Command(step.argv, self._env, self._workdir, step.user, self._build.network and not step.offline)
+        secrets = [(str(self._build.secrets / name), f"/run/secrets/{name}", False) for name in step.secrets]
         with local.scratch() as scratch, job.log.open("a", 1, "utf-8") as log:
             on_line(label(step.origin))
             with contextlib.ExitStack() as stack:
                 mounts = stack.enter_context(package_mounts(scratch)) if step.installs_packages else []
                 if step.mounts:
-                    owners = sandbox.keeps_owners
-                    mounts += stack.enter_context(step_mounts(step.mounts, self._snapshot_of, with_owners=owners))
+                    given = step_mounts(step.mounts, job, self._snapshot_of, with_owners=sandbox.keeps_owners)
+                    mounts += stack.enter_context(given)
                 container = Container(sandbox, self.snapshot, command, mounts=secrets + mounts, scratch=scratch)
                 result = sandbox.follow(container.request, on_line, self._build.children)
             # Programs have many ways to say this, and some say nothing.
             why = "\n  No space left on device" if shutil.disk_usage(scratch).free < NEARLY_FULL else ""
-            container.finish(new_layer=not result.status and self._add_layer(container.changes()))
+            has_layer = not result.status and self._add_layer(container.changes())
+            lost = container.lost_owners()
+            container.finish(new_layer=has_layer)
         if result.status:
             raise StepFailed(step.origin, (result.tail or f"  {result.last_line}") + why)
+        return lost
 
     def save(self) -> str:
         """Store the image, with the config that the Dockerfile's closing instructions would give it."""

@@ -8,13 +8,15 @@
 #   /.imgbuild/report                    KIND, NAME and TEXT, each ended by NUL, for imgbuild to read
 #
 #   bake.sh [--user USER] [--no-files | --file FILE...] [--exclude PATTERN]... [--declared NAME...]
-#           [--workdir DIRECTORY] [-- ENTRYPOINT...]
+#           [--only-entrypoint] [--workdir DIRECTORY] [-- ENTRYPOINT...]
+#
+# With --only-entrypoint it writes what that sets to /.imgbuild/entrypoint, for a baking that finds it in build/.
 set -eu
 umask 022
 _path=${PATH-}
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$_path
 _here=/.imgbuild
-_user=0
+_user=0 _only_entrypoint=
 # shellcheck source-path=SCRIPTDIR source=rules.sh
 . "$_here/rules.sh"
 # shellcheck source-path=SCRIPTDIR source=observe.sh
@@ -41,6 +43,7 @@ while [ "$#" -gt 0 ]; do
         --no-files) _read_files= ;;
         --file) _files=$_files$2$_newline && shift ;;
         --exclude) case "$_excluded " in *" $2 "*) ;; *) _excluded="$_excluded $2" ;; esac && shift ;;
+        --only-entrypoint) _only_entrypoint=yes _in_a_hurry=yes _read_files='' _files='' ;;
         --declared) ;;
         --) shift && break ;;
         -*) fail "bake.sh: unknown option $1" ;;
@@ -102,6 +105,13 @@ if [ -n "$_read_files" ]; then
     for _file in .bash_profile .bash_login .profile .bashrc; do shield "$_home/$_file"; done
 fi
 
+if [ -n "$_only_entrypoint" ]; then
+    judge_entrypoint "$_here/entrypoint" "$@"
+    exit
+elif [ -d "$_here/build/entrypoint" ]; then
+    _first_file=$_here/build/entrypoint/values$_newline
+    cat "$_here/build/entrypoint/report" >>"$_work/report"
+fi
 judge "$@"
 report_closed
 if [ "$_user" = imgbuild-baking ]; then

@@ -1,7 +1,7 @@
 #!/bin/sh
 # place.sh SOURCE TARGET [MODE]
 # Moves a file, or what a directory holds, the way that a Dockerfile's COPY would put it there:
-# missing parents are made, and directories that exist keep their modes.
+# a link at TARGET is followed, missing parents are made, and directories that exist keep their modes.
 set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:${PATH-}
 
@@ -20,6 +20,11 @@ merge() (
 )
 
 [ "$#" -eq 2 ] || chmod -R "$3" "$1"
+if _link=$(readlink "${2%/}"); then
+    case $_link in /*) ;; *) _link=$(dirname "$2")/$_link ;; esac
+    case $2 in */) _link=$_link/ ;; esac
+    set -- "$1" "$_link"
+fi
 if [ -d "$1" ]; then
     merge "$1" "$2"
 else

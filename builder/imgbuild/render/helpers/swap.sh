@@ -1,10 +1,15 @@
 #!/bin/sh
 # swap.sh in|out SOURCE TARGET
 # A definition file cannot mount. So SOURCE is moved to TARGET before a step, and back after it.
+#
+# swap.sh secret FILE SOURCE MODE OWNER
+# Makes a SOURCE of a secret.
 set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:${PATH-}
 
-if [ "$1" = in ]; then
+if [ "$1" = secret ]; then
+    mkdir -p "${3%/*}" && cp "$2" "$3" && chown "$5" "$3" && chmod "$4" "$3"
+elif [ "$1" = in ]; then
     [ -e "$2" ] || { mkdir -p "$2" && chmod 777 "$2"; }
     [ ! -e "$3" ] || mv "$3" "$2.hidden"
     _parent=${3%/*}

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from imgbuild.oci.files import Files
@@ -24,6 +25,10 @@ class Mpi:
     launch: str  # The value for srun's --mpi.
     transport: str
 
+    @property
+    def family(self) -> str:
+        return "Open MPI" if self.name == "Open MPI" else "MPICH"
+
 
 def likely_libraries(files: Files, variables: str) -> list[str]:
     """List the files that may be an MPI, first those on LD_LIBRARY_PATH. `variables` has lines of NAME=VALUE."""
@@ -31,12 +36,15 @@ def likely_libraries(files: Files, variables: str) -> list[str]:
     return [path for directory in (*searched, *USUAL_DIRECTORIES) for path in files.glob(f"{directory}/libmpi*")]
 
 
-def every_library(files: Files) -> list[str]:
-    """List all of them, which means reading every directory."""
-    return sorted(path for path, _ in files.walk() if posixpath.basename(path).startswith("libmpi"))
+def mpis_in(files: Files, variables: str = "", *, thorough: bool = True) -> Iterator[tuple[str, Mpi]]:
+    """Yield each MPI's library, the likely ones first. Only a `thorough` search goes on to read every directory."""
+    likely = dict.fromkeys(likely_libraries(files, variables))
+    yield from ((path, mpi) for path in likely if (mpi := _mpi_of(files, path)))
+    others = sorted(path for path, _ in files.walk() if "/libmpi" in path and path not in likely) if thorough else ()
+    yield from ((path, mpi) for path in others if (mpi := _mpi_of(files, path)))
 
 
-def mpi_of(files: Files, path: str) -> Mpi | None:
+def _mpi_of(files: Files, path: str) -> Mpi | None:
     if not (match := re.search(r"/libmpi(?:ch)?\.so\.(12|20|40)$", path)) or not files.is_file(path):
         return None
     head = files.read(path, SEARCHED_BYTES)

@@ -2,11 +2,7 @@
 
 import posixpath
 import re
-from pathlib import Path
 from typing import NamedTuple
-
-from imgbuild.errors import Place, bad_input, shown
-from imgbuild.recipe.document import read_text
 
 WILDCARD = re.compile(r"[*?[\\]")
 _TOKEN = re.compile(r"\*\*/?|\\.|\[\^?(?:\\.|[^]\\])+\]|.", re.DOTALL)
@@ -44,24 +40,20 @@ class _Line(NamedTuple):
         return fixed.startswith(f"{directory}/") or (fixed != self.text and f"{directory}/".startswith(fixed))
 
 
-class DockerIgnore:
-    """A rule for `copy`. The last line that matches a path, or has matched a directory above it, decides."""
+class IgnoreLines:
+    """The last line that matches a path, or has matched a directory above it, decides."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory, self._lines, file = directory, list[_Line](), directory / ".dockerignore"
-        for number, line in enumerate(read_text(file).split("\n"), 1):
-            if line.strip() and not line.startswith("#"):
-                text = posixpath.normpath(line.strip().removeprefix("!").strip()).lstrip("/")
-                try:
-                    self._lines.append(_Line(text, compile_pattern(text, crosses=True), line.lstrip().startswith("!")))
-                except ValueError as error:
-                    raise bad_input(str(error), Place(shown(file), number)) from None
+    def __init__(self) -> None:
+        self._lines: list[_Line] = []
         self._verdicts: dict[str, tuple[bool, frozenset[int]]] = {"": (False, frozenset())}
 
-    def __call__(self, path: Path, has_children: bool) -> bool:
-        if path == self._directory or not path.is_relative_to(self._directory):
-            return False
-        name = str(path.relative_to(self._directory))
+    def add(self, line: str) -> None:
+        """Raises ValueError for a line that Docker rejects."""
+        text = posixpath.normpath(line.strip().removeprefix("!").strip()).lstrip("/")
+        self._lines.append(_Line(text, compile_pattern(text, crosses=True), line.lstrip().startswith("!")))
+
+    def ignores(self, name: str, has_children: bool) -> bool:
+        """With `has_children`, that is with everything in it."""
         exceptions = (line for line in self._lines if line.is_exception and has_children)
         return self._verdict(name)[0] and not any(line.may_match_below(name) for line in exceptions)
 

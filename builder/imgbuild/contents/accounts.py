@@ -16,7 +16,7 @@ class Account(NamedTuple):
 
 
 def account(files: Files, text: str) -> Account:
-    """Look up NAME or UID, with or without :GROUP."""
+    """Look up NAME or UID, with or without :GROUP. Raises Error for a name that the image lacks."""
     user, _, group = text.partition(":")
     user = user or "0"
     row = next((row for row in _rows(files, "/etc/passwd", 6) if user in (row[0], row[2])), None)

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from imgbuild.oci.files import Files
 
 MAX_RECORD = 64 << 20
+NOT_FROM_PIP = ("", "conda", "debian", "rpm")  # The system's packages have pip's records too.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Package:
     needs: tuple[str, ...] = ()
     provides: tuple[str, ...] = ()
     automatic: bool = False  # It is known to be there only as a dependency.
+    is_local: bool = False  # pip has installed it from a directory or a URL, and not from an index.
     files: list[str] = field(default_factory=list, compare=False, hash=False)
 
 
@@ -32,21 +34,21 @@ def _stanzas(text: str) -> Iterator[dict[str, str]]:
     return (dict(re.findall(r"(?m)^([\w-]+): ?(.*)", stanza)) for stanza in text.split("\n\n"))
 
 
-def dpkg_packages(status: str) -> dict[str, Package]:
+def _dpkg_packages(status: str) -> Iterator[Package]:
     def names(*fields: str) -> tuple[str, ...]:
         return tuple(re.findall(r"(?:^|[,|]) *([\w.+-]+)", ",".join(fields)))
 
-    return {
-        found["Package"]: Package(
+    installed = [found for found in _stanzas(status) if found.get("Status", "").endswith(" installed")]
+    native = next((found.get("Architecture") for found in installed if found.get("Package") == "dpkg"), None)
+    for found in (found for found in installed if "Package" in found):
+        is_foreign = native and found.get("Architecture", "all") not in ("all", native)
+        yield Package(
             "apt",
-            found["Package"],
+            found["Package"] + (f":{found['Architecture']}" if is_foreign else ""),
             found.get("Version", ""),
             needs=names(found.get("Depends", ""), found.get("Pre-Depends", "")),
             provides=names(found.get("Provides", "")),
         )
-        for found in _stanzas(status)
-        if "Package" in found and found.get("Status", "").endswith(" installed")
-    }
 
 
 def reached_from(name: str, packages: Mapping[str, Package]) -> dict[str, str]:
@@ -62,20 +64,17 @@ def reached_from(name: str, packages: Mapping[str, Package]) -> dict[str, str]:
     return found
 
 
-def packages_in(files: Files, paths: Iterator[str]) -> Iterator[Package]:
-    """`paths` are all of the image's. Conda's packages come after pip's, since they have pip's records too."""
+def packages_in(files: Files) -> Iterator[Package]:
+    """Conda's packages come after pip's, since they have pip's records too."""
     yield from _dpkg(files)
     yield from _apk(files)
-    records = [path for path in paths if path.endswith(".dist-info") or "/conda-meta/" in path]
+    records = [path for path, _ in files.walk() if path.endswith(".dist-info") or "/conda-meta/" in path]
     for path in sorted(records, key=lambda path: "/conda-meta/" in path):
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, csv.Error, RecursionError):
             if re.search(r"/conda-meta/[^/]+\.json$", path):
                 yield _conda(files, path)
-            elif re.search(r"-packages/[^/]+$", path) and files.text(f"{path}/INSTALLER").strip() not in (
-                "conda",
-                "debian",
-            ):
-                yield from _pip(files, path)
+            elif re.search(r"-packages/[^/]+$", path) and files.text(f"{path}/INSTALLER").strip() not in NOT_FROM_PIP:
+                yield _pip(files, path)
 
 
 def _text(files: Files, path: str) -> str:
@@ -87,9 +86,11 @@ def _dpkg(files: Files) -> Iterator[Package]:
     automatic = {found.get("Package") for found in states if found.get("Auto-Installed") == "1"}
     lists: dict[str, list[str]] = {}
     for path in files.glob("/var/lib/dpkg/info/*.list"):
-        lists.setdefault(posixpath.basename(path)[:-5].partition(":")[0], []).extend(_text(files, path).splitlines())
-    for name, package in dpkg_packages(_text(files, "/var/lib/dpkg/status")).items():
-        yield replace(package, automatic=name in automatic, files=lists.get(name, []))
+        lists[posixpath.basename(path).removesuffix(".list")] = _text(files, path).splitlines()
+    by_short_name = {name.partition(":")[0]: paths for name, paths in sorted(lists.items(), reverse=True)}
+    for package in _dpkg_packages(_text(files, "/var/lib/dpkg/status")):
+        paths = lists.get(package.name) or by_short_name.get(package.name, [])
+        yield replace(package, automatic=package.name.partition(":")[0] in automatic, files=paths)
 
 
 def _apk(files: Files) -> Iterator[Package]:
@@ -103,18 +104,19 @@ def _apk(files: Files) -> Iterator[Package]:
             yield Package("apk", fields["P"], fields.get("V", ""), needs=needs, provides=provides, files=paths)
 
 
-def _pip(files: Files, path: str) -> Iterator[Package]:
+def _pip(files: Files, path: str) -> Package:
     site, head = posixpath.dirname(path), _text(files, f"{path}/METADATA").partition("\n\n")[0]
-    fields, rows = next(_stanzas(head)), list(filter(None, csv.reader(_text(files, f"{path}/RECORD").splitlines())))
+    name, version = posixpath.basename(path).removesuffix(".dist-info").rsplit("-", 1)
     needs = tuple(map(canonicalize_name, re.findall(r"(?m)^Requires-Dist: ([\w.-]+)(?!.*extra ==)", head)))
-    if rows:
-        paths = [posixpath.normpath(posixpath.join(site, row[0])) for row in rows]
-        prefix = re.sub(r"/lib(64)?/python[^/]*/[^/]*$", "", site)
-        yield Package("pip", canonicalize_name(fields["Name"]), fields["Version"], prefix, needs, files=paths)
+    rows = filter(None, csv.reader(_text(files, f"{path}/RECORD").splitlines()))
+    paths = [posixpath.normpath(posixpath.join(site, row[0])) for row in rows]
+    prefix, is_local = re.sub(r"/lib(64)?/python[^/]*/[^/]*$", "", site), files.is_file(f"{path}/direct_url.json")
+    return Package("pip", canonicalize_name(name), version, prefix, needs, is_local=is_local, files=paths)
 
 
 def _conda(files: Files, path: str) -> Package:
-    record, prefix = json.loads(_text(files, path)), path.rpartition("/conda-meta/")[0]
+    prefix, _, stem = path.removesuffix(".json").rpartition("/conda-meta/")
+    record, (name, version, build) = json.loads(_text(files, path) or "{}"), stem.rsplit("-", 2)
     needs = tuple(re.split(r"[ =<>!\[]", spec)[0] for spec in record.get("depends") or ())
-    paths = [f"{prefix}/{name}" for name in record.get("files") or ()]
-    return Package("conda", str(record["name"]), f"{record['version']}={record['build']}", prefix, needs, files=paths)
+    paths = [f"{prefix}/{file}" for file in record.get("files") or ()]
+    return Package("conda", name, f"{version}={build}", prefix, needs, files=paths)
