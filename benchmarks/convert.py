@@ -22,7 +22,7 @@ IMAGES = ("science", "small-files")
 ZSTD = "-comp zstd -Xcompression-level 3"
 PATIENCE = 3600
 READS = 7
-FIRST_RELEASE = "cf22dd2"
+FIRST_RELEASE, LAST_RELEASE = "cf22dd2", "e3339ff"
 # imgbuild, if it did not wait for the disk.
 NOT_WAITING = (
     "import os; from imgbuild.system import atomic; from imgbuild.cli import main\n"
@@ -55,9 +55,9 @@ def installed(source, python=sys.executable):
     return ["env", "-u", "PYTHONPYCACHEPREFIX", "-u", "PYTHONPATH", environment / "bin/imgbuild"]
 
 
-def first_release():
+def release(commit=FIRST_RELEASE):
     source = new_directory("released")
-    run("sh", "-c", f'git -c safe.directory="$0" -C "$0" archive {FIRST_RELEASE} | tar -x -C "$1"', CHECKOUT, source)
+    run("sh", "-c", f'git -c safe.directory="$0" -C "$0" archive {commit} | tar -x -C "$1"', CHECKOUT, source)
     return source
 
 
@@ -96,7 +96,7 @@ PEERS = {"`apptainer build`": apptainer} | ({"`enroot import`": enroot} if shuti
 
 @functools.cache
 def own_tools():
-    now, first = installed(CHECKOUT), installed(first_release())
+    now, first = installed(CHECKOUT), installed(release())
     not_waiting = [*now[:-1], now[-1].with_name("python"), "-c", NOT_WAITING]
     commands = {"imgbuild": now, "imgbuild, not waiting for the disk": not_waiting, "imgbuild's first release": first}
     return {name: functools.partial(ours, command=command) for name, command in commands.items()}

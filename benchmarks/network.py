@@ -4,7 +4,7 @@ import random
 import shutil
 import statistics
 
-from convert import describe_machine, enroot, first_release, installed, measure, table
+from convert import describe_machine, enroot, installed, measure, release, table
 from testbed.layouts import entry
 from testbed.machine import CHECKOUT, clean_up, new_directory, prepared
 from testbed.network import Relay, upload
@@ -32,7 +32,7 @@ def main():
     with prepared(), docker_registry() as registry, Relay(registry, rate=RATE) as relay:
         describe_machine()
         tools = {"imgbuild": converting(installed(CHECKOUT))}
-        tools["imgbuild's first release"] = converting(installed(first_release()))
+        tools["imgbuild's first release"] = converting(installed(release()))
         tools["`skopeo copy`, which only downloads"] = skopeo
         if shutil.which("enroot"):
             tools["`enroot import`"] = lambda source, directory: enroot(source, directory, zstd=False)

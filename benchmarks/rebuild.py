@@ -10,7 +10,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from convert import PATIENCE, describe_machine, first_release, installed, megabytes, table
+from convert import LAST_RELEASE, PATIENCE, describe_machine, installed, megabytes, release, table
 from testbed.bases import DEBIAN, publish
 from testbed.machine import CHECKOUT, clean_up, imgbuild, new_directory, prepared, run, write
 from testbed.services import docker_daemon, docker_registry
@@ -61,8 +61,11 @@ def editing(ours, base):
     build, sif = ["build", "--recipe", "imgbuild.yaml", "--format", "sif", "--engine"], "out/project-latest.sif"
     quick = {
         "imgbuild, built-in engine": Project(base, [[*ours, *build, "builtin"]]),
+        "imgbuild's last release, built-in engine": Project(
+            base, [[*installed(release(LAST_RELEASE)), *build, "builtin"]]
+        ),
         "imgbuild with Docker": Project(base, [[*ours, *build, "docker"]]),
-        "imgbuild's first release, with Docker": Project(base, [[*installed(first_release()), *build, "docker"]]),
+        "imgbuild's first release, with Docker": Project(base, [[*installed(release()), *build, "docker"]]),
     }
     by_docker = [
         ["docker", "build", "--network", "host", "--tag", "localhost/by-hand:1", "images/latest"],

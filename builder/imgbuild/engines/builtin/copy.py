@@ -96,6 +96,10 @@ class Copying:
         self._owner = accounts.owner(target, copy.owner) if copy.owner else None
         self._placed: dict[str, Node[Any]] = {}
         self._copies: dict[Node[Any], Node[Any]] = {}  # One for all names of a file, so that hard links stay.
+        # Docker refuses to copy a directory onto a link. A recipe's plain copy follows the link.
+        self._follows_links = not (
+            isinstance(copy.source, Source) and any(file.status for _, file in copy.source.files)
+        )
         self._ignore = IgnoreLines()
         for line in copy.ignore:
             self._ignore.add(line)
@@ -124,7 +128,8 @@ class Copying:
         for name, node in self._wanted(directory):
             parent, _, last = name.rpartition("/")
             places[name] = path = posixpath.join(places[parent], last)
-            if node.children is not None and (real := self._target.realpath(path)) != path and self._is_directory(real):
+            may_follow = self._follows_links and node.children is not None
+            if may_follow and (real := self._target.realpath(path)) != path and self._is_directory(real):
                 self._directory(real)  # Such as /bin, where it is a link to /usr/bin.
                 places[name] = real
             else:
@@ -158,7 +163,7 @@ class Copying:
 
     def _place(self, path: str, node: Node[Any]) -> None:
         present = self._placed.get(path) or self._target.at(path)
-        if present and (present.children is None) != (node.children is None):
+        if present and (present.children is None) != (node.children is None) and not self._copy.unpack:
             kinds = ("a directory", "a file") if node.children is None else ("a file", "a directory")
             raise Error(f"cannot copy to {path}: it is {kinds[0]}, and what is copied is {kinds[1]}")
         entry = node.entry._replace(mtime=node.entry.mtime or self._now)
