@@ -3,8 +3,6 @@
 import shutil
 from collections.abc import Iterator, Sequence
 
-from imgbuild.engines.apptainer import Apptainer
-from imgbuild.engines.buildah import Buildah
 from imgbuild.engines.builtin.engine import Builtin
 from imgbuild.engines.protocol import Engine, Store
 from imgbuild.errors import Error, check_choice
@@ -56,7 +54,10 @@ def stores(names: Sequence[str]) -> Iterator[Store]:
 
 
 def _start(name: str, network: str | None, *, building: bool, strict: bool) -> Engine:
+    """Each is imported only now, which keeps the built-in engine's start quick."""
     if name == "apptainer":
+        from imgbuild.engines.apptainer import Apptainer
+
         return Apptainer(strict=strict)
     if not shutil.which(name):
         raise Unavailable("it is not installed")
@@ -64,4 +65,6 @@ def _start(name: str, network: str | None, *, building: bool, strict: bool) -> E
         from imgbuild.engines.docker import Docker
 
         return Docker(network, building=building)
+    from imgbuild.engines.buildah import Buildah
+
     return Buildah(name, network, strict=strict)

@@ -100,6 +100,7 @@ class Exec:
     user: str = ROOT
     secrets: tuple[str, ...] = ()
     installs_packages: bool = False
+    may_change_user: bool = False  # It runs the user's own commands, or runs them as another user.
     mounts: tuple[p.Mount, ...] = ()
     offline: bool = False
 

@@ -69,7 +69,7 @@ def _bake(plan: p.Plan, runtime: RuntimeConfig, base: RuntimeConfig | None) -> E
     aliases = (f"alias:{name}" for step in plan.steps if isinstance(step, p.Alias) for name, _ in step.commands)
     if declared := dict.fromkeys([*(variable.name for variable in variables if variable.how == "set"), *aliases]):
         argv += ["--declared", *declared]
-    return Exec(None, tuple(argv))
+    return Exec(None, tuple(argv), may_change_user=runtime.user != ROOT)
 
 
 class _StageLowering(StageWriter):
@@ -199,9 +199,8 @@ class _StageLowering(StageWriter):
         argv = (*STEP, *mounted, "program" if step.has_own_shell else "recipe", *step.script.split("\n"))
         points = [m.to for m in mounts if inputs.copying.loses_mount_points and not (m.secret or m.ssh)]
         self._check_mount_points(step.origin, "before", points)
-        self.instructions.append(
-            Exec(step.origin, argv, self._user, (HOST_SECRET, *secrets), mounts=tuple(mounts), offline=step.offline)
-        )
+        run = Exec(step.origin, argv, self._user, (HOST_SECRET, *secrets), may_change_user=not step.origin.used_at)
+        self.instructions.append(replace(run, mounts=tuple(mounts), offline=step.offline))
         self._check_mount_points(step.origin, "after", points)
 
     def _check_mount_points(self, origin: p.Origin, when: str, points: Sequence[str]) -> None:

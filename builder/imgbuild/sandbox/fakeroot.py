@@ -26,6 +26,23 @@ ONLY_WHEN: dict[str, list[Condition]] = {
     "rt_sigaction": [(0, IF_EQUAL, signal.SIGCHLD), (1, IF_ANY_BIT, NOT_NULL)],
     "prctl": [(0, IF_EQUAL, SET_KEEP_CAPABILITIES), (1, IF_EQUAL, 1)],
 }
+# Where only root is at work, these need no check. Opening files is a tenth of a quick rebuild's time.
+ROOT_NEEDS_NONE = (
+    "access",
+    "faccessat",
+    "faccessat2",
+    "chdir",
+    "truncate",
+    "readlink",
+    "readlinkat",
+    "unlink",
+    "unlinkat",
+)
+ROOT_ONLY_WHEN: dict[str, list[Condition]] = {
+    "open": [(1, IF_ANY_BIT, os.O_CREAT)],
+    "openat": [(2, IF_ANY_BIT, os.O_CREAT)],
+    "utimensat": [(3, IF_ANY_BIT, NO_FOLLOW)],
+}
 WITHOUT_SUPERVISOR: list[Rule] = [
     # These would get past us. Programs fall back on the older calls, as they do under Docker.
     *((name, ERRNO | errno.ENOSYS, ()) for name in ("openat2", "io_uring_setup")),
@@ -39,14 +56,17 @@ Handlers = dict[str, Callable[[int, Sequence[int]], int | None]]  # Each takes t
 
 
 class Supervisor:
-    def __init__(self, first: Identity) -> None:
+    def __init__(self, first: Identity, *, only_root: bool = False) -> None:
+        self._only_root = only_root
         who = Identities(first)
         self._files = FileCalls(who)
         self.handlers = _file_calls(self._files) | _attribute_calls(self._files) | _identity_calls(who)
         self._by_number = {seccomp.NUMBERS.get(name): handler for name, handler in self.handlers.items()}
 
     def rules(self) -> list[Rule]:
-        return [*((name, NOTIFY, ONLY_WHEN.get(name, ())) for name in self.handlers), *WITHOUT_SUPERVISOR]
+        names = (name for name in self.handlers if not (self._only_root and name in ROOT_NEEDS_NONE))
+        conditions = ONLY_WHEN | (ROOT_ONLY_WHEN if self._only_root else {})
+        return [*((name, NOTIFY, conditions.get(name, ())) for name in names), *WITHOUT_SUPERVISOR]
 
     def handle(self, pid: int, number: int, arguments: Sequence[int]) -> int | None:
         if self._files.expected:

@@ -48,6 +48,7 @@ class Request(NamedTuple):
     # If given, `root` becomes an overlay: of an upper directory, a work directory, and lower ones from the top down.
     overlay: Sequence[str] = ()
     keeps_owners: bool = False
+    may_change_user: bool = True  # If not, and `user` is root, the supervisor has less to check.
     owners_log: str = ""  # If it keeps none: a file for `ownerless.Watcher`.
     # If not, the command is an ordinary process of `user`, with a read-only root. Missing mount points are made.
     isolated: bool = True
@@ -106,7 +107,9 @@ def _supervise(request: Request) -> int:
     uid, gid, groups = request.user
     supervisor: fakeroot.Supervisor | ownerless.Watcher | None = None
     if request.keeps_owners:
-        supervisor = fakeroot.Supervisor(Identity((uid,) * 4, (gid,) * 4, groups))
+        supervisor = fakeroot.Supervisor(
+            Identity((uid,) * 4, (gid,) * 4, groups), only_root=not (uid or request.may_change_user)
+        )
     elif request.owners_log:
         supervisor = ownerless.Watcher(request.owners_log)
     processes = os.open("/proc", os.O_PATH)

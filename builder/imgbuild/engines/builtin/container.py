@@ -35,6 +35,7 @@ class Command:
     workdir: str
     user: str
     network: bool
+    may_change_user: bool
 
 
 class Container:
@@ -71,6 +72,7 @@ class Container:
             network=command.network,
             mounts=mounts,
             overlay=tree.overlay,
+            may_change_user=command.may_change_user,
         )
 
     def changes(self) -> Changes:

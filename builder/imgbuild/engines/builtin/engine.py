@@ -6,6 +6,7 @@ plain tree on the node's own disk, and what it changes (changes.py) goes into th
 
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,6 +33,7 @@ from imgbuild.runtimes import Unavailable, sandbox
 from imgbuild.system import cache, local, process
 
 NETWORKS = (None, "default", "host", "none")
+CHANGES_USER = re.compile(r"\b(su|sudo|runuser|setpriv|gosu|chroot|set\w*uid)\b|\.sh\b")
 
 
 class Builtin:
@@ -91,7 +93,8 @@ class Builtin:
 
     def run(self, image: str, argv: Sequence[str]) -> process.Result:
         runtime = self._get(image).config.runtime
-        command = Command(argv, runtime.env, runtime.workdir or "/", runtime.user, self._network)
+        may_change_user = any(map(CHANGES_USER.search, argv))
+        command = Command(argv, runtime.env, runtime.workdir or "/", runtime.user, self._network, may_change_user)
         with local.scratch() as scratch:
             snapshot = self._snapshot(image)
             container = Container(self._sandbox, snapshot, command, mounts=(), scratch=scratch)

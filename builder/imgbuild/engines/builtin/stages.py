@@ -227,7 +227,8 @@ class _StageBuild:
             print(f"[{self._stage.name}] {line}", file=log)
             job.task.output(line)
 
-        command = Command(step.argv, self._env, self._workdir, step.user, self._build.network and not step.offline)
+        network = self._build.network and not step.offline
+        command = Command(step.argv, self._env, self._workdir, step.user, network, step.may_change_user)
         secrets = [(str(self._build.secrets / name), f"/run/secrets/{name}", False) for name in step.secrets]
         with local.scratch() as scratch, job.log.open("a", 1, "utf-8") as log:
             on_line(label(step.origin))
