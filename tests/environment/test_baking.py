@@ -61,9 +61,9 @@ def test_baking_a_baked_image_changes_nothing(baked_debian):
     assert variables(again["image"]) == variables(baked_debian["image"])
     with mounted(baked_debian["sqsh"]) as first, mounted(again["sqsh"]) as second:
         before, after = listing(first), listing(second)
-    # These two record the digest of the image.
+    # One says what the first base's entrypoint set, and the others record the digest of the image.
     changed = [path for path in {*before, *after} if before.get(path) != after.get(path)]
-    assert sorted(changed) == [".imgbuild/recipe.json", ".singularity.d/labels.json", "etc/rc"]
+    assert sorted(changed) == [".imgbuild/recipe.json", ".imgbuild/report", ".singularity.d/labels.json", "etc/rc"]
 
 
 def test_an_image_on_top_of_a_baked_one_keeps_what_that_decided(debian):
@@ -150,7 +150,7 @@ def wrapped(busybox, registry):
 
 
 def test_stripping_a_wrapper_warns_of_what_is_lost(wrapped):
-    assert "warning: it set A, now lost" in build(wrapped)
+    assert "warning: it set A, now lost" in build(wrapped, "entrypoint: strip")
     assert "A" not in variables()
 
 
