@@ -1,5 +1,6 @@
 """`imgbuild adapt` from its SOURCE to its results: an engine, a registry, a .sqsh and a SIF."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -57,10 +58,12 @@ def adapt(source: str, platform: str | None, options: AdaptOptions, target: Targ
         cache.pruned_afterwards(progress),
         cache.scratch() as scratch,
         open_source(source, platform, progress, access) as original,
+        contextlib.ExitStack() as stack,
     ):
         if push_to or engine:
             original = _read_once(original, scratch, Uploader(push_to, access, progress) if push_to else None)
-        image, changes = adapt_image(original, options, progress)
+        its_files = stack.enter_context(open_files(original, progress, options.compression))
+        image, changes = adapt_image(original, its_files, options, progress)
         digest = image.config.digest
         with open_files(image, progress, options.compression) as files:
             findings = examine(of_image(image, files))

@@ -1,11 +1,13 @@
 """Runs a plan's steps and the baking in an unpacked image, and reads back what they wrote."""
 
 import contextlib
+import os
 import posixpath
 import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from imgbuild import environment, shell
 from imgbuild.adapt.rootfs import Rootfs
@@ -13,8 +15,8 @@ from imgbuild.convert.merged import MergedFiles
 from imgbuild.doctor.image import LOGIN_FILES, ExaminedImage
 from imgbuild.doctor.startup import SYSTEM_FILES
 from imgbuild.errors import Error
+from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import Entry
-from imgbuild.pipeline.layer import Written
 from imgbuild.progress import Progress
 from imgbuild.render.instructions import Copy, Program, Shell, Source
 from imgbuild.runtimes.sandbox import ASK_THE_ADMINISTRATOR, Sandbox
@@ -30,6 +32,18 @@ KEPT_PATHS = (
 )
 PARTIAL_ROUNDS = 3
 TIMEOUT_SECONDS = 600
+
+
+class Written(NamedTuple):
+    mode: int
+    content: bytes | None  # None for a directory.
+    link: str = ""  # The target, if it is a symbolic link.
+
+    def entry(self, old: Node[Any] | None, time: int) -> Entry:
+        """A path that exists keeps its owner and its attributes."""
+        kind = stat.S_IFLNK if self.link else stat.S_IFDIR if self.content is None else stat.S_IFREG
+        start = old.entry if old else Entry(b"", kind)
+        return start._replace(kind=kind, mode=self.mode, mtime=time, size=0, target=os.fsencode(self.link))
 
 
 def capture(

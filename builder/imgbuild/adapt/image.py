@@ -9,17 +9,19 @@ from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.adapt.capture import bake_script, capture
 from imgbuild.adapt.repairs import declared_variables, repair_plan
-from imgbuild.convert.merged import open_files
+from imgbuild.adapt.shell import add_shell
+from imgbuild.convert.merged import MergedFiles
 from imgbuild.doctor.entrypoint import Entrypoint, read_entrypoint
 from imgbuild.doctor.finding import listed
+from imgbuild.doctor.hazards import HAZARDS
+from imgbuild.doctor.hazards.hazard import Repairs
 from imgbuild.doctor.image import of_image
 from imgbuild.doctor.startup import read_startup
 from imgbuild.environment.report import Report, announce, parse_report
-from imgbuild.environment.writable import with_volumes
-from imgbuild.errors import Error, check_choice
+from imgbuild.environment.writable import with_volumes, writable_in
+from imgbuild.errors import check_choice
 from imgbuild.oci.image import Image
-from imgbuild.pipeline.layer import new_layer, with_layer
-from imgbuild.pipeline.modes import with_open_modes
+from imgbuild.oci.patch import new_layer, with_layer
 from imgbuild.progress import SILENT, Progress
 from imgbuild.render.lower import DEFAULT_COMMAND, lower
 from imgbuild.render.stage import BuildInputs
@@ -54,58 +56,70 @@ class Changes:
     layer_size: int
 
 
-def adapt_image(image: Image, options: AdaptOptions, progress: Progress = SILENT) -> tuple[Image, Changes]:
-    """Add the repair layer. The result shares the layers of `image`, so use it only while that is open."""
+def adapt_image(
+    image: Image, files: MergedFiles, options: AdaptOptions, progress: Progress = SILENT
+) -> tuple[Image, Changes]:
+    """Add the repair layer. The result reads from `image` and its `files`, so use it only while those are open."""
     options.check()
-    with open_files(image, progress, options.compression) as files:
-        examined, before = of_image(image, files), image.config.runtime
-        if not files.is_file("/bin/sh"):
-            raise Error("the image has no /bin/sh, which enroot, Apptainer and baking all need")
-        startup, found = read_startup(examined), read_entrypoint(examined)
-        mode = MODES[options.entrypoint] or ("bake" if any(before.entrypoint) else "strip")
-        removed = before.entrypoint if mode != "keep" and any(before.entrypoint) else ()
-        if mode == "strip" and found.settings:
-            lost = listed(name for name, _ in found.settings)
-            progress.warn(f"the entrypoint set {lost}, now lost; --entrypoint bake keeps what it sets")
-        bake = p.Bake(enabled=options.bake, exclude=tuple(options.exclude))
-        plan = repair_plan(examined, startup, entrypoint=mode, bake=bake)
-        program, env = lower(plan, BuildInputs(base=before)), examined.env | declared_variables(plan)
-        if removed and environment.ALIAS_DIRECTORY not in env["PATH"].split(":"):
-            env["PATH"] = f"{environment.ALIAS_DIRECTORY}:{env['PATH']}"
+    examined, before = of_image(image, files), image.config.runtime
+    shell_files = [] if files.is_file("/bin/sh") else add_shell(files, image.config.platform, image.config.created)
+    if shell_files:
+        progress.note("The image has no shell, so it gets this machine's BusyBox")
+    startup, found = read_startup(examined), read_entrypoint(examined)
+    mode = MODES[options.entrypoint] or ("bake" if any(before.entrypoint) else "strip")
+    removed = before.entrypoint if mode != "keep" and any(before.entrypoint) else ()
+    if mode == "strip" and found.settings:
+        lost = listed(name for name, _ in found.settings)
+        progress.warn(f"the entrypoint set {lost}, now lost; --entrypoint bake keeps what it sets")
+    bake = p.Bake(enabled=options.bake, exclude=tuple(options.exclude))
+    plan = repair_plan(examined, startup, entrypoint=mode, bake=bake)
+    program, env = lower(plan, BuildInputs(base=before)), examined.env | declared_variables(plan)
+    if removed and environment.ALIAS_DIRECTORY not in env["PATH"].split(":"):
+        env["PATH"] = f"{environment.ALIAS_DIRECTORY}:{env['PATH']}"
 
-        script = bake_script(examined, program, env=env, entrypoint=removed if mode == "bake" else ())
-        sandboxes = sandbox.installed(options.sandbox)
-        written = capture(examined, files, program, script=script, sandboxes=sandboxes, progress=progress)
-        report = parse_report(written[files.realpath(f"{environment.HOME}/report")].content or b"")
-        announce(Report(complaints=report.complaints, skipped=report.skipped, entrypoint=report.entrypoint), progress)
-        env |= report.baked | report.defaults
-        env[environment.MARKER] = "baked" if report.baked else env.get(environment.MARKER, "declared")
-        if mode == "bake" and (lost := listed(_not_seen(found, report, env, options.exclude))):
-            progress.warn(f"the entrypoint may also set {lost}, but did not while it was watched")
-        labels = {**with_volumes(before.labels, before.volumes), ADAPTED_LABEL: image.config.digest}
-        labels |= {environment.ENTRYPOINT_LABEL: json.dumps(removed)} if removed else {}
-        runtime = replace(before, env=env, labels=labels)
-        if mode != "keep":
-            # Unless it is a wrapper, the image's CMD was only the entrypoint's arguments.
-            is_program = before.cmd and (
-                examined.program(before.cmd[0], env["PATH"]) or before.cmd[0] in report.commands
-            )
-            is_command = not removed or ("wrapper" in report.entrypoint and is_program)
-            runtime = replace(runtime, entrypoint=(), cmd=program.runtime.cmd if is_command else DEFAULT_COMMAND)
+    script = bake_script(examined, program, env=env, entrypoint=removed if mode == "bake" else ())
+    sandboxes = sandbox.installed(options.sandbox)
+    written = capture(examined, files, program, script=script, sandboxes=sandboxes, progress=progress)
+    report = parse_report(written[files.realpath(f"{environment.HOME}/report")].content or b"")
+    announce(Report(complaints=report.complaints, skipped=report.skipped, entrypoint=report.entrypoint), progress)
+    env |= report.baked | report.defaults
+    env[environment.MARKER] = "baked" if report.baked else env.get(environment.MARKER, "declared")
+    if mode == "bake" and (lost := listed(_not_seen(found, report, env, options.exclude))):
+        progress.warn(f"the entrypoint may also set {lost}, but did not while it was watched")
+    labels = {**with_volumes(before.labels, before.volumes), ADAPTED_LABEL: image.config.digest}
+    labels |= {environment.ENTRYPOINT_LABEL: json.dumps(removed)} if removed else {}
+    runtime = replace(before, env=env, labels=labels)
+    if mode != "keep":
+        # Unless it is a wrapper, the image's CMD was only the entrypoint's arguments.
+        is_program = before.cmd and (examined.program(before.cmd[0], env["PATH"]) or before.cmd[0] in report.commands)
+        is_command = not removed or ("wrapper" in report.entrypoint and is_program)
+        runtime = replace(runtime, entrypoint=(), cmd=program.runtime.cmd if is_command else DEFAULT_COMMAND)
 
-        after = replace(examined, runtime=replace(runtime, entrypoint=before.entrypoint))
-        written, opened = with_open_modes(after, startup, written)
-        # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
-        read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))
-        layer = new_layer(files, written, max([image.config.created, *read]))
+    # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
+    read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))
+    after = replace(examined, runtime=replace(runtime, entrypoint=before.entrypoint))
+    repairs = Repairs(after, startup, max([image.config.created, *read]), changed=set(shell_files))
+    for path, file in sorted(written.items()):
+        repairs.put(path, file.entry(files.at(path), repairs.time), None if file.link else file.content)
+    for hazard in HAZARDS:
+        hazard.repair(repairs)
+    for note in repairs.notes:
+        progress.note(note)
+    runtime = replace(repairs.image.runtime, entrypoint=runtime.entrypoint and repairs.image.runtime.entrypoint)
+    layer = new_layer(files, repairs.changed)
     changes = Changes(
         entrypoint=list(filter(None, removed)),
         entrypoint_command=environment.ENTRYPOINT_COMMAND if removed else None,
-        writable=list(examined.volumes),
-        variables=[name for name, value in env.items() if examined.env.get(name) != value] + list(report.per_user),
+        writable=[
+            path
+            for path in writable_in(runtime.labels)
+            if path in examined.volumes or path not in writable_in(before.labels)
+        ],
+        variables=[name for name, value in runtime.env.items() if examined.env.get(name) != value]
+        + list(report.per_user),
         commands=list(report.commands),
-        opened=opened,
-        files=sorted(path for path, file in written.items() if file.content is not None),
+        opened=repairs.opened,
+        files=sorted(path for path in repairs.changed if (node := files.at(path)) and node.children is None),
         layer_size=layer.size or 0,
     )
     settings = runtime.document()

@@ -35,7 +35,7 @@ def repair_plan(image: ExaminedImage, startup: Startup, *, entrypoint: p.Entrypo
         own["PYTHONUSERBASE"] = packages[0].rpartition("/lib/")[0]
     variables = p.Env(p.Origin(Place(str(RECIPE))), tuple(p.Variable(*pair) for pair in own.items()))
     bake = replace(bake, files=_startup_files(image, startup) or earlier["_files"])
-    return replace(plan, steps=(*plan.steps, variables), entrypoint=entrypoint, bake=bake)
+    return replace(plan, steps=(*plan.steps, variables), entrypoint=entrypoint, bake=bake, says_entrypoint=True)
 
 
 def _startup_files(image: ExaminedImage, startup: Startup) -> tuple[str, ...]:

@@ -15,7 +15,6 @@ from imgbuild.shell import join
 from imgbuild.shell.script import ARGUMENTS, Event, Shell
 
 SHELL = re.compile(r"(ba|da|a|k|z)?sh")
-INIT = re.compile(r"tini(-static)?|dumb-init|catatonit|docker-init|env")
 # `NAME run COMMAND` starts the command in an environment.
 RUNNERS = ("conda", "mamba", "micromamba", "pixi", "uv", "poetry")
 READS_ARGUMENTS = re.compile(rb"\$\{?[1@*]|\bgetopts\b")
@@ -34,11 +33,13 @@ class Entrypoint:
 def read_entrypoint(image: ExaminedImage) -> Entrypoint:
     words, source = list(filter(None, image.runtime.entrypoint)), image.entrypoint_source
     shell = Shell.of(image.files, image.env, HOME=image.home, PWD=image.runtime.workdir or "/")
-    is_wrapper, own_command_at, found = False, None, []
+    is_wrapper, own_command_at, found = False, None, list[tuple[str, str]]()
     for _ in range(MAX_SCRIPTS):
-        while words and (INIT.fullmatch(posixpath.basename(words[0])) or re.match(r"-|\w+=", words[0])):
-            if "=" in (word := words.pop(0)):
-                found.append((word.partition("=")[0], source))
+        rest = rules.after_launchers(words)
+        found += (
+            (word.partition("=")[0], source) for word in words[: len(words) - len(rest)] if re.match(r"\w+=", word)
+        )
+        words = rest
         if not words or (posixpath.basename(words[0]) in RUNNERS and "run" in words[1:2]):
             if words:
                 found.append((f"what `{join(words)}` sets", source))

@@ -4,13 +4,13 @@ from imgbuild.doctor import gpu
 from imgbuild.doctor.credentials import credentials
 from imgbuild.doctor.entrypoint import entrypoint
 from imgbuild.doctor.finding import SEVERITIES, Finding
-from imgbuild.doctor.homes import closed_files, home_files, home_packages
+from imgbuild.doctor.hazards import HAZARDS
+from imgbuild.doctor.homes import home_files, home_packages
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.mpi import mpi_launch, mpiexec
 from imgbuild.doctor.packaging import packaging
 from imgbuild.doctor.startup import bashrc_alias, bashrc_env, path_reset, read_startup
 from imgbuild.doctor.values import env_value
-from imgbuild.doctor.volumes import volumes
 
 
 def examine(image: ExaminedImage) -> list[Finding]:
@@ -23,9 +23,8 @@ def examine(image: ExaminedImage) -> list[Finding]:
         *path_reset(image),
         *env_value(image),
         *home_files(image, startup),
-        *closed_files(image, startup),
+        *(finding for hazard in HAZARDS for finding in hazard.findings(image, startup)),
         *home_packages(image, startup),
-        *volumes(image),
         *credentials(image),
         *gpu.cuda_cache(image),
         *gpu.gpu_vars(image),

@@ -1,4 +1,4 @@
-"""The rules home-files, home-packages and closed-files: what another user, with another home, can still use."""
+"""The rules home-files and home-packages: what another user, with another home, can still use."""
 
 import posixpath
 import re
@@ -22,7 +22,6 @@ INSTALLED_UNDER = re.compile(
     r"/(opt|srv|usr/local|usr/(lib|lib64|libexec|share|src|bin)|var/(lib|opt))/(?=.)"
     r"|/(?!(bin|boot|dev|etc|home|lib\w*|opt|proc|root|run|sbin|srv|sys|tmp|usr|var|\..*)(/|$))(?=.)"
 )
-SETTINGS = (".condarc", ".config/*", ".pip/pip.conf", ".openmpi", ".jupyter", ".keras", ".Rprofile", ".Renviron")
 
 
 def _is_world_readable(node: Node[Any]) -> bool:
@@ -31,7 +30,7 @@ def _is_world_readable(node: Node[Any]) -> bool:
     return node.entry.kind == stat.S_IFLNK or node.entry.mode & needed == needed
 
 
-def _named_paths(image: ExaminedImage, startup: Startup) -> list[str]:
+def named_paths(image: ExaminedImage, startup: Startup) -> list[str]:
     """The paths to which the image's variables, aliases, links and commands point."""
     values = [value for name, value in image.env.items() if name != "HOME"]
     values += [event.value for event in startup.events if event.kind == "export" and event.name != "HOME"]
@@ -47,7 +46,7 @@ def used_elsewhere(image: ExaminedImage, startup: Startup) -> dict[str, list[str
     """The same as `used_in_homes`, for the directories under which software is installed."""
     found: dict[str, list[str]] = {}
     homes = tuple(f"{home}/" for home in image.homes)
-    for path in dict.fromkeys(map(image.files.realpath, filter(None, _named_paths(image, startup)))):
+    for path in dict.fromkeys(map(image.files.realpath, filter(None, named_paths(image, startup)))):
         place = None if f"{path}/".startswith(homes) or is_private_place(path) else INSTALLED_UNDER.match(path)
         if place and image.files.find(path):
             found.setdefault(place[0].rstrip("/") or "/", []).append(path)
@@ -60,7 +59,7 @@ def used_paths(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
 
 def used_in_homes(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
     """For each home directory, the programs and directories in it that the image uses."""
-    named = _named_paths(image, startup)
+    named = named_paths(image, startup)
     found = {}
     for home in dict.fromkeys([*image.homes, *image.files.glob("/home/*")]):
         usual = [path for name in (*PROGRAMS, USER_PACKAGES) for path in image.files.glob(f"{home}/{name}")]
@@ -115,15 +114,6 @@ def lost_packages(image: ExaminedImage) -> list[str]:
     return [path for path in found if image.files.names(path) and not any(map(path.startswith, filter(None, reached)))]
 
 
-def closed_files(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
-    found = (unreadable(image, place, paths) for place, paths in used_elsewhere(image, startup).items())
-    if closed := {path: node for nodes in found for path, node in nodes.items()}:
-        message = f"On a cluster you own none of the image's files, and cannot read or run {listed(closed)}."
-        evidence = tuple(f"{path} has mode {node.entry.mode:o}" for path, node in list(closed.items())[:3])
-        fix = f"{ADAPT} makes them readable, unless they are large; then run `chmod -R a+rX` in a build."
-        yield Finding("closed-files", "warning", message, fix=fix, evidence=evidence, runtimes=EVERY_RUNTIME)
-
-
 def home_packages(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
     if image.baked_at is not None and b"/etc/rc" not in image.files.read(f"{HOME}/startup.sh", 1 << 16):
         message = "An older imgbuild baked it, so under enroot the .profile of your mounted home runs in it."
@@ -160,8 +150,3 @@ def home_files(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
         message = f"In a job HOME is yours, so Python does not look in {listed(packages)}."
         fix = f"{ADAPT} sets PYTHONUSERBASE. {move}"
         yield Finding("home-files", "warning", message, fix=fix, evidence=tuple(packages))
-    found = [path for home in image.homes for name in SETTINGS for path in image.files.glob(f"{home}/{name}")]
-    if settings := tuple(path for path in found if image.files.read(path, 1) or image.files.names(path)):
-        message = f"In a job HOME is yours, so programs do not read {listed(settings)}."
-        fix = "Put such settings in /etc, or into variables."
-        yield Finding("home-files", "note", message, fix=fix, evidence=settings)

@@ -1,8 +1,8 @@
-"""The rule format: compression and platforms that common clusters cannot run."""
+"""The rules format and shell: what common clusters cannot start at all."""
 
 from collections.abc import Iterator
 
-from imgbuild.doctor.finding import EVERY_RUNTIME, Finding, Severity
+from imgbuild.doctor.finding import ADAPT, EVERY_RUNTIME, Finding, Severity
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.oci.platform import native
 
@@ -14,6 +14,11 @@ CANNOT_MOUNT = {
 
 
 def packaging(image: ExaminedImage) -> Iterator[Finding]:
+    if not image.files.is_file("/bin/sh"):
+        fix = f"{ADAPT} adds BusyBox, if this machine has a static one, as from Debian's busybox-static."
+        yield Finding(
+            "shell", "error", "The image has no /bin/sh, which every job needs.", fix=fix, evidence=("/bin/sh",)
+        )
     if systems := CANNOT_MOUNT.get(image.compression):
         message = f"The squashfs is compressed with {image.compression}, which {systems} cannot mount."
         fix = "Convert the image again, with gzip."

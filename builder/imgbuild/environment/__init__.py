@@ -14,6 +14,9 @@ HOME = "/.imgbuild"  # Where the scripts live in an image.
 ALIAS_DIRECTORY = "/opt/imgbuild/bin"
 ENTRYPOINT_COMMAND = f"{ALIAS_DIRECTORY}/entrypoint"  # Starts the entrypoint that was removed.
 ENTRYPOINT_LABEL = "imgbuild.adapted-entrypoint"  # The one that `adapt` removed, as JSON.
+MOVED = "/opt/imgbuild/moved"  # Has copies of what a job would not see, each under its old path.
+HOME_SETTINGS = f"{HOME}/home"  # What each job's home starts with.
+HOME_LABEL = "imgbuild.home"  # A digest of that.
 GLVND_DIRECTORY = f"{HOME}/glvnd"
 # Apptainer chooses HOME itself, and the other two cannot be assigned in its shell.
 APPTAINER_KEEPS = ("HOME", "UID", "GID")

@@ -30,7 +30,7 @@ class Report:
     defaults: dict[str, str] = field(default_factory=dict)  # Variables for ENV that keep the host's software out.
     entrypoint: dict[str, str] = field(default_factory=dict)  # How it ended, if it was watched: see watch.sh.
     from_entrypoint: dict[str, str] = field(default_factory=dict)  # What one that is stripped by default set, as keys.
-    closed: dict[str, str] = field(default_factory=dict)  # Not empty if some software is not world-readable.
+    closed: dict[str, str] = field(default_factory=dict)  # Not empty if a job may be unable to use some files.
 
     @property
     def unwatched(self) -> str:

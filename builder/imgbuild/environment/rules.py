@@ -30,6 +30,16 @@ def is_private(name: str, value: str) -> bool:
     return is_secret(name, value) or _matches(name.upper(), "private_names")
 
 
+def is_for_writing(name: str) -> bool:
+    """Whether a variable's name says that programs write where it points."""
+    return _matches(f"_{name.upper()}_", "writing_names")
+
+
+def is_setting(name: str) -> bool:
+    """Whether this entry of a home directory may be a program's settings."""
+    return name.startswith(".") and not _matches(name, "not_settings")
+
+
 def is_cosmetic(program: str) -> bool:
     """Whether an alias that runs this program only suits a terminal, as `ls --color` does."""
     is_system = program.removeprefix("/usr").startswith(("/bin/", "/sbin/"))
@@ -39,3 +49,12 @@ def is_cosmetic(program: str) -> bool:
 def runs_arguments(command: str, arguments: str) -> bool:
     """Whether a command ends with `arguments`, which stands for "$@", and has only launchers before that."""
     return command.endswith(arguments) and _BEFORE_ARGUMENTS.fullmatch(command.removesuffix(arguments)) is not None
+
+
+def after_launchers(words: list[str]) -> list[str]:
+    """Return the words from the first that is no launcher, option or assignment. A shell counts as a program."""
+    for count in range(len(words), 0, -1):
+        start = " ".join(word.replace(" ", "_") for word in words[:count]) + " "
+        if not re.search(r"(^|[ /])((ba|da|a|k|z)?sh|run) ", start) and _BEFORE_ARGUMENTS.fullmatch(start):
+            return words[count:]
+    return words

@@ -11,7 +11,7 @@ from imgbuild.contents.mpi import MPI_LABEL, MPI_WORD, likely_libraries, mpis_in
 from imgbuild.convert.metadata import APPTAINER_ENV, SOURCE_LABEL
 from imgbuild.convert.readback import Squashfs, open_converted
 from imgbuild.convert.recorded import labels_of, platform_of
-from imgbuild.environment import PER_USER
+from imgbuild.environment import HOME_LABEL, PER_USER
 from imgbuild.environment.writable import writable_in
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
@@ -32,6 +32,7 @@ class LaunchImage:
     by_digest: Reference | None = None  # What a reference names now.
     platform: Platform | None = None
     writable: tuple[str, ...] = ()  # Directories inside it that its programs write to.
+    home_settings: str = ""  # A digest of what a job's home starts with.
     sets_capabilities: bool = False  # NVIDIA_DRIVER_CAPABILITIES.
     has_per_user_caches: bool = False
     mpi: str | None = None  # The value for srun's --mpi.
@@ -51,7 +52,7 @@ class LaunchImage:
 
     def require_shell(self) -> None:
         if not self.has_shell:
-            advice = "Build on a base that has one, or copy a static busybox to that path."
+            advice = "`imgbuild adapt` adds one."
             raise Error("the image has no /bin/sh, which imgbuild needs to start a command in it", advice=advice)
 
 
@@ -99,6 +100,7 @@ def _with_settings(
         image,
         id=labels.get(SOURCE_LABEL, ""),
         writable=writable_in(labels, volumes),
+        home_settings=labels.get(HOME_LABEL, ""),
         sets_capabilities="NVIDIA_DRIVER_CAPABILITIES=" in variables,
         has_per_user_caches=f"{PER_USER}=" in variables,
         mpi=mpi if re.fullmatch(r"\w+", mpi) else None,

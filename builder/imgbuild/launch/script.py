@@ -72,6 +72,7 @@ def _settings(launch: Launch, start: Start) -> dict[str, object]:
         "parent": launch.parent,
         "home": launch.home,
         "home_inside": launch.home_inside,
+        "home_is_own": launch.home is None or bool(launch.home_inside),
         "stage": launch.stage,
         "stage_inside": launch.stage_inside,
         "binds": [

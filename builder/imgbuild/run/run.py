@@ -14,7 +14,7 @@ from imgbuild import runtimes, shell
 from imgbuild.errors import Error, bad_input, check_choice
 from imgbuild.launch import SEED, Bind, Launch, Start, script
 from imgbuild.launch.given import local_paths
-from imgbuild.launch.image import LaunchImage
+from imgbuild.launch.image import LaunchImage, file_name
 from imgbuild.progress import Progress
 from imgbuild.run.image import RunImage
 from imgbuild.run.kept import bring_up_to_date
@@ -62,7 +62,8 @@ def run(launch: Launch, source: Source, conversion: Conversion, progress: Progre
             launch,
             image=image,
             results=launch.results or local_paths().pattern("."),
-            home=launch.home or home,
+            # Images share a home, unless one has settings of its own for it.
+            home=launch.home or (home / f".home-{file_name(image.home_settings)}" if image.home_settings else home),
             home_inside="" if launch.home else HOME,
             kept=kept,
             context=_context(image, progress),

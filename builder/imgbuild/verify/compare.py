@@ -93,7 +93,7 @@ def compare(route: Route, expected: Expected, output: ProbeOutput) -> Iterator[F
     for path, _ in output.of("unreadable"):
         yield Finding("files", path, f"{path} cannot be read")
     for path, _ in output.of("read-only"):
-        yield Finding("files", path, f"the volume {path} cannot be written")
+        yield Finding("files", path, f"{path} cannot be written")
     for text, _ in output.of("mpiexec"):
         yield Finding("commands", "mpiexec", f"in a Slurm job, `mpiexec -n 2` does not start two ranks: {text[:200]}")
     yield from _from_the_host(expected, output)

@@ -67,6 +67,7 @@ look() {
     done
     shift 3
     for _file; do
+        case $_file in \~/*) _file=${HOME-}${_file#?} ;; esac
         if [ ! -r "$_file" ] || { [ -d "$_file" ] && [ ! -x "$_file" ]; }; then say unreadable "$_file"; fi
     done
     [ ! -e "${HOME-}/.imgbuild-planted" ] || try_home

@@ -92,10 +92,14 @@ def _not_tried(outcomes: Sequence[Outcome], expected: Expected, checks: Sequence
 
 def _try_route(route: Route, expected: Expected, *, checks: Sequence[Check], settings: Settings) -> Outcome:
     timeout, timing = settings.timeout + route.extra_seconds, None
-    writable = expected.needs.writable if route.job else expected.needs.volumes
-    lists = (expected.commands, expected.directories, writable if route.volumes else ())
+    applies = {"all": True, "volumes": route.volumes, "jobs": route.job}
+    tries = [one for one in expected.needs.tries if applies[one.routes]]
+    reads, writes = (
+        list(dict.fromkeys(one.path for one in tries if one.action == action)) for action in ("read", "write")
+    )
+    lists = (expected.commands, expected.directories, writes)
     try:
-        output = probe(route, ["look", *map(" ".join, lists), *expected.needs.closed], timeout)
+        output = probe(route, ["look", *map(" ".join, lists), *reads], timeout)
     except Unavailable as absent:
         return Outcome(route.name, "not run", reason=str(absent))
     except (RouteFailed, Error) as failure:

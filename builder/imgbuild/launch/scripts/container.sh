@@ -28,7 +28,7 @@ write_start() {
         assignments 'export ' "${context[@]}" &&
             assignments imgbuild_ "home=$job_home_inside" "workdir=$job_workdir_inside/$launch_subdirectory" \
                 "caches=$job_caches" "first_node=$job_first_node" "is_job=$launch_is_job" "image=${id:-$launch_image}" \
-                "required_id=$launch_required_id"
+                "required_id=$launch_required_id" "home_is_own=$launch_home_is_own"
     } >"$1/settings" || return
     {
         echo "$user:x:$uid:$(id -g)::$job_home_inside:/bin/sh"

@@ -17,6 +17,7 @@ declare launch_results      # With % patterns. Empty for job-N in launch_parent.
 declare launch_parent
 declare launch_home        # Empty for home/ in the job's own directory.
 declare launch_home_inside # Empty for the same path as outside.
+declare launch_home_is_own # Not empty unless the user has named it. Then it starts with the image's settings.
 declare launch_stage
 declare launch_stage_inside # Where in the working directory the staged data appears too.
 declare launch_caches       # The name of the archive for --keep-caches.

@@ -27,7 +27,7 @@ in_workdir() {
 
 # Sets job_mounts and job_dropped.
 plan_mounts() {
-    local disk=$job_work/disk table directory target i
+    local disk=$job_work/disk table directory target own=() i
     table=(
         "$disk/tmp" /tmp rw
         "$disk/tmp_log" /tmp_log rw
@@ -41,7 +41,10 @@ plan_mounts() {
     done
     [[ -z $launch_per_user ]] || table+=("$job_work/per-user" "/tmp/imgbuild-$UID" rw)
     [[ -z $job_caches ]] || table+=("$disk/caches" /job_caches rw)
-    for directory in "${launch_writable[@]}"; do table+=("$job_work/writable$directory" "$directory" rw); done
+    for ((i = 0; i < ${#launch_binds[@]}; i += 3)); do [[ ${launch_binds[i + 2]} == ro ]] || own+=("${launch_binds[i + 1]}"); done
+    for directory in "${launch_writable[@]}"; do
+        is_below "$directory" "${own[@]}" || table+=("$job_work/writable$directory" "$directory" rw)
+    done
 
     if [[ -d $launch_stage ]]; then
         table+=("$job_work/staged" /dataset ro)

@@ -2,7 +2,7 @@
 # Runs in the container, before the command of each task, on every runtime. With no command, it starts a shell.
 
 imgbuild_home='' imgbuild_workdir='' imgbuild_caches='' imgbuild_first_node=''
-imgbuild_is_job='' imgbuild_image='' imgbuild_required_id=''
+imgbuild_is_job='' imgbuild_home_is_own='' imgbuild_image='' imgbuild_required_id=''
 # shellcheck source=/dev/null
 . /.imgbuild-start/settings
 
@@ -29,6 +29,7 @@ fi
 
 . ../../environment/scripts/mpiexec.sh
 . ./ranks.sh
+. ./repairs.sh
 
 if [ -n "$imgbuild_caches" ]; then
     export CUDA_CACHE_PATH=/job_caches/cuda WARP_CACHE_PATH=/job_caches/warp
