@@ -11,7 +11,8 @@ name: images
 
 on:
   push:
-    branches: [main]
+    branches: [main, master]
+    tags: [v*]
   pull_request:
   workflow_dispatch:
 
@@ -40,6 +41,9 @@ jobs:
         uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # A version may come from the last tag.
+          submodules: recursive
+          lfs: true
       - &install
         name: Install imgbuild
         run: pipx install "${IMGBUILD_REQUIREMENT:?write it under env in this workflow}"

@@ -42,6 +42,7 @@ jobs:
               (.[] | select(.variant | test("mpich-pmix|hpcx|^pv-(egl|osmesa)$"))),
               {variant: "mpich-pmix", set: ("cuda=true", "device=libfabric")},
               {variant: ("mpich", "openmpi"), set: "osu=true"},
+              {variant: "mpich-pmix-glvnd", base: ("ubuntu:22.04", "ubuntu:24.04")},
               (.[] | select(.variant == "isaaclab" and env.ISAAC_SIM_RUNNER != "") | .runner = env.ISAAC_SIM_RUNNER)
             ]')
           echo "matrix=$matrix" >>"$GITHUB_OUTPUT"
@@ -58,6 +59,7 @@ jobs:
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     env:
       IMGBUILD_VARIANT: ${{ matrix.variant }}
+      IMGBUILD_BASE: ${{ matrix.base }}
       IMGBUILD_SET: ${{ vars.IMGBUILD_SET }} ${{ matrix.set }}
     steps:
       - *checkout
@@ -65,3 +67,19 @@ jobs:
       # A runner that keeps its disk would otherwise download nothing.
       - run: imgbuild build --pull --no-cache --summary "$GITHUB_STEP_SUMMARY"
       - run: imgbuild verify
+
+  projects:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        base: ["ubuntu:22.04", "ubuntu:24.04", "rockylinux/rockylinux:8", "rockylinux/rockylinux:9"]
+    env:
+      IMGBUILD_BASE: ${{ matrix.base }}
+      IMGBUILD_RECIPE: .github/bases/imgbuild.yaml
+    steps:
+      - *checkout
+      - *install
+      - run: imgbuild lock
+      - run: imgbuild build --all --locked --summary "$GITHUB_STEP_SUMMARY"

@@ -47,23 +47,28 @@ RUN apt-get update \
         ca-certificates python3-pip \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
-COPY --chmod=644 blocks/conda/install.py /src/conda/install.py
+
+# recipes/blocks/installers.yaml
+COPY blocks/installers/ /src/installers/
+# Find a Python for the installers.
+RUN sh /src/installers/python.sh
+
+# recipes/blocks/conda.yaml
 # What conda is asked for.
 COPY --chmod=644 inline/conda/conda.json /src/conda.json
 # Make the conda environment.
-RUN python3 /src/conda/install.py /src/conda.json 0.30.0
+RUN /opt/imgbuild-tools/python /src/installers/conda.py /src/conda.json 0.30.0
 
 # recipes/blocks/pip-dependencies.yaml
-COPY --chmod=644 blocks/python/install.py /src/python/install.py
 # What pip is asked for.
 COPY --chmod=644 inline/pip-dependencies/pip.json /src/pip.json
-# The project's pyproject.toml.
+# What imgbuild has read from the project.
 COPY --chmod=644 inline/pip-dependencies/manifests.json /src/manifests.json
 # Install uv.
-RUN /opt/conda/bin/python /src/python/install.py prepare /src/pip.json 0.13.15
+RUN /opt/imgbuild-tools/python /src/installers/packages.py prepare /src/pip.json 0.13.15
 # Install the dependencies.
 # hadolint ignore=DL3059
-RUN /opt/conda/bin/python /src/python/install.py dependencies /src/pip.json
+RUN /opt/imgbuild-tools/python /src/installers/packages.py dependencies /src/pip.json
 
 # recipes/blocks/conda.yaml
 COPY --chmod=644 inline/conda.sh /.imgbuild/build/conda.sh

@@ -8,7 +8,7 @@ params:
   sha256: {default: "", description: That archive's}
   options: {type: list, default: [], description: "For configure, such as --enable-mpi"}
   prefix: {default: /usr/local}
-  packages: {type: list, default: [], description: "System packages that the program needs to run, such as libgomp1"}
+  packages: {type: list, default: [], description: "System packages for the image, beyond the libraries that the result loads"}
   build_packages: {type: list, default: [], description: "System packages for the build alone, such as libfftw3-dev"}
   exclude: {type: list, default: [], description: "What the build does not need, beyond what git ignores"}
 
@@ -16,7 +16,7 @@ build_on: image
 build:
   - packages:
       apt: [autoconf, automake, g++, libtool, make, pkg-config]
-      dnf: [autoconf, automake, gcc-c++, libtool, make, pkgconf]
+      dnf: [autoconf, automake, gcc-c++, libtool, make, pkgconf-pkg-config]
       apk: [autoconf, automake, g++, libtool, make, pkgconf]
       zypper: [autoconf, automake, gcc-c++, libtool, make, pkg-config]
   - packages: ${{ params.build_packages }}
@@ -33,6 +33,7 @@ install:
   - run: sh /src/autotools.sh ${{ ([params.prefix] + params.options) | map("quote") | join(" ") }}
   - use: needed-libraries
     with: {of: /staged, to: "/staged${{ params.prefix }}/share/imgbuild/libraries.sh"}
+needs: /src/needed
 
 steps:
   - packages: ${{ params.packages }}

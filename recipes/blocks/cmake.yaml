@@ -8,7 +8,7 @@ params:
   sha256: {default: "", description: That archive's}
   options: {type: list, default: [], description: "For cmake, such as -DUSE_MPI=ON"}
   prefix: {default: /usr/local}
-  packages: {type: list, default: [], description: "System packages that the program needs to run, such as libgomp1"}
+  packages: {type: list, default: [], description: "System packages for the image, beyond the libraries that the result loads"}
   build_packages: {type: list, default: [], description: "System packages for the build alone, such as libfftw3-dev"}
   exclude: {type: list, default: [], description: "What the build does not need, beyond what git ignores"}
 
@@ -16,7 +16,7 @@ build_on: image
 build:
   - packages:
       apt: [cmake, g++, make, pkg-config]
-      dnf: [cmake, gcc-c++, make, pkgconf]
+      dnf: [cmake, gcc-c++, make, pkgconf-pkg-config]
       apk: [cmake, g++, make, pkgconf]
       zypper: [cmake, gcc-c++, make, pkg-config]
   - packages: ${{ params.build_packages }}
@@ -39,6 +39,7 @@ install:
       test -d /staged || { echo "This project installs nothing. Add install(TARGETS ...) to its CMakeLists.txt." >&2; exit 1; }
   - use: needed-libraries
     with: {of: /staged, to: "/staged${{ params.prefix }}/share/imgbuild/libraries.sh"}
+needs: /src/needed
 
 steps:
   - packages: ${{ params.packages }}

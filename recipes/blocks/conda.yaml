@@ -2,12 +2,16 @@ description: A conda environment that is active for every command. Name conda am
 
 params:
   packages: {type: list, default: [python, pip], description: "Such as python=3.12"}
-  file: {default: "", description: An environment.yml}
+  file: {default: "", description: "An environment.yml, a pixi.toml, or what `conda list --export` or `--explicit` has written"}
+  environment: {default: default, description: "Of a pixi workspace"}
   channels: {type: list, default: [conda-forge], description: "By default, those of the file"}
   pip: {type: list, default: [], description: "What pip adds, such as tqdm>=4"}
   requirements: {type: list, default: [], description: Requirements files for pip}
-  project: {default: "", description: "A directory with a pyproject.toml or setup.py, and perhaps a uv.lock"}
+  project: {default: "", description: "A directory with a pyproject.toml or setup.py, and perhaps a lock file"}
   extras: {type: list, default: [], description: The project's extras}
+  groups: {type: list, default: [], description: "The project's dependency groups, such as dev"}
+  lock: {default: "", description: "Which of the project's lock files to follow, or none"}
+  no_isolation: {type: list, default: [], description: "Packages whose builds import the others, such as flash-attn"}
   index: {default: "", description: The URL of pip's package index}
   without: {type: list, default: [], description: Dependencies for pip to leave out}
   exclude: {type: list, default: [], description: "What the project's build does not need, beyond what git ignores"}
@@ -23,11 +27,15 @@ reads: conda
 build_on: ${{ "image" if wanted.pip else "base" }}
 build:
   - packages: {apt: [ca-certificates, python3-pip], dnf: [python3-pip], apk: [py3-pip], zypper: [python3-pip]}
-  - copy: {from: conda/install.py, to: /src/conda/}
+  - use: installers
+  # pixi's manifest.
+  - {file: {path: /src/manifests.json, content: "${{ wanted.manifests }}\n"}, when: wanted.is_pixi}
+  # Its lock.
+  - {sources: {paths: "${{ wanted.local }}", to: /src/project, exclude: "${{ params.exclude }}"}, when: wanted.is_pixi}
   # What conda is asked for.
   - file: {path: /src/conda.json, content: "${{ wanted.conda }}\n", pins: conda}
   # Make the conda environment.
-  - run: python3 /src/conda/install.py /src/conda.json ${{ params.rattler }}
+  - run: /opt/imgbuild-tools/python /src/installers/conda.py /src/conda.json ${{ params.rattler }}
   - file: {path: "${{ params.prefix }}/etc/conda/activate.d/variables.sh", content: "${{ wanted.exports }}"}
     when: wanted.exports
   - packages: ${{ params.build_packages }}

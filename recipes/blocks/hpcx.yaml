@@ -15,7 +15,9 @@ params:
   osu: {type: bool, default: false, description: "Add OSU from source, in place of the copy in HPC-X"}
 
 build:
-  - packages: {apt: [gcc, libc6-dev, libibverbs1, libnl-route-3-200, libnuma1, librdmacm1]}
+  - packages:
+      apt: [gcc, libc6-dev, libibverbs1, libnl-route-3-200, libnuma1, librdmacm1]
+      dnf: [gcc, glibc-devel, libibverbs, libnl3, librdmacm, numactl-libs]
   - fetch: {url: "${{ params.url }}", sha256: "${{ params.sha256 }}", to: /opt/hpcx, unpack: true, strip: 1}
   - copy: {from: mpi/mpi-selftest.c, to: /src/}
   - workdir: /opt/mpi/hpcx/bin
@@ -35,8 +37,12 @@ outputs: [/opt/hpcx, /opt/mpi/hpcx]
 
 steps:
   # Open MPI looks for an ssh even when all ranks are on one node.
-  - packages: {apt: [libgfortran5, libnl-route-3-200, libnuma1, openssh-client]}
-  - packages: {apt: [gcc, libc6-dev]}
+  - packages:
+      apt: [libgfortran5, libnl-route-3-200, libnuma1, openssh-client]
+      dnf: [libgfortran, libnl3, numactl-libs, openssh-clients]
+  - packages:
+      apt: [gcc, libc6-dev]
+      dnf: [gcc, glibc-devel]
     when: params.compilers
   - use: mpi
   - copy: {from: mpi/modulefile, to: /opt/mpi/modulefiles/mpi/hpcx}

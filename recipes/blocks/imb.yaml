@@ -7,7 +7,9 @@ params:
   sha256: {default: acee02cc719a74e6853194576cb7e6bf1fdc74f8971578e1b2141306c3c19477}
 
 steps:
-  - packages: {apt: [g++, make]}
+  - packages:
+      apt: [g++, make]
+      dnf: [gcc-c++, make]
   - fetch: {url: "${{ params.url }}", sha256: "${{ params.sha256 }}", to: /src/imb, unpack: true, strip: 1}
   # Releases after 2021.7 add -Werror, and a newer compiler has more to say; -w wins wherever it stands.
   - run: |

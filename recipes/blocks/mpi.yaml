@@ -2,7 +2,9 @@ description: What every MPI needs around it. The launchers, modules and InfiniBa
 once: true
 
 steps:
-  - packages: {apt: [environment-modules, ibverbs-providers, ibverbs-utils, librdmacm1]}
+  - packages:
+      apt: [environment-modules, ibverbs-providers, ibverbs-utils, librdmacm1]
+      dnf: [environment-modules, libibverbs, libibverbs-utils, librdmacm]
   - copy: {from: mpi/launchers/, to: /opt/launchers/}
   - copy: {from: mpi/module.sh, to: /etc/profile.d/modules.sh}
   - run: echo '. /etc/profile.d/modules.sh' >>/etc/bash.bashrc

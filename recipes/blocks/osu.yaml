@@ -10,7 +10,9 @@ params:
   sha256: {default: 618de3d0b1122f73a9229177d2da1e5cd62e431190580cb915f2605849cbbbdc}
 
 steps:
-  - packages: {apt: [g++, make]}
+  - packages:
+      apt: [g++, make]
+      dnf: [gcc-c++, make]
   - fetch: {url: "${{ params.url }}", sha256: "${{ params.sha256 }}", to: /src/osu, unpack: true, strip: 1}
   - env: {OSU_CC: "${{ params.cc }}", OSU_CXX: "${{ params.cxx }}"}
   - run: |

@@ -10,7 +10,7 @@ steps:
   - sources: {paths: "${{ wanted.code }}", to: /src/project, exclude: "${{ params.exclude }}"}
   - {env: {SETUPTOOLS_SCM_PRETEND_VERSION: "${{ wanted.version }}"}, when: wanted.version != ""}
   # Build the project.
-  - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py code /src/pip.json
+  - run: /opt/imgbuild-tools/python /src/installers/packages.py code /src/pip.json
   - use: needed-libraries
     with: {of: "/staged${{ params.prefix }}", to: "/staged${{ params.prefix }}/share/imgbuild/libraries.sh"}
     when: params.compiles

@@ -8,21 +8,25 @@ params:
 
 steps:
   - {packages: [git], when: wanted.needs_git}
-  - copy: {from: python/install.py, to: /src/python/}
+  - use: installers
   # What pip is asked for.
   - file: {path: /src/pip.json, content: "${{ wanted.pip }}\n", pins: pip}
-  # The project's pyproject.toml.
+  # What imgbuild has read from the project.
   - file: {path: /src/manifests.json, content: "${{ wanted.manifests }}\n"}
-  # Its uv.lock, and dependencies that are its files.
+  # Its lock, and dependencies that are its files.
   - sources: {paths: "${{ wanted.local }}", to: /src/project, exclude: "${{ params.exclude }}"}
   # Install uv.
-  - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py prepare /src/pip.json ${{ params.uv }}
+  - run: /opt/imgbuild-tools/python /src/installers/packages.py prepare /src/pip.json ${{ params.uv }}
   - use: pip-metadata
     with: {prefix: "${{ params.prefix }}", exclude: "${{ params.exclude }}"}
     when: wanted.unread
   # Install the dependencies.
   # hadolint ignore=DL3059
-  - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py dependencies /src/pip.json
+  - run: /opt/imgbuild-tools/python /src/installers/packages.py dependencies /src/pip.json
+  # Add the groups that `run --group` names.
+  # hadolint ignore=DL3059
+  - run: /opt/imgbuild-tools/python /src/installers/packages.py groups /src/pip.json ${{ wanted.more_groups | map("quote") | join(" ") }}
+    when: wanted.more_groups
   - use: needed-libraries
     with: {of: "${{ params.prefix }}", to: "${{ params.prefix }}/share/imgbuild/libraries.sh"}
     when: params.compiles

@@ -11,5 +11,5 @@ build:
   - sources: {paths: "${{ wanted.unread }}", to: /src/project, exclude: "${{ params.exclude }}"}
   - {env: {SETUPTOOLS_SCM_PRETEND_VERSION: "0"}, when: wanted.version != ""}
   # Find the project's dependencies.
-  - run: ${{ params.prefix | quote }}/bin/python /src/python/install.py metadata /src/pip.json
+  - run: /opt/imgbuild-tools/python /src/installers/packages.py metadata /src/pip.json
 outputs: [/src/metadata]

@@ -1,30 +1,18 @@
 """The blocks for people's own projects: python, conda, autotools and slim, and what a lock file pins of them."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
 from testbed.catalog import TWO_RANKS, complaints, leftovers, ranks
 from testbed.indexes import commit, git, repository, wheel
-from testbed.machine import imgbuild, imgbuild_json, run, write
-from testbed.runtimes import apptainer, docker_run, mounted
+from testbed.machine import imgbuild, imgbuild_json, write
+from testbed.projects import build, inside, recipe
+from testbed.runtimes import docker_run, mounted
 from testbed.services import web_server
 
 pytestmark = pytest.mark.usefixtures("work")
 VERSIONS = "import demo, helper; print(demo.version, helper.version)"
-
-
-def recipe(base, *steps):
-    write("imgbuild.yaml", f"name: project\nbase: {base}\nsteps:\n" + "".join(f"  - {step}\n" for step in steps))
-
-
-def build(*options, **more):
-    return imgbuild("build", "--engine", "builtin", *options, **more)
-
-
-def inside(*command):
-    return imgbuild("run", "builtin:localhost/project:latest", "--runtime", "namespace", "--", *command).stdout.strip()
 
 
 def edit_lock(old, new):
@@ -85,39 +73,6 @@ def test_a_conda_environment_is_locked_with_its_hashes(python_base):
     edit_lock(zlib, f"{zlib.partition('=sha')[0].partition('[')[0]}[sha256={'0' * 64}]")
     said = build("--locked", status=1).stderr
     assert "zlib" in said and "can no longer be had" in said
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("engine", ["docker", "apptainer"])
-def test_a_uv_lock_and_its_extras_are_followed(python_base, registry, index, engine):
-    for name in ("demo", "helper", "unused"):
-        index.publish(name, "1.0")
-    project = f"""
-        [project]
-        name = "app"
-        version = "1"
-        dependencies = ["demo"]
-        optional-dependencies = {{more = ["helper"], other = ["unused"]}}
-        scripts = {{app = "app:main"}}
-        [build-system]
-        requires = ["flit_core"]
-        build-backend = "flit_core.buildapi"
-        [[tool.uv.index]]
-        name = "ours"
-        url = "{index.url}"
-        """
-    write("pyproject.toml", project.replace('version = "1"', 'version = "1"\n        description = "x"'))
-    write("app.py", f"def main():\n    {VERSIONS}\n")
-    run(sys.executable, "-m", "pip", "install", "-q", "--target", uv := Path(".tools").absolute(), "uv")
-    run(uv / "bin/uv", "lock", "--no-cache", "--python", sys.executable)
-    write(".gitignore", ".tools\n")
-    index.publish("demo", "2.0")
-    recipe(python_base.replace("localhost", registry), "{use: python, with: {project: ., extras: [more]}}")
-    [built] = imgbuild_json("build", "--engine", engine, "--format", "sif", user=engine == "apptainer")
-    assert apptainer("exec", built["sif"], "app").stdout == "1.0 1.0\n"
-    assert "unused" not in apptainer("exec", built["sif"], "pip", "list").stdout
-    write("pyproject.toml", Path("pyproject.toml").read_text().replace('["demo"]', '["demo>=2"]'))
-    assert "uv.lock is stale: pyproject.toml differs in demo" in imgbuild("show", status=2).stderr
 
 
 @pytest.mark.heavy
@@ -184,7 +139,7 @@ def test_conda_and_then_pip_are_two_pythons(python_base):
 
 
 @pytest.mark.heavy
-def test_autotools_builds_a_repository_and_a_missing_library_is_named(remote_debian):
+def test_autotools_builds_a_repository_and_the_image_gets_its_libraries(remote_debian):
     files = {
         "configure.ac": "AC_INIT([fft], [1])\nAM_INIT_AUTOMAKE([foreign])\nAC_PROG_CC\n"
         "AC_CONFIG_FILES([Makefile])\nAC_OUTPUT\n",
@@ -196,8 +151,6 @@ def test_autotools_builds_a_repository_and_a_missing_library_is_named(remote_deb
     git(source := repository(files), "tag", "v1")
     step = f"{{use: autotools, with: {{git: {source}, ref: v1, prefix: /opt/fft, build_packages: [libfftw3-dev]}}}}"
     recipe(remote_debian, "use: slim", step)
-    assert "lacks libfftw3.so.3. Add the step: packages: [libfftw3-double3]" in build(status=1).stderr
-    recipe(remote_debian, "use: slim", step, "packages: [libfftw3-double3]")
     said = build("--format", "sqsh").stderr
     assert inside("fft") == "transformed" and "autotools.sh" not in said
     assert inside("sh", "-c", "find /opt/fft/share/man /opt/fft/share/doc -type f") == "/opt/fft/share/doc/fft/COPYING"

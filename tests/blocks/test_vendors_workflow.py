@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from testbed.machine import CHECKOUT, imgbuild_command, run, write
+from testbed.machine import CHECKOUT, imgbuild_command, imgbuild_json, run, write
 
 WORKFLOW = CHECKOUT / ".github/workflows/vendors.yml"
 BOTH_LICENCES = "hpcx.accept_licence=true isaaclab.accept_licence=true"
@@ -48,6 +48,17 @@ def test_it_builds_every_variant_that_the_docs_say_has_met_only_stand_ins(planne
     assert {build["variant"] for build in builds if "set" not in build} == documented and len(documented) == 12
     assert [build for build in builds if "runner" in build] == [{"variant": "isaaclab", "runner": "big"}]
     assert {"variant": "mpich-pmix", "set": "cuda=true"} in builds
+    assert {"variant": "mpich-pmix-glvnd", "base": "ubuntu:22.04"} in builds
+
+
+def test_its_recipe_for_other_bases_has_names_for_dnf_in_every_step():
+    plans = imgbuild_json("show", "--all", "--recipe", CHECKOUT / ".github/bases/imgbuild.yaml")
+    steps = [
+        step for plan in plans for part in (plan, *plan["stages"]) for step in part["steps"] if step.get("packages")
+    ]
+    assert steps and not [
+        step for step in steps if isinstance(step["packages"], dict) and "dnf" not in step["packages"]
+    ]
 
 
 @pytest.mark.parametrize(("accepted", "runner"), [("", "big"), ("isaaclab.accept_licence=true", "")])

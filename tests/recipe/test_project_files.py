@@ -61,7 +61,7 @@ def test_an_environment_keeps_its_channels_and_gains_pip():
     request = from_file("environment.yml", ENVIRONMENT)["conda"]
     assert (request["specs"], request["channels"]) == (["python=3.10", "pip"], ["bioconda", "conda-forge"])
     specs = ["conda-forge::numpy>=1.2,<3", "a=1.0=py_0", "b 1.2.* cpu*", "c[version='>=1']", "_libgcc_mutex=0.1=main"]
-    write("environment.yml", json.dumps({"channels": ["defaults"], "dependencies": specs, "prefix": "C:\\envs"}))
+    write("environment.yml", json.dumps({"channels": ["defaults"], "dependencies": specs, "prefix": "/envs"}))
     assert requests()["conda"]["specs"] == specs and requests()["conda"]["channels"] == ["conda-forge"]
     assert "Anaconda's defaults" in imgbuild("show").stderr
 
@@ -73,7 +73,7 @@ def test_an_environment_keeps_its_channels_and_gains_pip():
         ("requirements.txt", "six\n\n--no-bianry x\n", 3, 'Did you mean "--no-binary"'),
         ("requirements.txt", "six\n-r missing.txt\n", 2, "there is no missing.txt"),
         ("requirements.txt", "-r requirements.txt\n", 1, "includes itself"),
-        ("requirements.txt", "# made by conda\nzlib=1.2=h5_0\n", 2, "conda's syntax"),
+        ("requirements.txt", "six\nzlib=1.2=h5_0\n", 2, "conda's syntax"),
         ("requirements.txt", "six @ file:///home/conda/build_artifacts/six_1/work\n", 1, "built a conda package"),
         ("requirements.txt", ENVIRONMENT, 1, "looks like a conda environment"),
         ("requirements.txt", PYPROJECT, 1, "looks like TOML"),
@@ -143,7 +143,80 @@ def test_init_looks_at_a_directory_and_leaves_out_what_git_ignores():
     assert "base: localhost/own" in Path("imgbuild.yaml").read_text()
 
 
-def test_a_project_that_needs_another_python_gets_condas():
-    assert (
-        from_file("pyproject.toml", PYPROJECT + 'requires-python = ">=3.9,<3.12"')["conda"]["specs"][0] == "python=3.11"
-    )
+def test_a_project_that_needs_another_python_keeps_the_python_block():
+    request = from_file("pyproject.toml", PYPROJECT + 'requires-python = ">=3.9,<3.12"')["python"]
+    assert request["specs"][0].startswith("python >=3.11.0,") and "use: python" in Path("imgbuild.yaml").read_text()
+
+
+def chain(length, times):
+    files = {f"r{number}.txt": f"-r r{number + 1}.txt\n" * times for number in range(length)}
+    return files | {"requirements.txt": "-r r0.txt\n", f"r{length}.txt": "six\n"}
+
+
+UV_LOCK = 'version = 1\n[[package]]\nname = "my-app"\nsource = {virtual = "."}\n'
+PIXI = '[tool.pixi.workspace]\nchannels = ["conda-forge"]\n[tool.pixi.dependencies]\nnumpy = "*"\n'
+
+
+@pytest.mark.parametrize(
+    ("files", "place", "words"),
+    [
+        (chain(500, 1), "r28.txt:1:", "deeper than the limit"),
+        ({"requirements.txt": "six\n-r a\0b\n"}, "requirements.txt:2:", "NUL"),
+        ({"requirements.txt": "six\npywin32==306\n"}, "requirements.txt:2:", "does not exist for Linux"),
+        ({"requirements.txt": "six\n-e c:\\users\\a\\p\n"}, "requirements.txt:2:", "where `pip freeze` ran"),
+        ({"requirements.txt": "six\nx @ file:///D:/bld/x\n"}, "requirements.txt:2:", "where `pip freeze` ran"),
+        ({"pyproject.toml": PYPROJECT + f"size = {'1' * 5000}\n"}, "pyproject.toml:5:", "too many digits"),
+        ({"pyproject.toml": PYPROJECT + f"{'a.' * 3000}b = 1\n"}, "pyproject.toml:5:", "more parts than the limit"),
+        ({"pyproject.toml": PYPROJECT + "[tool.uv.workspace]\nmembers = ['a**b']"}, "pyproject.toml:6:", "no pattern"),
+        ({"pyproject.toml": PYPROJECT, "uv.lock": UV_LOCK.replace('"my-app"', "1")}, "uv.lock:3:", "must be text"),
+        ({"pyproject.toml": PYPROJECT, "uv.lock": UV_LOCK}, "", "uv.lock is stale: pyproject.toml differs in numpy"),
+        ({"pyproject.toml": PYPROJECT, "pdm.lock": ""}, "", "pdm.lock would not be followed"),
+        ({"pyproject.toml": PYPROJECT, "poetry.lock": "a = 1"}, "poetry.lock", "not Poetry's lock file"),
+        (
+            {"environment.yml": f"dependencies:\n  - numpy {' | '.join(f'1.{n}' for n in range(30))} ?\n"},
+            "environment.yml:2:",
+            "not a conda package",
+        ),
+    ],
+)
+def test_a_file_that_cannot_be_followed_is_refused_with_its_place(files, place, words):
+    for name, text in files.items():
+        write(name, text)
+    said = imgbuild("init", "--from", ".", status=2).stderr
+    assert said.startswith(place) and words in said
+
+
+def test_a_file_that_is_included_twice_is_read_once():
+    for name, text in (files := chain(25, 2)).items():
+        write(name, text)
+    assert from_file("requirements.txt", files["requirements.txt"])["pip"]["requirements"] == ["six"]
+
+
+def test_what_pip_accepts_is_accepted():
+    text = "# -*- coding: latin-1 -*-\n# Müller\ntorch --index-url http://127.0.0.1:1/a\n--extra-index http://127.0.0.1:1/b\n"
+    request = from_file("requirements.txt", text.encode("latin-1"))["pip"]
+    assert (request["requirements"], request["options"]) == (["torch"], ["--extra-index-url=http://127.0.0.1:1/b"])
+
+
+def test_the_python_block_does_not_pass_over_pixis_dependencies():
+    assert "pixi" in from_file("pyproject.toml", PYPROJECT + PIXI)["conda"]
+    recipe("{use: python, with: {project: .}}")
+    assert "has pixi's dependencies, which this would leave out" in imgbuild("show", status=2).stderr
+    recipe("{use: python, with: {project: ., lock: none}}")
+    assert requests()["pip"]["projects"][0]["name"] == "my-app"
+
+
+def test_an_environment_from_another_system_loses_its_builds_and_that_systems_packages():
+    specs = ["numpy=1.26.4=py312h8753938_0", "vc14_runtime=14.38.33130=h82b7239_18", "nvidia/label/cuda-12.1.0::cuda"]
+    write("environment.yml", json.dumps({"dependencies": specs}))
+    assert "without vc14_runtime" in imgbuild("init", "--from", "environment.yml").stderr
+    assert requests()["conda"]["specs"] == ["numpy=1.26.4", "nvidia/label/cuda-12.1.0::cuda"]
+    recipe("{use: conda, with: {file: environment.yml}}")
+    assert "exported on Windows or macOS" in imgbuild("show", status=2).stderr
+
+
+def test_init_names_the_packages_that_cmake_looks_for():
+    text = "find_package(HDF5 REQUIRED)\npkg_check_modules(FFTW REQUIRED fftw3>=3)\nfind_package(Rare REQUIRED)\n"
+    write("CMakeLists.txt", text)
+    assert "it looks for Rare" in imgbuild("init", "--from", ".").stderr
+    assert "build_packages: [libhdf5-dev, libfftw3-dev]" in Path("imgbuild.yaml").read_text()

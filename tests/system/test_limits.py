@@ -24,7 +24,7 @@ def small_image():
 
 
 def test_under_ulimit_v_doctor_works_or_names_the_limit():
-    layout("image", [[f"d{n // 500}/file-{n}={n}" for n in range(150_000)]])
+    layout("image", [["bin/sh=", *(f"d{n // 500}/file-{n}={n}" for n in range(150_000))]])
     statuses = []
     for megabytes in (300, 120, 100, 85, 70, 55):
         limited = ["prlimit", f"--as={megabytes << 20}", *imgbuild_command(), "doctor", "image", "--json"]

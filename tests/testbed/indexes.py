@@ -1,5 +1,6 @@
 """A package index on loopback with wheels of our own, git repositories, and a base that has Python already."""
 
+import contextlib
 import hashlib
 import io
 import zipfile
@@ -11,12 +12,12 @@ from testbed.machine import new_directory, run, write
 from testbed.services import web_server
 
 
-def wheel(name, version, requires=()):
-    """Return its file name and content. Its module has the attribute `version`."""
+def wheel(name, version, requires=(), build=""):
+    """Return its file name and content. Its module has the attributes `version` and `build`."""
     info = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
     files = {
-        f"{name}.py": f"version = {version!r}\n",
+        f"{name}.py": f"version = {version!r}\nbuild = {build!r}\n",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
@@ -27,9 +28,9 @@ def wheel(name, version, requires=()):
     return f"{name}-{version}-py3-none-any.whl", buffer.getvalue()
 
 
-@pytest.fixture
-def index():
-    """It has `url`, `wheels` by their file names, and `publish(name, version, requires)`."""
+@contextlib.contextmanager
+def serving_wheels():
+    """It has `url`, `wheels` by their file names, and `publish`, which takes the arguments of `wheel`."""
 
     def respond(request):
         name = request.path.strip("/").rpartition("/")[2]
@@ -42,6 +43,18 @@ def index():
     with web_server(respond) as server:
         server.url, server.wheels = f"http://{server.address}/simple", {}
         server.publish = lambda *release: server.wheels.update([wheel(*release)])
+        yield server
+
+
+@pytest.fixture
+def index():
+    with serving_wheels() as server:
+        yield server
+
+
+@pytest.fixture
+def other_index():
+    with serving_wheels() as server:
         yield server
 
 

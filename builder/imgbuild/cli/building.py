@@ -1,5 +1,6 @@
 """The options of commands that build, and the IMAGE of those that build only if they must."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,9 +47,10 @@ class Subject:
     caching: options.Caching
     building: Building
     compression: str
+    groups: Sequence[str] = ()
 
     def plan(self, platform: str | None) -> "Plan":
-        plans = self.chosen.plans(platform)
+        plans = self.chosen.plans(platform, groups=self.groups)
         if len(plans) > 1:
             raise bad_input(f"choose one variant and platform, not {len(plans)}: {', '.join(p.variant for p in plans)}")
         return plans[0]
@@ -87,7 +89,7 @@ class Subject:
 
 def refuse_both(context: typer.Context, name: str | None) -> None:
     """Options for a variant mean nothing beside an IMAGE. Those from the environment are simply not used."""
-    for parameter, flag in (("variant", "--variant"), ("settings", "--set"), ("base", "--base")):
+    for parameter, flag in (("variant", "--variant"), ("settings", "--set"), ("base", "--base"), ("groups", "--group")):
         origin = context.get_parameter_source(parameter)
         if name is not None and origin and origin.name == "COMMANDLINE":
             advice = "The command goes after --."

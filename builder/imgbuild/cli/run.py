@@ -27,6 +27,9 @@ def run(
     runtime: Annotated[
         str, option("runtime", "auto, docker, podman, apptainer, enroot or namespace.", "NAME")
     ] = "auto",
+    groups: Annotated[
+        list[str] | None, option("group", "Add a dependency group of the project, for this run.", "NAME")
+    ] = None,
     platform: options.Platform = None,
     compression: options.Compression = "gzip",
 ) -> None:
@@ -40,5 +43,5 @@ def run(
     refuse_both(typed, name)
     launch = asked.launch(typed.meta["command"])
     check(launch, runtime)
-    subject, progress = Subject(name, chosen, naming, caching, building, compression), display()
+    subject, progress = Subject(name, chosen, naming, caching, building, compression, options.items(groups)), display()
     run(launch, subject.source(platform, progress), subject.conversion(platform), progress, runtime=runtime)

@@ -1,6 +1,7 @@
 """The options that select variants, and the plans that they resolve to."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,7 +38,9 @@ class Variant:
     context: Annotated[Path | None, option("context", "Let copy steps reach all of this directory.", "DIR")] = None
     everything = False  # An option only in Variants.
 
-    def plans(self, platform: str | None = None, *, default_all: bool = False) -> "list[Plan]":
+    def plans(
+        self, platform: str | None = None, *, default_all: bool = False, groups: Sequence[str] = ()
+    ) -> "list[Plan]":
         """Return a plan for each variant and platform."""
         from imgbuild.recipe.choose import choose, find_recipes
         from imgbuild.recipe.resolve import Overrides
@@ -53,7 +56,9 @@ class Variant:
         recipes, patterns = find_recipes(self.recipe), items(self.variant)
         if self.everything or (default_all and not self.variant):
             patterns.append("*")
-        overrides = (Overrides(values, self.base, name, self.context, _peek(name)) for name in platforms(platform))
+        overrides = (
+            Overrides(values, self.base, name, self.context, _peek(name), groups) for name in platforms(platform)
+        )
         plans = [plan for override in overrides for plan in choose(recipes, patterns, override)]
         for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
             Lines().warn(warning)

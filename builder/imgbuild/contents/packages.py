@@ -1,4 +1,4 @@
-"""The packages in an image, from the records of dpkg, apk, pip and conda."""
+"""The packages in an image, from the records of dpkg, rpm, apk, pip and conda."""
 
 import contextlib
 import csv
@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 
 from packaging.utils import canonicalize_name
 
+from imgbuild.contents import rpm
 from imgbuild.oci.files import Files
 
 MAX_RECORD = 64 << 20
-NOT_FROM_PIP = ("", "conda", "debian", "rpm")  # The system's packages have pip's records too.
+NOT_FROM_PIP = ("conda", "debian", "rpm")  # Their packages have pip's records too.
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,20 @@ def reached_from(name: str, packages: Mapping[str, Package]) -> dict[str, str]:
 def packages_in(files: Files) -> Iterator[Package]:
     """Conda's packages come after pip's, since they have pip's records too."""
     yield from _dpkg(files)
+    yield from (package for package in _rpm(files) if package.name != "gpg-pubkey")
     yield from _apk(files)
     records = [path for path, _ in files.walk() if path.endswith(".dist-info") or "/conda-meta/" in path]
     for path in sorted(records, key=lambda path: "/conda-meta/" in path):
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, csv.Error, RecursionError):
             if re.search(r"/conda-meta/[^/]+\.json$", path):
                 yield _conda(files, path)
-            elif re.search(r"-packages/[^/]+$", path) and files.text(f"{path}/INSTALLER").strip() not in NOT_FROM_PIP:
+            elif re.search(r"-packages/[^/]+$", path) and _is_from_pip(files, path):
                 yield _pip(files, path)
+
+
+def _is_from_pip(files: Files, path: str) -> bool:
+    installer = files.text(f"{path}/INSTALLER").strip()
+    return installer not in NOT_FROM_PIP if installer else not path.startswith("/usr/lib")
 
 
 def _text(files: Files, path: str) -> str:
@@ -91,6 +98,20 @@ def _dpkg(files: Files) -> Iterator[Package]:
     for package in _dpkg_packages(_text(files, "/var/lib/dpkg/status")):
         paths = lists.get(package.name) or by_short_name.get(package.name, [])
         yield replace(package, automatic=package.name.partition(":")[0] in automatic, files=paths)
+
+
+def _rpm(files: Files) -> Iterator[Package]:
+    for name, _, version in (line.partition(" ") for line in files.text("/rpm").splitlines()):  # From records.sh.
+        yield Package("rpm", name, version)
+    for header in rpm.headers(files):
+        epoch = "".join(f"{number}:" for number in header[rpm.EPOCH])
+        name, version, release, architecture = ("".join(header[tag]) for tag in rpm.NAMING)
+        paths = [
+            header[rpm.DIRECTORIES][index] + last
+            for index, last in zip(header[rpm.INDEXES], header[rpm.NAMES], strict=False)
+        ]
+        needs, provides = tuple(header[rpm.REQUIRES]), tuple(header[rpm.PROVIDES])
+        yield Package("rpm", name, f"{epoch}{version}-{release}.{architecture}", "", needs, provides, files=paths)
 
 
 def _apk(files: Files) -> Iterator[Package]:

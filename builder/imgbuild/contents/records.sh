@@ -1,6 +1,6 @@
 #!/bin/sh
-# records.sh [apt]: prints the files that say what the image holds, for records.py. Each is its path, a line break,
-# its content and a NUL. With an argument, those are only apt's.
+# records.sh [system]: prints the files that say what the image holds, for records.py. Each is its path, a line break,
+# its content and a NUL. With an argument, those are only the system's packages.
 #
 # It runs after many a build, so it looks only where things usually are, and prints no content that nobody reads.
 _path=${PATH-}
@@ -9,6 +9,10 @@ PATH=/usr/bin:/bin
 for _file in /var/lib/dpkg/status /var/lib/apt/extended_states; do
     [ ! -r "$_file" ] || { echo "$_file" && grep -v '^ ' "$_file"; printf '\000'; }
 done
+if command -v rpm >/dev/null; then
+    echo /rpm && rpm --query --all --queryformat '%{NAME} %|EPOCH?{%{EPOCH}:}:{}|%{VERSION}-%{RELEASE}.%{ARCH}\n' 2>/dev/null
+    printf '\000'
+fi
 [ "$#" -eq 0 ] || exit 0
 printf '/PATH\n%s\000' "$_path"
 

@@ -8,25 +8,27 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input, shown
 from imgbuild.init.draft import Draft, Harmless, Translation
+from imgbuild.init.libraries import needed_by
 from imgbuild.recipe.document import read_text
 from imgbuild.recipe.files import SourceDirectory, is_product
-from imgbuild.recipe.projects.conda import package_name, read_environment
-from imgbuild.recipe.projects.pyproject import Project, is_project, read_project
-from imgbuild.recipe.projects.requirements import Requirements
+from imgbuild.recipe.projects.conda import for_linux, is_list, package_name, read_environment
+from imgbuild.recipe.projects.locks import MAX_LOCK_BYTES, PYLOCK
+from imgbuild.recipe.projects.pyproject import Asked, Project, is_project, read_project
+from imgbuild.recipe.projects.requirements import OTHER_SYSTEMS, Requirements
+from imgbuild.recipe.projects.versions import best_in, common_range
 
 BASE, BASES_PYTHON = "debian:trixie-slim", "3.13.5"
-PYTHONS = [f"3.{minor}" for minor in (13, 12, 11, 10, 14, 9, 8)]
 # What a directory is searched for, in this order.
 FILES = (
-    *("Dockerfile", "Containerfile", "Singularity", "*.def", "environment.yml", "environment.yaml"),
-    *("pyproject.toml", "setup.py", "requirements.txt", "CMakeLists.txt", "configure", "configure.ac"),
+    *("Dockerfile", "Containerfile", "Singularity", "*.def", "environment.yml", "environment.yaml", "pixi.toml"),
+    *("pyproject.toml", "setup.py", "pylock.toml", "requirements.txt", "CMakeLists.txt", "configure", "configure.ac"),
 )
 KINDS = {
-    r"pyproject\.toml|setup\.py|uv\.lock": "project",
+    r"pyproject\.toml|setup\.py|(uv|poetry|pixi)\.lock|pixi\.toml|pylock(\.[^.]+)?\.toml": "project",
     r"CMakeLists\.txt": "cmake",
     r"configure(\.ac)?": "autotools",
     r"(?i)(?!.*(docker|container)file).*\.ya?ml": "conda",
-    r"(?i)(?!.*(docker|container)file)(.*requirements.*|.*\.(txt|in))": "requirements",
+    r"(?i)(?!.*(docker|container)file)(.*requirements.*|.*\.(txt|in|lock))": "requirements",
 }
 COMPILES = re.compile(r"(?i)cython|scikit.build|meson|pybind11|nanobind|\bExtension\(|ext.modules")
 RENDERS = {"mujoco", "dm-control", "pyopengl", "pyrender", "vtk", "pyvista", "robosuite"}
@@ -37,8 +39,9 @@ def found_in(directory: Path) -> list[Path]:
 
     def fits(path: Path) -> bool:
         if path.suffix == ".def":  # Also the ending of other kinds of file.
-            return b"bootstrap:" in path.read_bytes().lower()
-        return path.name != "pyproject.toml" or bool(re.search(rb"\[\0?(p\0?r|b\0?u|tool\.poetry)", path.read_bytes()))
+            return "bootstrap:" in read_text(path, 1 << 30, any_bytes=True).lower()
+        tables = r"\[(project|build-system|dependency-groups|tool\.(poetry|pixi|uv\.workspace))"
+        return path.name != "pyproject.toml" or bool(re.search(tables, read_text(path, any_bytes=True)))
 
     return [path for name in FILES for path in sorted(directory.glob(name)) if path.is_file() and fits(path)]
 
@@ -59,8 +62,11 @@ def kind_of(source: Path) -> str | None:
 
 def from_project(source: Path, recipe_directory: Path, *, whole_directory: bool) -> Draft:
     """With `whole_directory`, the files beside `source` count too."""
-    read_text(source)  # One that cannot be read gets the same error, whatever its kind.
+    read_text(
+        source, MAX_LOCK_BYTES, any_bytes=kind_of(source) in ("cmake", "autotools")
+    )  # One that cannot be read gets the same error, whatever its kind.
     draft, kind, source = Draft(Place(shown(source)), base=BASE), kind_of(source), source.absolute()
+    kind = "conda" if kind == "requirements" and is_list(source) else kind
     reader = _Reader(source, SourceDirectory(recipe_directory.resolve(), Path("/"), ""), draft)
     steps = reader.compiled(kind) if kind in ("cmake", "autotools") else reader.python(kind, whole_directory)
     draft.add(draft.steps, draft.at, [{"use": "cluster-defaults"}, *steps])
@@ -75,44 +81,66 @@ class _Reader:
         return os.path.relpath(path.parent.resolve() / path.name, self._recipe.path)
 
     def compiled(self, block: str) -> Translation:
-        names = ("CMakeLists.txt", "*/CMakeLists.txt") if block == "cmake" else ("configure.ac",)
-        text = "".join(path.read_text(errors="replace") for name in names for path in self._directory.glob(name))
-        needs = {
-            "libmpich-dev": r"(?i)find_package\s*\(\s*MPI|A\w+_MPI\b|\bmpicc\b",
-            "gfortran": r"(?i)(project|enable_language)\s*\([^)]*Fortran|AC_PROG_F(C|77)",
-        }
-        packages = tuple(name for name, pattern in needs.items() if re.search(pattern, text))
-        runtime = {"libgfortran5": "gfortran" in packages, "libgomp1": "OPENMP" in text.upper()}
+        names = ("CMakeLists.txt", "*/CMakeLists.txt", "cmake/*.cmake") if block == "cmake" else ("configure.ac",)
+        packages, unknown = needed_by(
+            "\n".join(read_text(path, any_bytes=True) for name in names for path in self._directory.glob(name))
+        )
         yield from [{"use": "mpich"}] if "libmpich-dev" in packages else []
-        given = {"packages": tuple(filter(runtime.get, runtime)), "build_packages": packages}
-        yield _use(block, {"source": self._relative(self._directory), **given})
+        yield from (
+            Harmless(f"it looks for {name}: add Debian's package for that to `build_packages`") for name in unknown
+        )
+        yield _use(block, {"source": self._relative(self._directory), "build_packages": tuple(packages)})
 
     def python(self, kind: str | None, whole_directory: bool) -> Translation:
         source, at, given = self._source, self._draft.at, dict[str, Any]()
         pip, project, names = Requirements(self._recipe), None, set[str]()
         if kind == "conda":
             environment = read_environment(source)
-            pip.read(environment.pip, self._directory)
             given["file"], names = self._relative(source), set(map(package_name, environment.specs))
+            if environment.foreign:
+                specs, dropped = for_linux(environment)
+                theirs = "|".join(OTHER_SYSTEMS.values())
+                dropped += (line for line in environment.pip if re.match(rf"(?i)({theirs})\b(?!.*;)", line))
+                environment.pip = [line for line in environment.pip if line not in dropped]
+                channels = [name for name in environment.channels if name not in ("defaults", "nodefaults")]
+                given = {"packages": list(specs), "pip": list(map(str, environment.pip))}
+                given["channels"] = tuple(map(str, dict.fromkeys([*channels, "conda-forge"])))
+                lacks = f", and without {', '.join(dropped)}" if dropped else ""
+                yield Harmless(
+                    f"it was exported on Windows or macOS, so its packages are listed without their builds{lacks}"
+                )
+                yield from [{"env": dict(environment.variables)}] if environment.variables else []
+            pip.read(environment.pip, self._directory)
             yield from (Harmless(text.partition(": ")[2]) for text in environment.warnings)
         elif kind == "requirements":
             pip.read_file(source, at)
             given["requirements"] = (self._relative(source),)
         has_python = kind != "conda" or bool({"python", "pip"} & names or pip.lines)
         if kind == "project" or (whole_directory and has_python and not pip.projects and is_project(self._directory)):
-            project = read_project(self._directory, (), at)
-            given["project"] = self._relative(self._directory)
-            listed = self._directory / "requirements.txt"
-            if whole_directory and kind == "project" and not project.requirements and listed.is_file():
+            is_lock = source.suffix == ".lock" or PYLOCK.fullmatch(source.name)
+            named = source.name if is_lock and source.name != "pixi.lock" else ""
+            listed, has_pixi = self._directory / "requirements.txt", kind == "project" and not named
+            project = read_project(
+                self._directory, Asked(lock=named, may_use_pixi=has_pixi, is_all=kind == "project"), at
+            )
+            given |= {"project": self._relative(self._directory), "lock": named}
+            if (
+                whole_directory
+                and kind == "project"
+                and not (project.requirements or project.lock)
+                and listed.is_file()
+            ):
                 pip.read_file(listed, at)
                 given["requirements"] = (self._relative(listed),)
-        projects = [project] if project else [read_project(self._recipe.path / path, (), at) for path in pip.projects]
+        projects = (
+            [project] if project else [read_project(self._recipe.path / path, Asked(), at) for path in pip.projects]
+        )
         wanted = pip.names | {found.name.lower() for one in projects for found in one.requirements}
-        version = self._python_version(projects) if kind != "conda" else ""
-        block = "conda" if kind == "conda" or version else "python"
-        given = ({"packages": (f"python={version}", "pip")} if version else {}) | given
+        is_pixi = project and project.lock and project.lock.kind == "pixi"
+        block = "conda" if kind == "conda" or is_pixi else "python"
+        given = ({"version": self._python_version(projects)} if block == "python" else {}) | given
         if any(map(_compiles, projects)):
-            given["build_packages"] = ("g++", "python3-dev") if block == "python" else ("g++",)
+            given["build_packages"] = ("g++", "python3-dev") if block == "python" and not given["version"] else ("g++",)
         yield from [{"use": "mpich"}] if "mpi4py" in wanted - names else []
         yield _use(block, given)
         if renders := sorted((wanted | names) & RENDERS):
@@ -127,10 +155,9 @@ class _Reader:
             return "" if BASES_PYTHON.startswith(f"{match[1]}.") else match[1]
         if all(BASES_PYTHON in project.python for project in projects):
             return ""
-        for version in PYTHONS:
-            if any(all(f"{version}.{patch}" in one.python for one in projects) for patch in range(30)):
-                return version
-        raise bad_input(f"no Python from 3.8 to 3.14 is {projects[0].python}", self._draft.at)
+        if best := best_in(allowed := common_range(project.python for project in projects)):
+            return best[0]
+        raise bad_input(f"no release of Python is {allowed}", self._draft.at)
 
     def _scripts(self) -> Iterator[Path]:
         paths = (path for pattern in ("*.py", "scripts/*") for path in self._directory.glob(pattern))
@@ -148,5 +175,6 @@ def _use(block: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _compiles(project: Project) -> bool:
-    texts = [path.read_text(errors="replace") for path in project.directory.glob("setup.py")]
-    return any(map(COMPILES.search, [*project.build_requires, *texts, *re.findall("ext-modules", project.manifest)]))
+    texts = [read_text(path, any_bytes=True) for path in project.directory.glob("setup.py")]
+    texts += (name for text in project.manifests.values() for name in re.findall("ext-modules", text))
+    return any(map(COMPILES.search, [*project.build_requires, *texts]))

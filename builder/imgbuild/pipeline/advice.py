@@ -49,6 +49,8 @@ def advice_on_pins(output: str, plan: Plan) -> str:
             f"imgbuild.lock pins what apt can no longer get: {names}.\n{renew}, or keep these with Debian's snapshot:\n"
             f"  --snapshot http://snapshot.debian.org/archive/debian/{plan.locked_at}\n"
         )
+    if gone := re.findall(r"No match for argument: (\S+)|'(\S+)' not found in package names", output):
+        return f"imgbuild.lock pins what the repositories no longer have: {', '.join(map(''.join, gone))}.\n{renew}.\n"
     if re.search("No solution found|Hash mismatch|Cannot solve the request|No candidates", output):
         return f"imgbuild.lock pins a release that can no longer be had, or whose file has changed. {renew}.\n"
     return ""

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,11 +52,11 @@ class Base:
         return config.contents if (config := self.config or self.to_pull) else ""
 
 
-def engine_for(options: BuildOptions, host: HostSettings) -> Engine:
+def engine_for(options: BuildOptions, host: Callable[[], HostSettings]) -> Engine:
     """Start the first engine that can do all that the options ask for."""
     needs_store = options.push or "sqsh" in options.formats or options.network not in (None, "host")
     among = WITH_REMOTE_CACHE if options.cache_from or options.cache_to else STORES if needs_store else ENGINES
-    network = options.network or ("host" if host.on_loopback else None)
+    network = options.network or ("host" if options.engine != "builtin" and host().on_loopback else None)
     return next(working(candidates(options.engine, among), network, options.sandbox, compression=options.compression))
 
 
@@ -70,7 +70,7 @@ def peek_at_base(name: str, platform: Platform, options: BuildOptions, *, anywhe
         return distribution.config()
     engines: Sequence[Engine] = list(stores(STORES)) if anywhere else []
     if not anywhere and (reference.local or not options.pull):
-        engines = [engine_for(options, host_settings())]
+        engines = [engine_for(options, host_settings)]
     for engine in engines:
         if engine.store and (config := engine.store.config(name)) and platform.accepts(config.platform):
             return config

@@ -17,6 +17,7 @@ from imgbuild.pipeline.advice import KEEPING_OWNERS, likely_mistakes
 from imgbuild.pipeline.bases import Base, Bases, engine_for
 from imgbuild.pipeline.checkouts import checkout, with_current_commits
 from imgbuild.pipeline.entrypoint import note_entrypoint, whole_command
+from imgbuild.pipeline.managers import check_managers
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import exposures, without_own_files, without_secrets
 from imgbuild.pipeline.steps import StepRunner
@@ -32,8 +33,9 @@ class ImageBuilder:
 
     def __init__(self, options: BuildOptions, progress: Progress) -> None:
         self._options = options
-        self._host = host_settings(options.snapshot)
-        self.engine = engine_for(options, self._host)
+        with threads.pool(1) as pool:  # Both wait for other programs.
+            host = pool.submit(host_settings, options.snapshot)
+            self.engine, self._host = engine_for(options, host.result), host.result()
         progress.note(f"Engine: {self.engine.description}")
         if self._host.on_loopback and not options.network and not self.engine.traits.is_in_process:
             progress.note("A proxy or mirror is on this machine, so steps use the host's network.")
@@ -70,6 +72,7 @@ class ImageBuilder:
             if self._adjustment != (adjustment := self.engine.adjust_to(base.name)):
                 self._adjustment = adjustment
                 progress.note(adjustment)
+        check_managers(self.engine, plan, bases)
         archives = {found.name: found.archive for found in bases.values() if found.archive}
         runtime = base.config.runtime if base.config else None
         inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads, checkouts=checkouts)
@@ -83,7 +86,7 @@ class ImageBuilder:
             self._steps.run(plan, bases, replace(inputs, record=recorded), progress, sif=sif)
             report = self._read_report(str(sif), plan, progress)
             if sif and report.closed:
-                from imgbuild.pipeline.modes import warn_of_modes
+                from imgbuild.pipeline.repairs import warn_of_modes
 
                 warn_of_modes(sif, plan, progress)
             return str(sif), report
@@ -102,9 +105,9 @@ class ImageBuilder:
         cmd = whole_command(plan, inputs.base, report) if inputs.base else ()
         image = store.finish(image, plan.platform, Finish(report.baked | report.defaults, all_labels, cmd))
         if base.config and (report.closed or base.config.runtime.volumes) and (built := store.config(image)):
-            from imgbuild.pipeline.modes import repair_modes
+            from imgbuild.pipeline.repairs import repair
 
-            image = repair_modes(store, built, plan, base=base.config, progress=progress)
+            image = repair(store, built, plan, base=base.config, progress=progress)
         if inputs.base and inputs.base.entrypoint and plan.entrypoint != "keep":
             note_entrypoint(self.engine, image, plan, base=inputs.base, report=report, progress=progress)
         return image, report

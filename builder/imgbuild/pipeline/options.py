@@ -76,7 +76,8 @@ class BuildOptions:
         if repository.tag or repository.digest:
             advice = f"The tag is the variant's name. Write --image {repository.repository}, and use --tag-suffix."
             raise bad_input(f'--image takes a repository without a tag, not "{self.image}"', advice=advice)
-        tag = plan.variant + self.tag_suffix
+        # With more groups, it must not take the place of the image that jobs get.
+        tag = "-with-".join([plan.variant, *(re.sub(r"[^\w.-]", "_", name) for name in plan.groups)]) + self.tag_suffix
         if not TAG.fullmatch(tag):
             raise bad_input(f'with --tag-suffix the tag would be "{tag}", which is not valid', advice=TAG_RULE)
         if self.push and repository.local:

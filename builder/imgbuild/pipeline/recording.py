@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 
 from imgbuild import environment
 from imgbuild import plan as p
-from imgbuild.contents.packages import packages_in
+from imgbuild.contents.packages import Package, packages_in
 from imgbuild.contents.records import SCRIPT, Records
 from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Place
@@ -44,9 +44,9 @@ class Recording:
                 continue
             yield from [p.User(step.origin, "root")] if user else []
             yield from (
-                *_listing(step.origin, f"{number}.before", "apt"),
+                *_listing(step.origin, f"{number}.before", "system"),
                 step,
-                *_listing(step.origin, f"{number}", "apt"),
+                *_listing(step.origin, f"{number}", "system"),
             )
             yield from [user] if user else []
 
@@ -57,20 +57,21 @@ class Recording:
         parts = (part.partition(b"\n") for part in text.split(SEPARATOR.encode()))
         records = {name.decode(): body for name, _, body in parts}
         pins: dict[Key, list[str]] = {}
+        known: set[tuple[str, str, str]] = set()
         for number, key in enumerate(self._keys):
             record = records.get(str(number), b"")
             if (before := records.get(f"{number}.before")) is None:
-                pins.setdefault(key, []).extend(record.decode().splitlines())
+                pins.setdefault(key, []).extend(lines := record.decode().splitlines())
+                known |= {(key[1], *_name_and_version(key[1], pin)) for pin in lines}
                 continue
-            if not record:
-                progress.warn("the base has no apt, and the lock pins no other system package manager's packages")
+            if not (after := sorted(packages_in(Records(record)), key=lambda one: one.name)):
+                progress.warn("the base has neither dpkg nor rpm, and the lock pins no other system packages")
+                continue
             earlier = {(package.name, package.version) for package in packages_in(Records(before))}
-            new = sorted(
-                (one for one in packages_in(Records(record)) if (one.name, one.version) not in earlier),
-                key=lambda one: one.name,
-            )
-            pins.setdefault(key, []).extend(f"{one.name}={one.version}{AUTOMATIC * one.automatic}" for one in new)
-        known = {(key[1], *_name_and_version(key[1], pin)) for key, lines in pins.items() for pin in lines}
+            new = [one for one in after if (one.name, one.version) not in earlier]
+            manager = "rpm" if any(one.manager == "rpm" for one in new) else "apt"
+            pins.setdefault((key[0], manager, key[2]), []).extend(map(_pin, new))
+            known |= {(one.manager, one.name.partition(":")[0], one.version) for one in new}
         base, now = versions_in(Records(records["base"])), versions_in(read_records(engine, image))
         others = [
             f"{manager} {prefix} {name} {version}"
@@ -86,8 +87,12 @@ def _listing(origin: p.Origin, name: str, only: str = "") -> tuple[p.Step, ...]:
     return p.File(origin, HELPER, SCRIPT.read_text()), run
 
 
+def _pin(package: Package) -> str:
+    if package.manager == "rpm":
+        return f"{package.name}-{package.version}"
+    return f"{package.name}={package.version}{AUTOMATIC * package.automatic}"
+
+
 def _name_and_version(manager: str, pin: str) -> tuple[str, str]:
     name, version, build = [*re.split(r"[ =\[]+", pin), "", ""][:3]
-    if manager == "conda":
-        return name, f"{version}={build}"
-    return (canonicalize_name(name) if manager == "pip" else name.partition(":")[0]), version
+    return (name, f"{version}={build}") if manager == "conda" else (canonicalize_name(name), version)

@@ -39,10 +39,15 @@ class _Written:
 class Packages(_Written):
     names: tuple[tuple[str, tuple[str, ...]], ...]  # Package names by manager; the manager "any" fits every base.
     automatic: tuple[str, ...] = ()  # Those that a lock file has added, and that apt must take for dependencies.
+    listed_in: str = ""  # A file in the image, with lines of LIBRARY PACKAGE. Those that it lacks are installed too.
 
     @property
     def for_apt(self) -> list[str]:
         return [name for manager, names in self.names if manager in ("any", "apt") for name in names]
+
+    def fits(self, manager: str) -> bool:
+        """Whether it has been written for a base with this package manager."""
+        return bool(self.listed_in) or any(one == manager or (one == "any" and names) for one, names in self.names)
 
 
 @dataclass(frozen=True)
@@ -280,6 +285,8 @@ class Plan:
     """Whether the recipe's file names the user's clusters, and so stays out of copied directories."""
     says_entrypoint: bool = True
     """Whether the recipe has that key."""
+    groups: tuple[str, ...] = ()
+    """Dependency groups that only this run has asked for."""
     skips_triggers: bool = False
     """Whether the ONBUILD instructions of its bases are left out."""
 

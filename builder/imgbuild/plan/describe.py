@@ -93,7 +93,7 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
     match step:
         case p.Packages():
             names = {manager: list(names) for manager, names in step.names}
-            return {"packages": names["any"] if list(names) == ["any"] else names}
+            return {"packages": names["any"] if list(names) == ["any"] else names} | _given(listed_in=step.listed_in)
         case p.Fetch():
             how = {"unpack": True, "strip": step.strip} if step.unpack else {"mode": f"{step.mode:04o}"}
             url = without_credentials(step.url) if portable else step.url

@@ -71,8 +71,11 @@ def drop_faulty(node: Node, faults: Container[Place | None]) -> bool:
     return faulty
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """Read a small UTF-8 or UTF-16 file, and normalise its line endings."""
+def read_text(path: Path, limit: int = MAX_BYTES, *, any_bytes: bool = False) -> str:
+    """Read a small file of the user's, and normalise its line endings.
+
+    With `any_bytes`, for one that is only searched, what cannot be decoded is replaced.
+    """
     name = shown(path)
     try:
         with path.open("rb") as file:
@@ -81,13 +84,23 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise bad_input(f"cannot read {name}: {error.strerror}") from error
     if len(data) > limit:
         raise bad_input(f"{name} is over the limit of {limit >> 20} MiB")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(encoding_of(data), "replace" if any_bytes else "strict")
     except UnicodeDecodeError as error:
         at = Place(name, data.count(b"\n", 0, error.start) + 1)
         raise bad_input("this is not UTF-8 text", at, "Save the file as UTF-8.") from error
     return re.sub(r"\r\n?", "\n", text)
+
+
+def encoding_of(head: bytes) -> str:
+    """That of a byte-order mark; or of a `coding:` comment in the first two lines, as for Python and pip; or UTF-8."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    named = re.match(rb"(?:.*\n)??#.*?coding[:=][ \t]*([-\w.]+)", head[:1024])
+    with contextlib.suppress(LookupError, UnicodeError):
+        if named and b"#".decode(named[1].decode()) == "#":
+            return named[1].decode()
+    return "utf-8-sig"
 
 
 def _invisible_advice(character: str, line: int) -> str:

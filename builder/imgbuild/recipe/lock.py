@@ -23,7 +23,7 @@ from imgbuild.plan.describe import describe, describe_own_parts, fingerprint, wi
 from imgbuild.progress import SILENT, Progress
 from imgbuild.recipe.blocks import bundled_directory
 from imgbuild.recipe.document import read_text
-from imgbuild.recipe.pins import Pinned, git_key, keys_of, with_commits, with_pins
+from imgbuild.recipe.pins import SYSTEM, Pinned, git_key, keys_of, may_install_nothing, with_commits, with_pins
 from imgbuild.system import atomic
 
 NAME = "imgbuild.lock"
@@ -115,6 +115,8 @@ def _entry(fields: Mapping[str, object]) -> Entry:
         raise ValueError("a commit is not valid")
     if entry.packages is not None:
         entry = replace(entry, packages=[Pinned(**found) for found in entry.packages])  # type: ignore[arg-type]
+    if not all(isinstance(text, str) for found in entry.packages or () for text in found.key):
+        raise ValueError("a step's stage, manager and wanted are text")
     pins = [pin for found in entry.packages or () for pin in list.copy(found.pins)]
     if not all(re.fullmatch(r"\w.*", pin) for pin in pins) or any(line.count(" ") != 3 for line in entry.others or ()):
         raise ValueError("a package's pin is not valid")
@@ -148,7 +150,7 @@ def apply_lock(
         if entry := locks[path].get(key_of(plan), {}).get(str(plan.platform)):
             if bootstrap:
                 plan = with_commits(plan, entry.commits or {})
-                plan = with_pins(plan, [found for found in entry.packages or () if found.manager != "apt"], ())
+                plan = with_pins(plan, [found for found in entry.packages or () if found.key[1] != SYSTEM], ())
             else:
                 plan = _with_packages(entry, _apply(entry, plan, shown(path), locked, progress), locked, progress)
         elif locked and path.exists():
@@ -170,8 +172,8 @@ def _with_packages(entry: Entry, plan: Plan, locked: bool, progress: Progress) -
         if locked:
             progress.warn(f"{file} pins no packages, so newer ones may be installed. Run `imgbuild lock` to pin them")
         return plan
-    known = {(found.stage, found.manager, found.wanted) for found in entry.packages}
-    if missed := [step for key, step in keys_of(plan).items() if key not in known]:
+    known = {found.key for found in entry.packages}
+    if missed := [step for key, step in keys_of(plan).items() if key not in known and not may_install_nothing(step)]:
         places = ", ".join(dict.fromkeys(f"{(at := step.origin.own_place).file}:{at.line}" for step in missed))
         progress.warn(f"{file} does not pin the packages of {places}. Run `imgbuild lock` to renew it")
     return replace(with_pins(plan, entry.packages, entry.others or ()), locked_at=entry.time or "")
@@ -196,7 +198,7 @@ def _apply(entry: Entry, plan: Plan, file: str, locked: bool, progress: Progress
             f"{file} may be stale: {plan.variant} has changed since its environment was captured, and a version 1 lock "
             "cannot tell your changes from an upgrade of imgbuild. Run `imgbuild lock` to renew it"
         )
-    elif changed:
+    elif changed and not plan.groups:
         progress.note(f"An upgrade of imgbuild has changed {plan.variant}. Run `imgbuild lock` to renew {file}.")
     upgraded = entry.own_inputs is not None and (changed or entry.baking != _baking_digest())
     return replace(pinned, captured=tuple(entry.environment.items()), upgraded=upgraded)

@@ -282,6 +282,7 @@ class Block(Model):
     build: Many[Step] = []
     outputs: Words | None = None
     install: Many[Step] = []
+    needs: Scalar | None = None
     steps: Many[Step] = []
     before_builds: Many[Step] = []
     after_builds: Many[Step] = []

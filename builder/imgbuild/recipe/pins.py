@@ -9,6 +9,7 @@ from imgbuild import plan as p
 from imgbuild.plan.describe import fingerprint, without_credentials
 
 AUTOMATIC = " auto"  # After an apt pin: only another package has asked for it.
+SYSTEM = "apt"  # In a key, for whichever manager the base turns out to have.
 # step.sh gives these two to the apt and the pip of `run` steps.
 PREFERENCES, CONSTRAINTS = (f"{environment.HOME}/build/locked-{name}" for name in ("apt", "pip"))
 
@@ -24,11 +25,20 @@ class Pinned:
     wanted: str
     pins: list[str]
 
+    @property
+    def key(self) -> Key:
+        return self.stage, SYSTEM if self.manager == "rpm" else self.manager, self.wanted
+
 
 def key_of_step(stage: str, step: p.Step) -> Key | None:
     """Return None unless it installs packages."""
-    if isinstance(step, p.Packages) and step.for_apt:
-        return stage, "apt", " ".join(step.for_apt)
+    if isinstance(step, p.Packages):
+        names = step.for_apt or [name for _, names in step.names for name in names]
+        return (
+            stage,
+            SYSTEM,
+            f"the libraries of {step.listed_in.rpartition('/')[2]}" if step.listed_in else " ".join(names),
+        )
     if isinstance(step, p.File) and step.manager:
         return stage, step.manager, fingerprint(json.loads(step.content))[:23]
     return None
@@ -37,6 +47,13 @@ def key_of_step(stage: str, step: p.Step) -> Key | None:
 def keys_of(plan: p.Plan) -> dict[Key, p.Step]:
     stages = [*((stage.name, stage.steps) for stage in plan.stages), ("", plan.steps)]
     return {key: step for name, steps in stages for step in steps if (key := key_of_step(name, step))}
+
+
+def may_install_nothing(step: p.Step) -> bool:
+    """Whether only a build can tell that it needs any package."""
+    if isinstance(step, p.File):
+        return bool(json.loads(step.content).get("optional"))
+    return isinstance(step, p.Packages) and bool(step.listed_in)
 
 
 def git_key(step: p.Git) -> str:
@@ -56,7 +73,7 @@ def with_commits(plan: p.Plan, commits: Mapping[str, str]) -> p.Plan:
 
 def with_pins(plan: p.Plan, packages: Sequence[Pinned], others: Sequence[str]) -> p.Plan:
     """`others` are the packages that `run` steps have installed."""
-    pins = {(found.stage, found.manager, found.wanted): found.pins for found in packages}
+    pins = {found.key: found for found in packages}
 
     def pinned(stage: str, steps: Sequence[p.Step]) -> Iterator[p.Step]:
         first_run = next((step for step in steps if isinstance(step, p.Run) and not stage), None)
@@ -68,12 +85,16 @@ def with_pins(plan: p.Plan, packages: Sequence[Pinned], others: Sequence[str]) -
             elif isinstance(step, p.Packages):
                 yield _with_versions(step, pins[key])
             elif isinstance(step, p.File):
-                yield with_request(step, pins=pins[key])
+                yield with_request(step, pins=pins[key].pins)
 
     return replace(plan.with_steps(pinned), unpinned=tuple(others))
 
 
-def _with_versions(step: p.Packages, pins: Sequence[str]) -> p.Packages:
+def _with_versions(step: p.Packages, pinned: Pinned) -> p.Packages:
+    if not (pins := pinned.pins):
+        return step
+    if pinned.manager == "rpm":  # The step has installed nothing else, so the base has the other names.
+        return replace(step, names=(("dnf", tuple(pins)), ("zypper", tuple(pins))))
     versions = {pin.partition("=")[0]: pin.removesuffix(AUTOMATIC) for pin in pins}
     automatic = tuple(pin.partition("=")[0] for pin in pins if pin.endswith(AUTOMATIC))
     present = [name for name in step.for_apt if name.partition("=")[0].partition("/")[0] not in versions]

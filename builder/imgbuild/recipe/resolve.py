@@ -38,6 +38,8 @@ class Overrides:
     context: Path | None = None
     peek: Peek | None = None
     """Returns a base's config, for expressions that read `base`."""
+    groups: Sequence[str] = ()
+    """Dependency groups of the project, beyond those that the recipe names."""
 
 
 class Recipe:
@@ -109,7 +111,9 @@ class Recipe:
         top = Frame(scope, SourceDirectory(beside, (overrides.context or beside).resolve(), self.name))
         settings = _settings(chosen, self.blocks, scope, overridden=overrides.vars)
         stages = chosen.merged("stages")
-        resolver = Resolver(self.path, top, blocks=self.blocks, bases=bases, settings=settings, stages=stages)
+        resolver = Resolver(
+            self.path, top, blocks=self.blocks, bases=bases, settings=settings, stages=stages, groups=overrides.groups
+        )
         image = Stage()
         for section in chosen.sections:
             resolver.add_steps(section.steps, image, top)
@@ -125,6 +129,8 @@ class Recipe:
         if (onbuild := chosen.last("onbuild")) is not None and scope.text(onbuild) != "skip":
             resolver.problems.add(bad_input('"onbuild" can only be skip', onbuild.at))
         resolver.problems.report()
+        if resolver.unused_groups:
+            raise bad_input("--group is for a project, and no python or conda block of this variant has one")
         used = sorted(resolver.used_blocks)
         own_keys: list[object]
         if beside == bundled_directory().resolve():
@@ -153,6 +159,7 @@ class Recipe:
             base_facts=tuple((*key, value) for key, value in bases.facts_read.items()),
             has_sites=bool(self._sites),
             says_entrypoint=chosen.last("entrypoint") is not None,
+            groups=tuple(overrides.groups),
             skips_triggers=onbuild is not None,
         )
 

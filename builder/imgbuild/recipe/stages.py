@@ -4,12 +4,12 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from imgbuild import plan
+from imgbuild import environment, plan
 from imgbuild.errors import Error, Place, Problems, bad_input, suggest
 from imgbuild.recipe import models, values
 from imgbuild.recipe.bases import Bases
@@ -23,6 +23,7 @@ MAX_STEPS = 2000
 MAX_NESTING = 50
 DESTDIR = "/staged"  # Where a block's `install` steps put what goes into the image.
 MOUNTED = "/mounted"
+NEEDED = f"{environment.HOME}/build/needed"
 
 Settings = defaultdict[str, dict[str, Setting]]  # By block, then by parameter.
 
@@ -74,7 +75,9 @@ class Resolver:
         bases: Bases,
         settings: Settings,
         stages: Mapping[str, models.Stage],
+        groups: Sequence[str] = (),
     ) -> None:
+        self.unused_groups = groups  # The first block that has a project takes them.
         self.warnings: list[str] = []
         self._bases = bases
         self._checkpoints: list[str] = []
@@ -229,7 +232,12 @@ class Resolver:
         from imgbuild.recipe.projects.wanted import Given, read_wanted
 
         placed = {str(name): values.placed_words(caller.scope, node) for name, node in step.arguments.items()}
-        wanted = read_wanted(kind, Given(scope.names["params"], placed, step.at, self._top.directory))
+        architecture = self._top.scope.names["arch"]
+        given = Given(scope.names["params"], placed, step.at, self._top.directory, architecture)
+        wanted = read_wanted(kind, given)
+        if self.unused_groups and wanted.takes_groups:  # They are no part of what a lock file describes.
+            wanted = replace(read_wanted(kind, replace(given, more_groups=self.unused_groups)), digest=wanted.digest)
+            self.unused_groups = ()
         self.warnings += wanted.warnings
         if wanted.digest:
             self._record(f"files {wanted.digest}", caller.block)
@@ -268,6 +276,19 @@ class Resolver:
             if build.finish():
                 parent = self._add_stage(f"build-{block}", build, parent=parent)
             name = self._add_stage(f"install-{block}", install, parent=parent, late=True)
+            if model.needs is not None:
+                # The list is copied first. It seldom changes, so an edit installs nothing again.
+                origin = self._origin(
+                    replace(model.needs.at, source="install the libraries that it loads", column=1), frame
+                )
+                listing, source = (
+                    f"{NEEDED}/{name}",
+                    values.image_path(frame.scope.text(model.needs), model.needs.at, "/"),
+                )
+                stage.late += (
+                    plan.CopyFromStage(origin, name, source, listing),
+                    plan.Packages(origin, (), listed_in=listing),
+                )
             at = replace(model.install[0].at, source=f"copy what it has installed in {DESTDIR}", column=1)
             stage.late.append(plan.CopyFromStage(self._origin(at, frame), name, DESTDIR, "/"))
         stage.steps[position:position] = inserted

@@ -166,11 +166,12 @@ class _StageLowering(StageWriter):
 
     def _packages(self, step: p.Packages) -> None:
         marking = [plain.rows(["apt-mark", "-qq", "auto", *step.automatic])] if step.automatic else []
-        if not self.inputs.private and (commands := plain.package_commands(step, self._base)):
+        if not (self.inputs.private or step.listed_in) and (commands := plain.package_commands(step, self._base)):
             self.system(step.origin, *commands, *marking)
         else:
             words = [word for manager, names in step.names for word in (f"--{manager}", *names) if word != "--any"]
-            command = plain.rows([self.helper(step.origin, "install-packages.sh"), *words])
+            listed = ["--listed-in", step.listed_in] if step.listed_in else []
+            command = plain.rows([self.helper(step.origin, "install-packages.sh"), *listed, *words])
             self.system(step.origin, command, *marking, installs_packages=True)
 
     def _run(self, step: p.Run) -> None:

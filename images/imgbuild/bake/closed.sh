@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Part of bake.sh: looks for software that other users cannot read. This runs after every edit, so it only looks near the
-# top of the usual places. If it reports anything, imgbuild examines all the files.
+# Part of bake.sh: looks for signs of what a job cannot read, find or write. This runs after every edit, so it only
+# looks near the top of the usual places. If it reports anything, imgbuild examines all the files.
 
 # closed_among DEPTH PATH...
 closed_among() {
@@ -42,5 +42,22 @@ find_closed() {
     closed_among 0 "$@"
 }
 
+# Whether there is something in /tmp, a setting in the home directory, or a variable that names a place to write.
+has_other_signs() {
+    # In Apptainer's build these are the host's.
+    [ -n "${SINGULARITY_LABELS-}" ] || for _file in /tmp/* /var/tmp/*; do
+        case $_file in *'/*' | /tmp/imgbuild-*) ;; *) return 0 ;; esac
+    done
+    for _file in "$_home"/.* "$_home"/.local/share; do
+        [ ! -e "$_file" ] || matches "${_file##*/}" "$_not_settings" || return 0
+    done
+    for _file in "$_work"/image/*; do
+        read_value "$_file" && case $_value in /var/cache/imgbuild/* | /tmp* | [!/]* | '') continue ;; esac
+        ! matches "_${_file##*/}_" "$_writing_names" || return 0
+        case $_file in *_HOME) [ -d "$_value/bin" ] || [ -d "$_value/lib" ] || return 0 ;; esac
+    done
+    return 1
+}
+
 # No path is named: the report stays in the image, and must not depend on the order in which find meets files.
-report_closed() { [ -z "$(find_closed)" ] || report closed files; }
+report_closed() { if has_other_signs || [ -n "$(find_closed)" ]; then report closed files; fi; }

@@ -20,9 +20,19 @@ _private_names='*KEY* *TOKEN* *PASS* *CREDENTIAL* *PROXY* *URL*'
 _cosmetic_programs='ls dir vdir tree *grep diff rm cp mv ln mkdir chmod chown chgrp
     cat less more tail df du free ps ip which clear sudo vi vim nano notify-send'
 
+# Variables that name a directory for writing. A name is matched as for secrets.
+_writing_names='*CACHE* *_TMP* *TMPDIR_ *_TEMP_* *TEMPDIR_ *_LOG_* *_LOGS_* *LOGDIR_ *_DEPOT_* *_STATE_* *STATEDIR_ *CONFIGDIR_
+    *_CONFIG_DIR_ *_OUTPUT_* *_OUT_* *OUTDIR_ *_WORK_* *WORKDIR_ *_SCRATCH_* *_SPOOL_* *_RUNTIME_DIR_ *_RUN_DIR_ _XDG_*_HOME_'
+
+# Hidden entries of a home directory that are no program's settings: those that baking reads, caches and records.
+_not_settings='. .. .bash* .profile .*shrc .zprofile .*_history .*hst .*-hsts .viminfo .sudo_* .hushlogin .cache .local .nv .triton
+    .npm .imgbuild* .singularity* .dockerenv .lock .exec .run .shell .test .rpmdb'
+
 # An entrypoint looks like a wrapper if it runs "$@" with only these launchers, options and assignments before it.
 # Each line is an extended regular expression.
-_launchers='exec|eval|nice|setpriv|sudo|env|(ba|da|a|k|z)?sh
-tini(-static)?|dumb-init|catatonit|docker-init
-(gosu|su-exec|sudo( -[^ ]+)* -u) [^ ]+
+_launchers='exec|eval|nice|env|(ba|da|a|k|z)?sh
+(tini(-static)?|docker-init)( -[a-z]*[pe] [^ ]+| -[^ ]*)*
+dumb-init( (-r|--rewrite) [^ ]+| -[^ ]*)*|catatonit
+(setpriv|runuser)( (--re[ug]id|--groups|-[ug]) [^ ]+| -[^ ]*)*
+(gosu|su-exec|sudo( -[^ ]+)* -u) [^ ]+|sudo
 [^ ]+ run( [^ ]+)*'

@@ -2,6 +2,6 @@
 # `module`, for scripts too. It sets itself up at its first call, so that until then every shell has one environment.
 module() {
     # shellcheck source=/dev/null
-    if [ -n "${BASH_VERSION-}" ]; then . /usr/share/modules/init/bash; else . /usr/share/modules/init/sh; fi &&
+    if [ -n "${BASH_VERSION-}" ]; then . /usr/share/[Mm]odules/init/bash; else . /usr/share/[Mm]odules/init/sh; fi &&
         module "$@"
 }

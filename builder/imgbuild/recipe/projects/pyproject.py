@@ -1,22 +1,36 @@
-"""A Python project's directory: its pyproject.toml or setup.py, and its uv.lock."""
+"""A Python project's directory: its pyproject.toml or setup.py, and which lock it has."""
 
 import re
-import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from imgbuild.errors import Place, bad_input, shown, suggest
-from imgbuild.recipe.document import INVISIBLE, Text, read_text
-from imgbuild.recipe.projects.requirements import parse_requirement
+from imgbuild.recipe.document import read_text
+from imgbuild.recipe.projects import locks
+from imgbuild.recipe.projects.locks import Lock
+from imgbuild.recipe.projects.toml import Toml
+from imgbuild.recipe.projects.versions import parse_range, poetry_range
 
 DEFAULT_BUILD = ["setuptools>=40.8.0"]
-MAX_LOCK_BYTES = 32 << 20
+NO_LOCK = "none"
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a block asks of a project."""
+
+    extras: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    lock: str = ""  # A file in its directory, or NO_LOCK. Empty for the first that it has.
+    may_use_pixi: bool = False
+    is_all: bool = False  # No list of requirements comes with it, so a lock that is passed over would be missed.
+    more_groups: Sequence[str] = ()  # From `run --group`. They change nothing that is installed without them.
 
 
 @dataclass(frozen=True)
@@ -29,148 +43,163 @@ class Project:
     extras: Sequence[str]
     python: SpecifierSet
     build_requires: Sequence[str]
-    manifest: str  # The text of pyproject.toml, if there is one.
-    lock: str  # That of uv.lock.
+    manifests: Mapping[Path, str]  # The texts of its pyproject.toml, and of its workspace's.
+    lock: Lock | None
     local: Sequence[Path]  # Other directories and files that it depends on.
-    indexes: Sequence[str]
+    indexes: Sequence[Mapping[str, Any]]  # The tables of uv's indexes, or of Poetry's sources.
+    settings: Mapping[str, Any]  # [tool.uv] of its workspace.
     declaration: object  # All that its dependencies follow from.
 
 
-class _Toml:
-    def __init__(self, path: Path, limit: int = 1 << 20) -> None:
-        self.path, self.text = path, read_text(path, limit) if path.exists() else ""
-        try:
-            self.data = tomllib.loads(self.text)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            line = re.search(r"\(at line (\d+), column (\d+)\)", str(error))
-            number, column = (int(line[1]), int(line[2])) if line else (self.text.rstrip().count("\n") + 1, 1)
-            at = Place(shown(path), number, column, source=self.text.split("\n")[number - 1])
-            advice = "It has curly quotes. Use straight ones." if re.search("[\u2018-\u201d]", at.source) else ""
-            if INVISIBLE.search(at.source):
-                advice = "It has an invisible character, as text from web pages does. Type the line again."
-            raise bad_input(f"this is not valid TOML: {str(error).partition(' (at ')[0]}", at, advice) from None
-
-    def place(self, text: str) -> Place:
-        """TOML's parser keeps no positions, so find the text again."""
-        for number, line in enumerate(self.text.split("\n"), 1):
-            if text in line and not line.lstrip().startswith("#"):
-                return Place(shown(self.path), number, line.index(text) + 1, len(text), line)
-        return Place(shown(self.path), source=self.text.partition("\n")[0])
-
-    def get(self, keys: str, default: Any) -> Any:
-        """Return a value of the default's type."""
-        value: Any = self.data
-        for key in keys.split("/"):
-            if not isinstance(value, dict):
-                raise bad_input(f'"{keys.partition(f"/{key}")[0]}" must be a table', self.place(keys.split("/")[0]))
-            if (value := value.get(key)) is None:
-                return default
-        if not isinstance(value, type(default)):
-            kind = {list: "a list", dict: "a table", str: "text", bool: "true or false"}[type(default)]
-            raise bad_input(f'"{key}" must be {kind}', self.place(key))
-        return value
-
-    def requirements(self, keys: str) -> list[Requirement]:
-        return [parse_requirement(Text(str(text), self.place(str(text)))) for text in self.get(keys, [])]
-
-
 def is_project(directory: Path) -> bool:
-    """Whether pip could install it. A pyproject.toml may hold nothing but the settings of tools."""
-    toml = _Toml(directory / "pyproject.toml")
-    return bool({"project", "build-system"} & set(toml.data) or toml.get("tool/poetry", {})) or _has_setup(directory)
+    """Whether it says what to install. A pyproject.toml may hold nothing but the settings of tools."""
+    toml = Toml(directory / "pyproject.toml")
+    tables = {"project", "build-system", "dependency-groups"} & set(toml.data)
+    has_table = tables or any(toml.get(f"tool/{name}", {}) for name in ("poetry", "pixi", "uv/workspace"))
+    return bool(has_table) or any((directory / name).is_file() for name in ("setup.py", "pixi.toml", "pylock.toml"))
 
 
-def _has_setup(directory: Path) -> bool:
-    return (directory / "setup.py").is_file()
-
-
-def read_project(directory: Path, extras: Sequence[str], at: Place) -> Project:
-    toml = _Toml(directory / "pyproject.toml")
-    if not is_project(directory):
-        if toml.path.exists():
-            raise bad_input(
-                "this file has no [project] and no [build-system], so it describes no project", toml.place("[")
-            )
-        raise bad_input(f"{shown(directory)} has no pyproject.toml and no setup.py", at)
+def name_of(toml: Toml) -> str:
     name = canonicalize_name(toml.get("project/name", "") or toml.get("tool/poetry/name", ""))
-    if "project" in toml.data and not name:
+    if "project" in toml.data and not name and toml.get("tool/poetry/package-mode", True):
         raise bad_input('[project] needs "name"', toml.place("[project"))
     if not re.fullmatch(r"([a-z0-9]([a-z0-9-]*[a-z0-9])?)?", name):
         raise bad_input('a project\'s name has only ASCII letters, digits, "-", "_" and "."', toml.place("name"))
+    return name
+
+
+def build_requirements(toml: Toml) -> list[str]:
+    return list(map(str, toml.requirements("build-system/requires"))) or DEFAULT_BUILD
+
+
+def read_project(directory: Path, asked: Asked, at: Place) -> Project:
+    directory = directory.resolve()
+    toml = Toml(directory / "pyproject.toml")
+    if not is_project(directory) and not locks.PYLOCK.fullmatch(asked.lock):
+        if toml.path.exists():
+            summary = "this file has no [project] and no [build-system], so it describes no project"
+            raise bad_input(summary, toml.place("["))
+        raise bad_input(f"{shown(directory)} has no pyproject.toml and no setup.py", at)
+    name, root = name_of(toml), Toml(locks.workspace_root(directory) / "pyproject.toml")
     dynamic = {"dependencies", "optional-dependencies"} & set(map(str, toml.get("project/dynamic", [])))
-    is_static = "project" in toml.data and not dynamic
-    groups = {
+    is_package = _is_package(directory, toml, name)
+    is_static = not dynamic and ("project" in toml.data or not (is_package or name))
+    extras = {
         canonicalize_name(extra): toml.requirements(f"project/optional-dependencies/{extra}")
         for extra in toml.get("project/optional-dependencies", {})
     }
-    for extra in extras if is_static else ():
-        if canonicalize_name(extra) not in groups:
-            raise bad_input(
-                f'{name} has no extra "{extra}"', getattr(extra, "at", at), suggest(extra, groups, "Extras")
-            )
     required = toml.requirements("project/dependencies")
-    if (lock := _Toml(directory / "uv.lock", MAX_LOCK_BYTES)).text and is_static:
-        _check_lock(lock, name, [*required, *(found for group in groups.values() for found in group)])
-    indexes = [index for index in toml.get("tool/uv/index", []) if isinstance(index, dict) and "url" in index]
+    required += (one for extra in asked.extras for one in extras.get(canonicalize_name(extra), ()))
+    lock = _lock(toml, root, name, asked, at)
+    if lock and lock.kind == "pylock":
+        locks.check_pylock(lock, toml, required)
+    _check_names("extra", asked.extras if is_static else (), [*extras, *(lock.extras if lock else ())], at)
+    if not (lock and lock.kind == "pixi"):
+        _check_names(
+            "group",
+            [*asked.groups, *asked.more_groups],
+            lock.groups if lock and lock.kind == "pylock" else _groups(toml),
+            at,
+        )
     declared = [toml.get("project/dependencies", []), toml.get("project/optional-dependencies", {})]
+    declaration = (
+        [declared, toml.get("tool/uv", {}), lock.text if lock else ""] if is_static else _setup_texts(directory)
+    )
+    declaration += [lock.text] if lock and not is_static else []
+    declaration += [toml.get("dependency-groups", {})] if asked.groups else []
+    indexes = [one for keys in ("tool/uv/index", "tool/poetry/source") for one in _distinct(toml, root, keys)]
     return Project(
         directory,
         name,
-        is_package=_is_package(directory, toml, name),
+        is_package=is_package and not (lock and lock.kind == "pixi"),  # pixi's manifest says whether it is installed.
         is_static=is_static,
-        requirements=[*required, *(found for extra in extras for found in groups.get(canonicalize_name(extra), ()))],
-        extras=list(map(str, extras)),
-        python=_python(toml),
-        build_requires=list(map(str, toml.requirements("build-system/requires"))) or DEFAULT_BUILD,
-        manifest=toml.text,
-        lock=lock.text if is_static else "",
-        local=list(_local_sources(directory, toml)),
-        indexes=[str(index["url"]) for index in indexes],
-        declaration=[declared, toml.get("tool/uv", {}), lock.text] if is_static else _setup_texts(directory),
+        requirements=required,
+        extras=list(map(str, asked.extras)),
+        python=_python(toml, lock),
+        build_requires=build_requirements(toml),
+        manifests={one.path: one.text for one in (toml, root, Toml(directory / "pixi.toml")) if one.text},
+        lock=lock,
+        local=lock.archives
+        if lock
+        else [path for one in (toml, root) for path in _local_sources(one) if path != directory],
+        indexes=[index for index in indexes if "url" in index],
+        settings=root.get("tool/uv", {}),
+        declaration=declaration,
     )
 
 
-def _is_package(directory: Path, toml: _Toml, name: str) -> bool:
+def _distinct(toml: Toml, root: Toml, keys: str) -> list[dict[str, Any]]:
+    return toml.tables(keys) + (root.tables(keys) if root.path != toml.path else [])
+
+
+def _lock(toml: Toml, root: Toml, name: str, asked: Asked, at: Place) -> Lock | None:
+    directory = toml.path.parent
+    if asked.lock == NO_LOCK:
+        return None
+    if asked.lock:
+        if not (file := (root.path.parent if asked.lock == "uv.lock" else directory) / asked.lock).is_file():
+            raise bad_input(f"there is no {shown(file)}", at)
+        if (kind := locks.kind_of(file, at)) == "pixi" and not asked.may_use_pixi:
+            raise bad_input("pixi.lock is for the conda block, without `packages` and `file`", at)
+        return locks.read_lock(kind, file, toml, name)
+    if asked.may_use_pixi and locks.pixi_manifest(directory):
+        return locks.read_lock("pixi", directory / "pixi.lock", toml, name)
+    for file in (root.path.parent / "uv.lock", directory / "pylock.toml", directory / "poetry.lock"):
+        if file.is_file() and (asked.is_all or file.name == "uv.lock"):
+            return locks.read_lock(locks.kind_of(file, at), file, toml, name)
+    # A wheel's metadata has neither Poetry's sources nor its groups, and without a package there is no wheel.
+    poetry = toml.get("tool/poetry", {})
+    has_no_wheel = poetry.get("package-mode") is False and (poetry.get("dependencies") or "project" not in toml.data)
+    if (
+        has_no_wheel
+        or poetry.get("source")
+        or ((asked.groups or asked.more_groups) and ("group" in poetry or "dev-dependencies" in poetry))
+    ):
+        return locks.read_lock("poetry", directory / "poetry.lock", toml, name)
+    if asked.is_all:
+        locks.refuse_unfollowed(directory, at)
+    return None
+
+
+def _groups(toml: Toml) -> list[str]:
+    has_dev = toml.get("tool/uv/dev-dependencies", []) or toml.get("tool/poetry/dev-dependencies", {})
+    return [*toml.get("dependency-groups", {}), *toml.get("tool/poetry/group", {}), *["dev"] * bool(has_dev)]
+
+
+def _check_names(noun: str, asked: Sequence[str], known: Sequence[str], at: Place) -> None:
+    for name in asked:
+        if canonicalize_name(name) not in map(canonicalize_name, known):
+            advice = suggest(name, known, f"{noun.capitalize()}s")
+            raise bad_input(f'the project has no {noun} "{name}"', getattr(name, "at", at), advice)
+
+
+def _is_package(directory: Path, toml: Toml, name: str) -> bool:
     """Without [build-system], uv builds nothing and pip uses setuptools. That works if there is a package to find."""
     module = name.replace("-", "_")
-    findable = any((directory / path).exists() for path in ("src", module, f"{module}.py", "setup.py"))
+    findable = any(
+        (directory / path).exists() for path in ("setup.py", *(("src", module, f"{module}.py") if name else ()))
+    )
     usual = "build-system" in toml.data or findable or bool(toml.get("project/scripts", {}))
     return bool(toml.get("tool/uv/package", usual) and toml.get("tool/poetry/package-mode", True))
 
 
-def _python(toml: _Toml) -> SpecifierSet:
-    try:
-        return SpecifierSet(text := toml.get("project/requires-python", ""))
-    except InvalidSpecifier:
-        raise bad_input(
-            f'"{text}" is not a range of versions', toml.place("requires-python"), 'Write one like ">=3.10".'
-        ) from None
+def _python(toml: Toml, lock: Lock | None) -> SpecifierSet:
+    own = parse_range(toml.get("project/requires-python", ""), toml.place("requires-python"))
+    own &= poetry_range(toml.get("tool/poetry/dependencies/python", "*"), toml.place("python ="))
+    # uv writes the same range into its lock in other words.
+    return (
+        own & lock.python if lock and not (own and lock.kind == "uv" and lock.file.parent == toml.path.parent) else own
+    )
 
 
-def _setup_texts(directory: Path) -> list[str]:
+def _setup_texts(directory: Path) -> list[Any]:
     patterns = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt", "requirements/*.txt")
-    return [path.read_text(errors="replace") for pattern in patterns for path in sorted(directory.glob(pattern))]
+    return [read_text(path, any_bytes=True) for pattern in patterns for path in sorted(directory.glob(pattern))]
 
 
-def _local_sources(directory: Path, toml: _Toml) -> Iterator[Path]:
-    for sources in toml.get("tool/uv/sources", {}).values():
-        for source in sources if isinstance(sources, list) else [sources]:
-            if isinstance(source, dict) and isinstance(path := source.get("path"), str) and not path.startswith("/"):
-                yield directory / path
-    for pattern in toml.get("tool/uv/workspace/members", []):
-        yield from (found.parent for found in sorted(directory.glob(f"./{pattern}/pyproject.toml")))
-
-
-def _check_lock(lock: _Toml, name: str, declared: Sequence[Requirement]) -> None:
-    """uv would export a stale lock file without a word. Its own check needs the index that the file was made with."""
-    advice = "Run `uv lock`."
-    try:
-        [own] = [package for package in lock.data["package"] if package["name"] == name]
-        entries = own.get("metadata", {}).get("requires-dist", [])
-        locked = {(entry["name"], SpecifierSet(entry.get("specifier", ""))) for entry in entries}
-        elsewhere = {entry["name"] for entry in entries if {"git", "url", "path", "directory", "editable"} & set(entry)}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise bad_input(f"this is not uv's lock file for {name}", lock.place("["), advice) from None
-    wanted = {(canonicalize_name(found.name), found.specifier) for found in declared}
-    if differing := sorted({package for package, _ in locked ^ wanted} - elsewhere - {name}):
-        raise bad_input(f"{shown(lock.path)} is stale: pyproject.toml differs in {', '.join(differing)}", advice=advice)
+def _local_sources(toml: Toml) -> Iterator[Path]:
+    sources = (found if isinstance(found, list) else [found] for found in toml.get("tool/uv/sources", {}).values())
+    paths = [source.get("path") for found in sources for source in found if isinstance(source, dict)]
+    paths += (index.get("url") for index in toml.tables("tool/uv/index"))
+    yield from (toml.path.parent / path for path in paths if isinstance(path, str) and not re.match(r"/|\w+://", path))
+    yield from locks.workspace_members(toml)

@@ -15,6 +15,7 @@ from imgbuild.recipe.document import INVISIBLE, Text, read_text
 from imgbuild.recipe.files import SourceDirectory
 
 IN_STAGE = "/src/project"  # Where the recipe's directory is while packages are installed.
+MAX_NESTING = 30
 SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-i": "--index-url", "-f": "--find-links"}
 # pip's options, as uv spells them. Those without a value are in FLAGS.
 VALUES = {
@@ -28,11 +29,17 @@ PATH = re.compile(
     r"(?:[\w.-]+\s*@\s*)?(?:file:(?://)?)?(?P<path>[^\[;#]+?)"
     r"(?:\[(?P<extras>[^]]*)\])?(?:#.*)?\s*(?P<marker>;.*)?"
 )
+# What `pip freeze` lists on Windows or macOS, and Linux cannot install.
+OTHER_SYSTEMS = {
+    "win32": r"pywin32|pypiwin32|pywinpty|windows-curses|winrt-.*|wmi|triton-windows|torch-directml|tensorflow-intel",
+    "darwin": r"pyobjc(-.*)?|tensorflow-(macos|metal)|mlx-metal",
+}
+ON_ANOTHER_MACHINE = re.compile(r"(?:[\w.-]+\s*@\s*)?(?:file:/*)?(?:[A-Za-z]:[\\/]|\\\\|/?Users/|/?private/var/)")
 OTHER_KINDS = {
     r"\[[\w.-]+\]$": "This looks like TOML. A pyproject.toml's directory is named with `project`.",
     r"(name|channels|dependencies):": "This looks like a conda environment, which the conda block's `file` reads.",
     r"(?i)(FROM \S|bootstrap:)": "This looks like a Dockerfile or a definition file, which `init --from` translates.",
-    r"[\w.-]+=[\w.*]+=\w|@EXPLICIT": "This is conda's syntax. `conda env export` writes a file for the conda block.",
+    r"[\w.-]+=[\w.*]+=\w|@EXPLICIT": "This is conda's syntax, which the conda block's `file` reads.",
     r"[\w.-]+ *= *\d": 'pip pins a version with "==".',
     r"(pip3?|python3? -m pip) install": "Write only the package's name.",
     r"Package +Version": "This is what `pip list` prints. `pip freeze` writes requirements.",
@@ -50,7 +57,10 @@ class Requirements:
     names: set[str] = field(default_factory=set)
     local: list[str] = field(default_factory=list)  # Archives and directories that are dependencies.
     projects: dict[Text, list[str]] = field(default_factory=dict)  # The user's own code, with its extras.
+    editable: set[str] = field(default_factory=set)  # Of those.
+    warnings: list[str] = field(default_factory=list)
     _open: list[Path] = field(default_factory=list)
+    _read: set[tuple[Path, bool]] = field(default_factory=set)
 
     def relative(self, path: Path, at: Place) -> Text:
         found = self.directory.locate(os.path.relpath(path, self.directory.path), at)
@@ -63,6 +73,11 @@ class Requirements:
         path = self.directory.locate(self.relative(path, at), at)
         if path in self._open:
             raise bad_input(f"{shown(path)} includes itself", at)
+        if len(self._open) == MAX_NESTING:
+            raise bad_input(f"files include each other deeper than the limit of {MAX_NESTING}", at)
+        if (path, as_constraints) in self._read:
+            return
+        self._read.add((path, as_constraints))
         self._open.append(path)
         self.read(logical_lines(path), path.parent, as_constraints=as_constraints)
         self._open.pop()
@@ -70,6 +85,11 @@ class Requirements:
     def read(self, lines: Iterable[Text], beside: Path, *, as_constraints: bool = False) -> None:
         for line in lines:
             text = re.sub(r"(^|\s)#.*", "", line).strip()
+            if "\0" in text:
+                raise bad_input("this line holds a NUL", line.at, "If the file is UTF-16, save it as UTF-8.")
+            if ON_ANOTHER_MACHINE.match(re.sub(r"^(-e|--editable)[ =]*", "", text)):
+                advice = "Name the package, or a path beside the recipe. `pip list --format=freeze` writes no paths."
+                raise bad_input("this is a path on the machine where `pip freeze` ran", line.at, advice)
             requirement, *options = re.split(r"(?:^|\s+)(?=-)", text, maxsplit=1)
             if requirement:
                 self._requirement(Text(requirement, line.at), _words(options, line.at), beside, as_constraints)
@@ -81,12 +101,18 @@ class Requirements:
         if IS_PATH.match(text):
             line = self._local(text, beside, editable=False)
         elif not re.match(r"[\w+]+://|\$\{", text):
-            self.names.add(canonicalize_name(parse_requirement(text).name))
+            self.names.add(package := canonicalize_name((parsed := parse_requirement(text)).name))
+            for system, pattern in OTHER_SYSTEMS.items():
+                if re.fullmatch(pattern, package) and not parsed.marker and not as_constraint:
+                    advice = f"Remove the line, or end it with: ; sys_platform == '{system}'"
+                    raise bad_input(f"{package} does not exist for Linux", text.at, advice)
         for name, value in _pairs(options):
             if name == "--hash" and re.fullmatch(r"\w+:[0-9a-fA-F]{32,}", value):
                 line += f" --hash={value}"
             elif name in ("--config-settings", "-C") and "=" in value:
                 self.options.append(f"--config-settings-package={parse_requirement(text).name}:{value}")
+            elif name in (*VALUES, *FLAGS):
+                self.warnings.append(f"{text.at}: as in pip, {name} is ignored here. It counts on a line of its own")
             else:
                 advice = "A requirement takes --hash=sha256:DIGEST and --config-settings=KEY=VALUE."
                 raise bad_input(f'"{name} {value}" cannot follow a requirement', text.at, advice)
@@ -107,6 +133,7 @@ class Requirements:
         path, extras = self.relative(start / match["path"], text.at), re.findall(r"[\w.-]+", match["extras"] or "")
         if (editable or path == ".") and (self.directory.path / path).is_dir():
             self.projects.setdefault(path, []).extend(extras)
+            self.editable |= {path} if editable else set()
             return ""
         self.local.append(path)
         marker = f" {match['marker']}" if match["marker"] else ""
@@ -177,5 +204,9 @@ def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     rest = iter(words)
     for word in rest:
         name, _, value = (word[:2], "", word[2:]) if word[:2] in SHORT else word.partition("=")
-        name = SHORT.get(name, name)
+        # As for pip, the start of a name is enough.
+        longer = [
+            known for known in dict.fromkeys([*VALUES, *FLAGS, *SHORT.values(), "--hash"]) if known.startswith(name)
+        ]
+        name = SHORT.get(name) or (longer[0] if len(longer) == 1 else name)
         yield name, value if value or name in FLAGS else next(rest, "")

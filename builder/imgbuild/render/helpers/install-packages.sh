@@ -1,6 +1,7 @@
 #!/bin/sh
-# install-packages.sh NAME... [--MANAGER NAME...]...
+# install-packages.sh [--listed-in FILE] NAME... [--MANAGER NAME...]...
 # Installs packages with whichever manager the base has. Names after --apt, --dnf, --apk or --zypper are for that one.
+# FILE has lines of LIBRARY PACKAGE, and adds the packages of the libraries that are missing.
 set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:${PATH-}
 
@@ -22,6 +23,16 @@ link_kept_packages() {
         done
 }
 
+_fits=
+if [ "${1-}" = --listed-in ]; then
+    _fits=yes _listing=$2
+    shift 2
+    while read -r _library _package; do
+        [ -e "$_library" ] || [ -z "$_package" ] || set -- "$_package" "$@"
+    done <"$_listing"
+    [ "$#" -gt 0 ] || exit 0
+fi
+
 for _manager in apt-get dnf microdnf yum apk zypper ''; do
     ! command -v "$_manager" >/dev/null || break
 done
@@ -33,7 +44,7 @@ case $_manager in
 esac
 
 # Keep only the names that are meant for this manager.
-_wanted=yes _fits=
+_wanted=yes
 for _word; do
     shift
     case $_word in

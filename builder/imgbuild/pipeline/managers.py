@@ -1,0 +1,37 @@
+"""Whether a plan's `packages` steps have names for its bases' package managers, before any step runs."""
+
+from collections.abc import Mapping
+
+from imgbuild.engines.protocol import Engine
+from imgbuild.errors import bad_input
+from imgbuild.pipeline.bases import Base
+from imgbuild.plan import Packages, Plan
+from imgbuild.system import cache
+
+FAMILIES = {"apt-get": "apt", "dnf": "dnf", "microdnf": "dnf", "yum": "dnf", "apk": "apk", "zypper": "zypper"}
+
+
+def check_managers(engine: Engine, plan: Plan, bases: Mapping[str, Base]) -> None:
+    stages = [
+        (plan.base, plan.steps),
+        *((stage.base or plan.base, stage.steps) for stage in plan.stages if not stage.parent),
+    ]
+    for name, steps in stages:
+        for step in (
+            step for step in steps if isinstance(step, Packages) and not all(map(step.fits, FAMILIES.values()))
+        ):
+            if (family := _family(engine, bases[name])) and not step.fits(family):
+                what = f"the block {step.origin.block}" if step.origin.used_at else "this step"
+                known = " or ".join(manager for manager, _ in step.names)
+                raise bad_input(f"{what} needs a base with {known}, and {name} has {family}", step.origin.own_place)
+
+
+def _family(engine: Engine, base: Base) -> str:
+    """Return "" if it has none, or if only its build can tell."""
+    if base.config is None:
+        return ""
+    if not isinstance(family := cache.read_record("checks", key := f"package manager {base.contents}"), str):
+        script = 'PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH; for name; do command -v "$name" && break; done'
+        found = engine.run(base.name, ["/bin/sh", "-c", script, "sh", *FAMILIES]).text
+        cache.write_record("checks", key, family := FAMILIES.get(found.rpartition("/")[2], ""))
+    return family
