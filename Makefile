@@ -40,6 +40,7 @@ test-heavy:
 
 bench:
 	@scripts/setup.sh test
+	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/edit.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/rebuild.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/network.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/pyxis.py

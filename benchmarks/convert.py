@@ -22,12 +22,7 @@ IMAGES = ("science", "small-files")
 ZSTD = "-comp zstd -Xcompression-level 3"
 PATIENCE = 3600
 READS = 7
-FIRST_RELEASE, LAST_RELEASE = "cf22dd2", "e3339ff"
-# imgbuild, if it did not wait for the disk.
-NOT_WAITING = (
-    "import os; from imgbuild.system import atomic; from imgbuild.cli import main\n"
-    "os.fsync = atomic.start_writeback = lambda *_: None; main()"
-)
+LAST_RELEASE = "e3339ff"
 MANY_FILES = 1_500_000
 REBUILDS = 3
 
@@ -55,7 +50,7 @@ def installed(source, python=sys.executable):
     return ["env", "-u", "PYTHONPYCACHEPREFIX", "-u", "PYTHONPATH", environment / "bin/imgbuild"]
 
 
-def release(commit=FIRST_RELEASE):
+def release(commit):
     source = new_directory("released")
     run("sh", "-c", f'git -c safe.directory="$0" -C "$0" archive {commit} | tar -x -C "$1"', CHECKOUT, source)
     return source
@@ -95,11 +90,8 @@ PEERS = {"`apptainer build`": apptainer} | ({"`enroot import`": enroot} if shuti
 
 
 @functools.cache
-def own_tools():
-    now, first = installed(CHECKOUT), installed(release())
-    not_waiting = [*now[:-1], now[-1].with_name("python"), "-c", NOT_WAITING]
-    commands = {"imgbuild": now, "imgbuild, not waiting for the disk": not_waiting, "imgbuild's first release": first}
-    return {name: functools.partial(ours, command=command) for name, command in commands.items()}
+def own_tool():
+    return functools.partial(ours, command=installed(CHECKOUT))
 
 
 def megabytes(count):
@@ -131,7 +123,7 @@ def compare(variant, registry):
     rows, sifs = [], {}
     for zstd in (False, True):
         setting, times = "zstd 3" if zstd else "defaults", {}
-        own = {"imgbuild": own_tools()["imgbuild"]} if zstd else own_tools()
+        own = {"imgbuild": own_tool()}
         tools = own | PEERS
         pairs, written = {name: [] for name in tools}, {}
         # A machine's speed drifts, so imgbuild runs before, between and after the peers.
@@ -206,13 +198,10 @@ def many_files():
     name = "opt/project/lib/python3.12/site-packages/package{}/module_{}.py"
     files = (entry(name.format(n // 50, n), b"# %d\n" % n * 20, mtime=1_700_000_000 + n) for n in range(MANY_FILES))
     layout(directory / "image", [files], compression="+zstd")
-    rows = []
-    for tool in ("imgbuild", "imgbuild's first release"):
-        result = own_tools()[tool](directory / "image", output := new_directory("output"), zstd=False)
-        rows.append([tool, f"{result.seconds:.1f} s", megabytes(result.memory)])
-        shutil.rmtree(output)
+    result = own_tool()(directory / "image", directory, zstd=False)
     shutil.rmtree(directory)
-    table(f"{MANY_FILES:,} files in one layer, from an OCI layout", ["", "cold", "memory"], *rows)
+    row = [f"{result.seconds:.1f} s", megabytes(result.memory)]
+    table(f"{MANY_FILES:,} files in one layer, from an OCI layout", ["cold", "memory"], row)
 
 
 def describe_machine():

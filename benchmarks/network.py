@@ -32,7 +32,6 @@ def main():
     with prepared(), docker_registry() as registry, Relay(registry, rate=RATE) as relay:
         describe_machine()
         tools = {"imgbuild": converting(installed(CHECKOUT))}
-        tools["imgbuild's first release"] = converting(installed(release()))
         tools["`skopeo copy`, which only downloads"] = skopeo
         if shutil.which("enroot"):
             tools["`enroot import`"] = lambda source, directory: enroot(source, directory, zstd=False)

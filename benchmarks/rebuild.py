@@ -65,7 +65,6 @@ def editing(ours, base):
             base, [[*installed(release(LAST_RELEASE)), *build, "builtin"]]
         ),
         "imgbuild with Docker": Project(base, [[*ours, *build, "docker"]]),
-        "imgbuild's first release, with Docker": Project(base, [[*installed(release()), *build, "docker"]]),
     }
     by_docker = [
         ["docker", "build", "--network", "host", "--tag", "localhost/by-hand:1", "images/latest"],

@@ -18,6 +18,7 @@ from imgbuild.progress import SILENT, Progress
 from imgbuild.registry.credentials import Access
 
 if TYPE_CHECKING:
+    from imgbuild.convert.parts import Parts
     from imgbuild.engines.protocol import Store
     from imgbuild.registry.repository import Repository
 
@@ -149,17 +150,41 @@ class Conversion:
             return _open_in_engine(source.id, stored[0], progress)
         return open_source(source.name, self.platform, progress, self.access)
 
+    @contextmanager
+    def parts(self, source: Source, kind: str, progress: Progress, *, whole: bool = False) -> Iterator["Parts"]:
+        """Like `file`, but if an earlier version's file is kept, only a top is written. No pruning takes either."""
+        from imgbuild.convert.kept import held, last_kept
+        from imgbuild.convert.parts import Parts, top_for
+        from imgbuild.system import cache
+
+        with contextlib.ExitStack() as stack:
+
+            def hold(path: Path) -> Path:
+                return stack.enter_context(held(lambda: path, progress))
+
+            with cache.pruned_afterwards(progress):
+                parts, is_a_file = None, file_kind(source.name) or registry_name(source.name)
+                if not whole and not is_a_file and (lower := last_kept(source.key, kind)):
+                    with self.open(source, progress) as image:
+                        parts = top_for(lower, image, source.key, self.compression, progress)
+                parts = parts or Parts(self.file(source, kind, progress))
+                parts = Parts(hold(parts.lower), parts.top and hold(parts.top))
+            yield parts
+
     def file(self, source: Source, kind: str, progress: Progress) -> Path:
         """Return a "sqsh" or a "sif" of what the source is now. A source of that kind is returned as it is."""
         from imgbuild.convert.kept import kept_file
         from imgbuild.convert.outputs import Outputs, convert_image
+        from imgbuild.convert.parts import remember_lower
 
         if file_kind(source.name) == kind:
             return Path(source.name).absolute()
         keep = functools.partial(kept_file, source.key, kind=kind, compression=self.compression)
         if not (name := registry_name(source.name)):
             with self.open(source, progress) as image:
-                return keep(image.config.digest, write=lambda outputs: convert_image(image, outputs, progress))
+                file = keep(image.config.digest, write=lambda outputs: convert_image(image, outputs, progress))
+                remember_lower(file, image.config, self.compression)
+                return file
 
         from imgbuild.convert.published import fetch_published
         from imgbuild.registry.repository import Repository

@@ -60,12 +60,13 @@ COPY --chmod=644 inline/conda/conda.json /src/conda.json
 RUN /opt/imgbuild-tools/python /src/installers/conda.py /src/conda.json 0.30.0
 
 # recipes/blocks/pip-dependencies.yaml
+# Install uv.
+# hadolint ignore=DL3059
+RUN /opt/imgbuild-tools/python /src/installers/tools.py uv 0.13.15
 # What pip is asked for.
 COPY --chmod=644 inline/pip-dependencies/pip.json /src/pip.json
 # What imgbuild has read from the project.
 COPY --chmod=644 inline/pip-dependencies/manifests.json /src/manifests.json
-# Install uv.
-RUN /opt/imgbuild-tools/python /src/installers/packages.py prepare /src/pip.json 0.13.15
 # Install the dependencies.
 # hadolint ignore=DL3059
 RUN /opt/imgbuild-tools/python /src/installers/packages.py dependencies /src/pip.json

@@ -19,6 +19,7 @@ build:
       dnf: [autoconf, automake, gcc-c++, libtool, make, pkgconf-pkg-config]
       apk: [autoconf, automake, g++, libtool, make, pkgconf]
       zypper: [autoconf, automake, gcc-c++, libtool, make, pkg-config]
+  - use: ccache
   - packages: ${{ params.build_packages }}
 install:
   - use: source
@@ -30,7 +31,9 @@ install:
       sha256: ${{ params.sha256 }}
       exclude: ${{ params.exclude }}
   - copy: {from: source/autotools.sh, to: /src/}
-  - run: sh /src/autotools.sh ${{ ([params.prefix] + params.options) | map("quote") | join(" ") }}
+  # Configure, make and install.
+  - run: sh /src/ccache.sh "${IMGBUILD_CLEAN-}" path sh /src/autotools.sh ${{ ([params.prefix] + params.options) | map("quote") | join(" ") }}
+    mounts: [{cache: imgbuild-ccache, to: /var/cache/imgbuild-ccache}]
   - use: needed-libraries
     with: {of: /staged, to: "/staged${{ params.prefix }}/share/imgbuild/libraries.sh"}
 needs: /src/needed

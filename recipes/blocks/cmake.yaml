@@ -19,6 +19,7 @@ build:
       dnf: [cmake, gcc-c++, make, pkgconf-pkg-config]
       apk: [cmake, g++, make, pkgconf]
       zypper: [cmake, gcc-c++, make, pkg-config]
+  - use: ccache
   - packages: ${{ params.build_packages }}
 install:
   - use: source
@@ -31,12 +32,14 @@ install:
       exclude: ${{ params.exclude }}
   # With these run paths, the programs find their libraries with no ldconfig and no LD_LIBRARY_PATH.
   - run: |
+      cmake() { sh /src/ccache.sh "${IMGBUILD_CLEAN-}" cmake cmake "$@"; }
       cmake -S . -B /src/build -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX=${{ params.prefix | quote }} \
           -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH=${{ params.prefix | quote }}/lib \
           -DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON ${{ params.options | map("quote") | join(" ") }}
       cmake --build /src/build --parallel "$(nproc)"
       DESTDIR=/staged cmake --install /src/build
       test -d /staged || { echo "This project installs nothing. Add install(TARGETS ...) to its CMakeLists.txt." >&2; exit 1; }
+    mounts: [{cache: imgbuild-ccache, to: /var/cache/imgbuild-ccache}]
   - use: needed-libraries
     with: {of: /staged, to: "/staged${{ params.prefix }}/share/imgbuild/libraries.sh"}
 needs: /src/needed

@@ -36,6 +36,8 @@ build:
   - file: {path: /src/conda.json, content: "${{ wanted.conda }}\n", pins: conda}
   # Make the conda environment.
   - run: /opt/imgbuild-tools/python /src/installers/conda.py /src/conda.json ${{ params.rattler }}
+    mounts: [{cache: imgbuild-conda, to: /var/cache/imgbuild-conda}]
+    resumable: true
   - file: {path: "${{ params.prefix }}/etc/conda/activate.d/variables.sh", content: "${{ wanted.exports }}"}
     when: wanted.exports
   - packages: ${{ params.build_packages }}

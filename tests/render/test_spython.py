@@ -29,5 +29,5 @@ def test_its_client_runs_and_inspects_our_sif(small, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     options, sif = ["--userns", "--cleanenv"], str(small["sif"])
     assert Client.execute(sif, ["sh", "-c", "echo $B"], options=options) == "image\n"
-    assert Client.run(sif, ["echo", "as given"], options=options) == "as given\n"
+    assert Client.run(sif, ["echo", "as given"], options=options) == "as given"
     assert Client.inspect(sif)["attributes"]["labels"]["imgbuild.writable"] == "/kit/cache"

@@ -142,7 +142,10 @@ class Terminal(Lines):
         return Group(*rows)
 
     def note(self, text: str) -> None:
-        self._console.print(hidden(text), soft_wrap=True, style="yellow" if text.startswith("warning:") else None)
+        if text.startswith(("  running ", "  cached ")):
+            self._console.print(hidden(text), no_wrap=True, overflow="ellipsis")
+        else:
+            self._console.print(hidden(text), soft_wrap=True, style="yellow" if text.startswith("warning:") else None)
 
     def detail(self, text: str) -> None:
         self._live.refresh()  # Show even a step that ends before the next refresh.

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from imgbuild.cluster.project import Project
     from imgbuild.cluster.site import Site
     from imgbuild.cluster.submit import Submitted
+    from imgbuild.cluster.transfer import Parcel
     from imgbuild.launch import Launch
     from imgbuild.launch.image import LaunchImage
     from imgbuild.plan import Plan
     from imgbuild.progress import Progress
+    from imgbuild.schedulers.job import Job
     from imgbuild.sources import Source
 
 
@@ -57,7 +59,7 @@ def submit(
     from imgbuild.cluster import lacking
     from imgbuild.cluster.project import in_own_directory, parcel
     from imgbuild.cluster.site import visited
-    from imgbuild.cluster.submit import check_places, logs_to_follow, on_site, submit
+    from imgbuild.cluster.submit import NoTop, check_places, logs_to_follow, on_site, refuses_tops, submit
     from imgbuild.launch.image import file_name
     from imgbuild.schedulers.needs import with_image_needs
     from imgbuild.sources import file_kind
@@ -97,20 +99,30 @@ def submit(
         platform = platform or str(site.platform)
 
         label = f"{plan.name}-{plan.variant}" if plan else _label(source.name if source else "")
-        job, to_do = replace(job, launch=launch, runtime=runtime, name=file_name(label)), ""
+        job = replace(job, launch=launch, runtime=runtime, name=file_name(label))
         if dry_run and not (source and _is_ready(source.name)):
             work = "converted" if source or subject.is_built(platform) else "built and converted"
             to_do = f"{source.name if source else label}, {work} first"
-        else:
-            source = source or subject.source(platform, progress)
-            image = _image(source, subject, stack, runtime=runtime, platform=platform, progress=progress)
-            job = with_image_needs(replace(job, launch=replace(launch, image=image)), asked.mpi, progress, platform)
-        job, parcels = on_site(job, site, copy, progress, remember=not dry_run)
-        if dry_run:
-            preview(job, parcels, site, project, image=to_do, as_json=as_json)
+            preview(*on_site(job, site, copy, progress, remember=False), site, project, image=to_do, as_json=as_json)
             return
-        logs = logs_to_follow(job, site) if follow else []
-        submitted = submit(job, parcels, site, progress)
+        source = source or subject.source(platform, progress)
+
+        def with_image(*, whole: bool) -> "tuple[Job, list[Parcel]]":
+            if whole:
+                progress.note(f"{runtime} allows no overlay on {site.remote.name}, so each version is a whole file")
+            image = _image(source, subject, stack, runtime=runtime, platform=platform, whole=whole, progress=progress)
+            ready = with_image_needs(replace(job, launch=replace(launch, image=image)), asked.mpi, progress, platform)
+            return on_site(ready, site, copy, progress, remember=not dry_run)
+
+        ready, parcels = with_image(whole=not _is_ready(source.name) and refuses_tops(site, runtime))
+        if dry_run:
+            preview(ready, parcels, site, project, image="", as_json=as_json)
+            return
+        logs = logs_to_follow(ready, site) if follow else []
+        try:
+            submitted = submit(ready, parcels, site, progress)
+        except NoTop:
+            submitted = submit(*with_image(whole=True), site, progress)
         _report(submitted, site, as_json=as_json, follow=follow)
         if follow:
             try:
@@ -181,16 +193,17 @@ def _image(
     *,
     runtime: str,
     platform: str,
+    whole: bool,
     progress: "Progress",
 ) -> "LaunchImage":
     from imgbuild import runtimes
-    from imgbuild.convert.kept import held
     from imgbuild.schedulers.needs import locate
 
     if _is_ready(source.name):
         return locate(source.name)
     kind, conversion = runtimes.on_nodes(runtime).KINDS[0], subject.conversion(platform)
-    return locate(str(stack.enter_context(held(lambda: conversion.file(source, kind, progress), progress))))
+    parts = stack.enter_context(conversion.parts(source, kind, progress, whole=whole))
+    return replace(locate(str(parts.lower)), top=parts.top)
 
 
 def _report(submitted: "Submitted", site: "Site", *, as_json: bool, follow: bool) -> None:

@@ -61,7 +61,7 @@ def select(root: Path, named: Iterable[Path]) -> Project:
         return True
 
     try:
-        for path in walk(sorted(root.iterdir()), [is_left_out]):
+        for path in map(Path, walk(root, [is_left_out])):
             if stat.S_IFMT((status := path.lstat()).st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
                 sizes[path.relative_to(root)] = status.st_size if stat.S_ISREG(status.st_mode) else 0
             if len(sizes) > MAX_COUNTED:

@@ -1,6 +1,7 @@
 """`imgbuild submit`: send a site the image, the data and the project, and queue the job."""
 
 import contextlib
+import datetime
 import itertools
 import os
 import re
@@ -18,6 +19,7 @@ from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
 from imgbuild.schedulers import slurm
 from imgbuild.schedulers.job import Job
+from imgbuild.system import cache
 
 LOGS = (("-o", "--output"), ("-e", "--error"))
 
@@ -28,7 +30,8 @@ class Submitted:
     host: str | None
     cluster: str  # Only if the job went to another than the login node's own.
     runtime: str
-    image: str
+    image: str  # The file that no other version has: the top, if there is one.
+    lower: str | None  # What that top goes over.
     log: str
     results: str
     sent: int  # In bytes.
@@ -43,8 +46,11 @@ def on_site(
         image.require_shell()
         if image.platform and not site.platform.accepts(image.platform):
             progress.warn(f"the image is for {image.platform}, and {site.remote.name} is {site.platform}")
-        parcels.append(transfer.image_parcel(image.location, job.name, image.kind, remember=remember))
+        parcels.append(transfer.image_parcel(image.location, job.name, image.kind, progress, remember=remember))
         image = replace(image, location=site.directory / parcels[-1].path, immutable=True)
+        if image.top:
+            parcels.append(transfer.image_parcel(image.top, job.name, "top", progress, remember=False))
+            image = replace(image, top=site.directory / parcels[-1].path)
     elif isinstance(image.location, Reference) and (image.by_digest or image.location.digest):
         image = replace(image, location=image.by_digest or image.location, immutable=True)
     elif isinstance(image.location, Reference):
@@ -70,6 +76,7 @@ def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress) 
     remote.call("open_store", store, site.cluster, doing=f"use {store}", login=True)
     try:
         sent = sum(transfer.send(parcel, remote, site.directory, token, progress) for parcel in parcels)
+        _check_top(job, site)
         arguments = [store, token, site.cluster, str(site.paths.directory), values, " ".join(moved)]
         arguments += [slurm.batch_text(job), *asked]
         number, cluster = remote.call("submit", *arguments, doing="submit the job", login=True)
@@ -79,7 +86,33 @@ def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress) 
             remote.call("abandon", store, token, doing="clean up")
         raise
     log, results = places_of(job, site, number)
-    return Submitted(number, remote.host, cluster, job.runtime, str(job.launch.image.location), log, results, sent)
+    image = job.launch.image
+    files = str(image.top or image.location), str(image.location) if image.top else None
+    return Submitted(number, remote.host, cluster, job.runtime, *files, log, results, sent)
+
+
+class NoTop(Error):
+    """The site cannot put a top over an image."""
+
+
+def _verdict_key(site: Site, runtime: str) -> str:
+    return f"takes a top {site.remote.name} {site.directory} {runtime} {datetime.date.today()}"
+
+
+def refuses_tops(site: Site, runtime: str) -> bool:
+    """As far as today's trial has shown."""
+    return cache.read_record("checks", _verdict_key(site, runtime)) is False
+
+
+def _check_top(job: Job, site: Site) -> None:
+    image, key = job.launch.image, _verdict_key(site, job.runtime)
+    if image.top and not cache.read_record("checks", key):
+        trial = job.runtime, str(image.location), str(image.top), image.id, "".join(image.removed[:1])
+        works = bool(site.remote.call("takes_top", *trial, doing="try the image", login=True))
+        with contextlib.suppress(Error):
+            cache.write_record("checks", key, works)
+        if not works:
+            raise NoTop(f"{job.runtime} allows no overlay on {site.remote.name}")
 
 
 def check_places(job: Job, site: Site) -> None:

@@ -12,10 +12,10 @@ from imgbuild import shell
 from imgbuild.cluster.remote import Remote
 from imgbuild.errors import Error
 from imgbuild.launch.image import file_name
-from imgbuild.progress import Progress
+from imgbuild.progress import SILENT, Progress
 from imgbuild.system import cache, process
-from imgbuild.system.digests import file_digest
 
+WORTH_A_LINE = 200 << 20
 NO_ROOM = re.compile(r"No space left|quota exceeded|File too large", re.IGNORECASE)
 STATISTICS = re.compile(r"(?m)^(Number of|Total|Literal|Matched|Unmatched|File list|sent \d|total size).*\n?")
 
@@ -32,14 +32,18 @@ class Parcel:
         return self.path.startswith("images/")
 
 
-def image_parcel(file: Path, name: str, kind: str, *, remember: bool = True) -> Parcel:
-    version = version_of(file)
+def image_parcel(file: Path, name: str, kind: str, progress: Progress, *, remember: bool = True) -> Parcel:
+    version, what = version_of(file), "the image's changes" if kind == "top" else "the image"
     if not (digest := cache.read_record("outputs", f"digest {version}")):
-        digest = file_digest(file).removeprefix("sha256:")
+        with (
+            (progress if file.stat().st_size > WORTH_A_LINE else SILENT).task(f"Hashing {what}"),
+            file.open("rb") as stream,
+        ):
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
         with contextlib.suppress(Error):
             if remember:
                 cache.write_record("outputs", f"digest {version}", digest)
-    return Parcel(file, f"images/{name}-{digest}.{kind}", "the image", version)
+    return Parcel(file, f"images/{name}-{digest}.{kind}", what, version)
 
 
 def data_parcel(path: Path) -> Parcel:

@@ -10,6 +10,7 @@ import zstandard
 BLOCK = 1 << 17
 GZIP_LEVEL = 2
 ZSTD_LEVEL = 3
+DAMAGE = (deflate.DeflateError, zstandard.ZstdError)
 _per_thread = threading.local()
 
 

@@ -28,6 +28,16 @@ def kept_file(name: str, version: str, *, kind: str, compression: str, write: Ca
     return path
 
 
+def last_kept(name: str, kind: str) -> Path | None:
+    """Return whichever version `kept_file` has."""
+    for path in cache.directory("converted").glob(f"{_digest(name)[:16]}-*.{kind}"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if cache.is_ours(file):
+                cache.mark_used(path)
+                return path
+    return None
+
+
 @contextlib.contextmanager
 def held(convert: Callable[[], Path], progress: Progress) -> Iterator[Path]:
     """Yield a hard link to a file that `convert` keeps in the cache, which no pruning removes during the block."""

@@ -1,8 +1,8 @@
 """The cache of compressed layers. Each is one file, named by the digest of the layer's tar stream:
 
 blocks     squashfs data and fragment blocks, as `Packer` wrote them
-index      the runs, the listing and its files' places, marshalled and deflated
-trailer    where the index starts, the CRC-32 of all before the trailer, and MAGIC
+index      the runs, the listing, and its files' places and digests, marshalled and deflated
+trailer    where the index starts, the CRC-32 of the blocks and that of the index, and MAGIC
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from typing import BinaryIO
 
 from isal import isal_zlib
 
-from imgbuild.convert.codec import BLOCK, Codec
-from imgbuild.convert.pack import UNCOMPRESSED, Packer, Place, Run
+from imgbuild.convert.codec import BLOCK, DAMAGE, Codec
+from imgbuild.convert.pack import UNCOMPRESSED, Digests, Packer, Place, Run, chained, digest_of
 from imgbuild.errors import Error, afresh_if_stale
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.layer import read_layer, read_new_layer
@@ -31,10 +31,11 @@ from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 from imgbuild.system import atomic, cache, limits, places, threads
 
-MAGIC = b"imgbuild layer 3"
-TRAILER = struct.Struct("<QI16s")
+MAGIC = b"imgbuild layer 4"
+TRAILER = struct.Struct("<QII16s")
 MARSHAL_VERSION = 4
 CHECKSUM_BUFFER = 1 << 18
+ALWAYS_CHECKED = 32 << 20  # A larger layer's blocks are read only where they are needed.
 NO_PLACE = -1
 
 Visit = Callable[[Entry, Readable | None], None]
@@ -52,23 +53,45 @@ class Packed:
     runs: list[Run]
     listing: Listing
     places: Sequence[Place]  # one for each entry
+    digests: Digests
+    is_checked: bool = True  # Otherwise each file is checked as it is read.
+
+    def digest(self, place: Place) -> bytes:
+        return self.digests.at(place)
 
     def content(self, row: int) -> "tuple[Packed, Place] | None":
         return None if (place := self.places[row]) == NO_PLACE else (self, place)
 
     def read_block(self, start: int, word: int) -> bytes:
-        stored = os.pread(self.file.fileno(), word & ~UNCOMPRESSED, start)
-        return bytes(BLOCK) if not word else stored if word & UNCOMPRESSED else self.codec.decompress(stored)
+        return self._decompressed(os.pread(self.file.fileno(), word & ~UNCOMPRESSED, start), word)
+
+    def _decompressed(self, stored: bytes, word: int) -> bytes:
+        try:
+            return bytes(BLOCK) if not word else stored if word & UNCOMPRESSED else self.codec.decompress(stored)
+        except DAMAGE:
+            raise self._damaged() from None
+
+    def _damaged(self) -> Error:
+        _path(self.diff_id, self.codec).unlink(missing_ok=True)
+        return Error(f"a layer in the cache {cache.root()} was damaged, and has been removed", advice="Try again.")
 
     def chunks(self, place: Place, size: int) -> Iterator[bytes]:
         """Yield a file's content."""
-        (start, words, _), offset = self.runs[place // BLOCK], place % BLOCK
+        (start, words, _), offset, digest = self.runs[place // BLOCK], place % BLOCK, b""
         if size < BLOCK:
-            yield _fragment(self, start, words[0])[offset : offset + size]
+            data = _fragment(self, start, words[0])[offset : offset + size] if size else b""
+            if size and not self.is_checked and digest_of(data) != self.digest(place):
+                raise self._damaged()
+            yield data
             return
-        for word in words:
-            yield self.read_block(start, word)[:size]
-            start, size = start + (word & ~UNCOMPRESSED), size - BLOCK
+        for number, word in enumerate(words, 1):
+            stored = os.pread(self.file.fileno(), word & ~UNCOMPRESSED, start)
+            if not self.is_checked:
+                digest = chained(digest, word, digest_of(stored))
+                if number == len(words) and digest != self.digest(place):
+                    raise self._damaged()
+            yield self._decompressed(stored, word)[:size]
+            start, size = start + len(stored), size - BLOCK
 
     def members(self) -> Iterator[Member]:
         for entry, place in zip(self.listing, self.places, strict=True):
@@ -78,26 +101,38 @@ class Packed:
 _fragment = functools.lru_cache(64)(Packed.read_block)
 
 
-def open_packed(diff_id: str, codec: Codec, stack: contextlib.ExitStack) -> Callable[[], Packed] | None:
-    """Open a cached layer, and return a function that reads its index. None if it is missing or damaged."""
+def open_packed(
+    diff_id: str, codec: Codec, stack: contextlib.ExitStack, *, thorough: bool = True
+) -> Callable[[], Packed] | None:
+    """Open a cached layer, and return a function that reads its index. None if it is missing or damaged.
+
+    Unless `thorough`, damage to a large layer's blocks is found only by `chunks`.
+    """
     path = _path(diff_id, codec)
     with contextlib.suppress(OSError):
         file = stack.enter_context(path.open("rb"))
-        if cache.is_ours(file) and (index := _checked_index(path, file)):
+        thorough = thorough or os.fstat(file.fileno()).st_size < ALWAYS_CHECKED
+        if cache.is_ours(file) and (index := _checked_index(path, file, thorough=thorough)):
             cache.mark_used(path)
-            return functools.partial(_load, diff_id, codec, file, index)
+            return functools.partial(_load, diff_id, codec, file, index, is_checked=thorough)
     return None
 
 
 def pack_layers(
-    layers: Sequence[Layer], codec: Codec, fallback: Path, stack: contextlib.ExitStack, progress: Progress
+    layers: Sequence[Layer],
+    codec: Codec,
+    fallback: Path,
+    stack: contextlib.ExitStack,
+    progress: Progress,
+    *,
+    thorough: bool = True,
 ) -> tuple[dict[str, Packed], int]:
     """Return the layers by diff ID, and how many were not cached. `fallback` is used if the cache is full."""
     distinct: dict[str, Layer] = {}
     for layer in layers:
         distinct.setdefault(layer.diff_id, layer)
     with threads.pool() as pool:
-        loaders = list(pool.map(lambda diff_id: open_packed(diff_id, codec, stack), distinct))
+        loaders = list(pool.map(lambda diff_id: open_packed(diff_id, codec, stack, thorough=thorough), distinct))
     packs = {diff_id: load() for diff_id, load in zip(distinct, loaders, strict=True) if load}
     if new := [layer for diff_id, layer in distinct.items() if diff_id not in packs]:
         sizes = [layer.size or 0 for layer in new]
@@ -138,28 +173,31 @@ def _path(diff_id: str, codec: Codec) -> Path:
     return cache.root() / "layers" / f"{diff_id.removeprefix('sha256:')}.{codec.name}"
 
 
-def _checked_index(path: Path, file: BinaryIO) -> bytes | None:
+def _checked_index(path: Path, file: BinaryIO, *, thorough: bool) -> bytes | None:
     """Return the index, or None if the file is damaged or of another format."""
     end = file.seek(-TRAILER.size, os.SEEK_END)
-    start, checksum, magic = TRAILER.unpack(file.read())
-    identity = path, os.fstat(file.fileno()).st_ino, checksum
-    if magic != MAGIC or start >= end or not (identity in _checked or _checksum(file, start, end) == checksum):
+    start, of_blocks, of_index, magic = TRAILER.unpack(file.read())
+    if magic != MAGIC or start >= end or _checksum(file, start, end) != of_index:
         return None
-    _checked.add(identity)
+    if thorough and (identity := (path, os.fstat(file.fileno()).st_ino, of_blocks)) not in _checked:
+        if _checksum(file, 0, start) != of_blocks:
+            return None
+        _checked.add(identity)
     return os.pread(file.fileno(), end - start, start)
 
 
-def _checksum(file: BinaryIO, index_start: int, end: int) -> int:
-    checksum = index_start & 0xFFFFFFFF  # So that it covers that field of the trailer too.
-    for position in range(0, end, CHECKSUM_BUFFER):
+def _checksum(file: BinaryIO, start: int, end: int) -> int:
+    checksum = 0
+    for position in range(start, end, CHECKSUM_BUFFER):
         checksum = isal_zlib.crc32(os.pread(file.fileno(), min(CHECKSUM_BUFFER, end - position), position), checksum)
     return checksum
 
 
-def _load(diff_id: str, codec: Codec, file: BinaryIO, index: bytes) -> Packed:
-    runs, rows, paths, unusual, starts = marshal.loads(isal_zlib.decompress(index))
+def _load(diff_id: str, codec: Codec, file: BinaryIO, index: bytes, *, is_checked: bool) -> Packed:
+    runs, rows, paths, unusual, starts, digested, digests = marshal.loads(isal_zlib.decompress(index))
     listing = Listing(rows, paths, {row: Entry._make(fields) for row, fields in unusual})
-    return Packed(diff_id, codec, file, list(map(Run._make, runs)), listing, array("q", starts))
+    known = Digests(array("q", digested), digests)
+    return Packed(diff_id, codec, file, list(map(Run._make, runs)), listing, array("q", starts), known, is_checked)
 
 
 def _read(layer: Layer, advance: Callable[[int], None], visit: Visit) -> str:
@@ -207,13 +245,13 @@ class _Packing:
             starts.append(NO_PLACE if content is None else packer.add(content, entry.size))
 
         diff_id = read(add)
-        runs = packer.finish()
+        runs, digests = packer.finish(), packer.digests()
         start = file.tell()
         listing.paths = bytes(listing.paths)
         unusual = [(row, tuple(entry)) for row, entry in listing.unusual.items()]
-        index = [tuple(run) for run in runs], listing.rows, listing.paths, unusual, starts
+        index = [tuple(run) for run in runs], listing.rows, listing.paths, unusual, starts, *digests
         file.write(isal_zlib.compress(marshal.dumps(index, MARSHAL_VERSION)))
         file.flush()
-        file.write(TRAILER.pack(start, _checksum(file, start, file.tell()), MAGIC))
+        file.write(TRAILER.pack(start, _checksum(file, 0, start), _checksum(file, start, file.tell()), MAGIC))
         file.flush()
-        return Packed(diff_id, self.codec, os.fdopen(os.dup(file.fileno()), "rb"), runs, listing, starts)
+        return Packed(diff_id, self.codec, os.fdopen(os.dup(file.fileno()), "rb"), runs, listing, starts, digests)

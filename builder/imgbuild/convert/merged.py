@@ -3,13 +3,13 @@
 import contextlib
 import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from imgbuild.convert.blocks import Content
 from imgbuild.convert.codec import CODECS, Codec
-from imgbuild.convert.layers import pack_layers
+from imgbuild.convert.layers import Packed, pack_layers
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Image
 from imgbuild.oci.merge import Node, Tree
@@ -18,21 +18,38 @@ from imgbuild.system import cache
 
 
 def merged(
-    image: Image, codec: Codec, fallback: Path, stack: contextlib.ExitStack, progress: Progress
+    image: Image,
+    codec: Codec,
+    fallback: Path,
+    stack: contextlib.ExitStack,
+    progress: Progress,
+    *,
+    thorough: bool = True,
 ) -> tuple[Tree[Content], int]:
     """Return the tree, valid until `stack` closes, and how many layers were not cached."""
+    packs, compressed = packed_layers(image, codec, fallback, stack, progress, thorough=thorough)
+    tree = tree_of([packs[layer.diff_id] for layer in image.layers], progress.warn)
+    for packed in packs.values():
+        packed.listing.paths = b""  # The tree has the names now.
+    return tree, compressed
+
+
+def packed_layers(
+    image: Image, codec: Codec, fallback: Path, stack: contextlib.ExitStack, progress: Progress, *, thorough: bool
+) -> tuple[dict[str, Packed], int]:
     stack.enter_context(cache.pruned_afterwards(progress))
     if gc.isenabled():
         # The tree is a million objects with no cycle, which the collector would walk again and again.
         gc.disable()
         stack.callback(gc.enable)
-    packs, compressed = pack_layers(image.layers, codec, fallback, stack, progress)
-    tree: Tree[Content] = Tree(progress.warn)
-    for layer in image.layers:
-        tree.apply_listed(packs[layer.diff_id])
-    for packed in packs.values():
-        packed.listing.paths = b""  # The tree has the names now.
-    return tree, compressed
+    return pack_layers(image.layers, codec, fallback, stack, progress, thorough=thorough)
+
+
+def tree_of(layers: Iterable[Packed], warn: Callable[[str], None]) -> Tree[Content]:
+    tree: Tree[Content] = Tree(warn)
+    for layer in layers:
+        tree.apply_listed(layer)
+    return tree
 
 
 class MergedFiles(Files):
@@ -52,5 +69,5 @@ class MergedFiles(Files):
 def open_files(image: Image, progress: Progress, compression: str = "gzip") -> Iterator[MergedFiles]:
     """Open an image's files. This fills the layer cache, so a later conversion is quick."""
     with contextlib.ExitStack() as stack:
-        tree, _ = merged(image, CODECS[compression], Path(tempfile.gettempdir()), stack, progress)
+        tree, _ = merged(image, CODECS[compression], Path(tempfile.gettempdir()), stack, progress, thorough=False)
         yield MergedFiles(tree)

@@ -17,7 +17,7 @@ from imgbuild.convert.merged import merged
 from imgbuild.convert.sif import sif_head
 from imgbuild.convert.squashfs import NONE_32, Settings, write_squashfs
 from imgbuild.errors import Error, bad_input, check_choice
-from imgbuild.oci.image import Image
+from imgbuild.oci.image import Config, Image
 from imgbuild.progress import SILENT, Progress
 from imgbuild.system import atomic, cache, places, threads
 
@@ -76,10 +76,9 @@ def convert_image(
     `before_replacing` is called once the new files are complete. If it raises, the old ones stay.
     """
     outputs.check()
-    epoch = _source_date()
-    time = image.config.created if epoch is None else epoch
-    codec, max_mtime = CODECS[outputs.compression], NONE_32 if epoch is None else epoch
-    identity = f"{REVISION} {image.config.digest} {codec.name} {epoch} {outputs.keep_owners}"
+    settings = settings_for(image.config, outputs)
+    time, codec = settings.time, settings.codec
+    identity = f"{REVISION} {image.config.digest} {codec.name} {_source_date()} {outputs.keep_owners}"
     inputs = {path: f"{identity} {path == outputs.sif}" for path in outputs.paths}
     unchanged = Converted(image.config.digest, len(image.layers), 0, written=False, gpu=image.config.runtime.gpu)
     if all(_is_current(path, made_from) for path, made_from in inputs.items()):
@@ -90,12 +89,17 @@ def convert_image(
     with contextlib.ExitStack() as stack:
         tree, compressed = merged(image, codec, outputs.paths[0].parent, stack, progress)
         metadata.add_metadata(tree, image.config, time)
-        settings = Settings(codec, time, max_mtime, keep_owners=outputs.keep_owners)
         head = functools.partial(sif_head, image.config, time, identity)
         for path, status in _write(tree.root, outputs, settings, head, progress, before_replacing).items():
             with contextlib.suppress(Error):  # Without a stamp, the next run merely converts again.
                 cache.write_record("outputs", _stamp_key(path), _stamp(status, inputs[path]))
     return replace(unchanged, compressed=compressed, written=True)
+
+
+def settings_for(config: Config, outputs: Outputs) -> Settings:
+    epoch = _source_date()
+    time, max_mtime = (config.created, NONE_32) if epoch is None else (epoch, epoch)
+    return Settings(CODECS[outputs.compression], time, max_mtime, keep_owners=outputs.keep_owners)
 
 
 def _write(

@@ -3,7 +3,9 @@
 A file of a block or more becomes a run of data blocks. Smaller files share fragment blocks.
 """
 
+import bisect
 import hashlib
+from array import array
 from collections import deque
 from concurrent.futures import Executor, Future
 from typing import BinaryIO, NamedTuple
@@ -15,7 +17,7 @@ from imgbuild.system import limits
 
 UNCOMPRESSED = 1 << 24  # Set in a block's size word when compression gained nothing. A word of 0 is a block of zeros.
 BLOCKS_PER_BATCH = 8
-DIGEST_SIZE = 31  # One byte more would take Python 16 more for each file.
+DIGEST_SIZE = 15  # One byte more would take Python 16 more for each file.
 _ZEROS = bytes(BLOCK)
 
 Place = int  # a run's number times BLOCK, plus the offset in it if it is a fragment block
@@ -29,6 +31,26 @@ class Run(NamedTuple):
     size: int  # before compression
 
 
+def digest_of(*parts: bytes) -> bytes:
+    """A small file's digest is that of its bytes. A large file's is `chained` over its blocks as they are stored."""
+    return hashlib.sha256(b"".join(parts)).digest()[:DIGEST_SIZE]
+
+
+def chained(so_far: bytes, word: int, block_digest: bytes) -> bytes:
+    return digest_of(so_far, word.to_bytes(4), block_digest)
+
+
+class Digests(NamedTuple):
+    """Of the files that are not empty, in the order of their places."""
+
+    places: "array[Place]"
+    data: bytes
+
+    def at(self, place: Place) -> bytes:
+        start = bisect.bisect_left(self.places, place) * DIGEST_SIZE
+        return self.data[start : start + DIGEST_SIZE]
+
+
 class Packer:
     """Writes blocks to a file. Identical small files are stored once."""
 
@@ -39,7 +61,7 @@ class Packer:
         self._file = file
         self._codec = codec
         self._position = 0
-        self._pending: deque[Future[tuple[list[tuple[int, int]], bytes]]] = deque()
+        self._pending: deque[Future[tuple[list[tuple[int, int, bytes]], bytes]]] = deque()
         self._batch: list[tuple[int, bytes, bool]] = []
         self._starts: dict[int, int] = {}
         self._words: list[list[int]] = []
@@ -47,6 +69,7 @@ class Packer:
         self._fragment = bytearray()
         self._fragment_run = -1
         self._place_by_digest: dict[bytes, Place] = {}
+        self._large: dict[int, bytes] = {}  # The digests of runs of data blocks.
 
     def add(self, content: Readable, size: int) -> Place:
         if size < BLOCK:
@@ -57,7 +80,7 @@ class Packer:
         return run * BLOCK
 
     def add_small(self, data: bytes) -> Place:
-        digest = hashlib.sha256(data).digest()[:DIGEST_SIZE]
+        digest = digest_of(data)
         if (known := self._place_by_digest.get(digest)) is not None:
             return known
         if len(self._fragment) + len(data) > BLOCK:
@@ -71,10 +94,17 @@ class Packer:
     def finish(self) -> list[Run]:
         self._flush_fragment()
         self._start_batch()
-        self._place_by_digest.clear()
         while self._pending:
             self._write_next()
         return [Run(self._starts[run], tuple(words), self._sizes[run]) for run, words in enumerate(self._words)]
+
+    def digests(self) -> Digests:
+        """After `finish`."""
+        self._place_by_digest.pop(digest_of(), None)
+        by_place = {place: digest for digest, place in self._place_by_digest.items()}
+        self._place_by_digest.clear()
+        by_place |= {run * BLOCK: digest for run, digest in self._large.items()}
+        return Digests(places := array("q", sorted(by_place)), b"".join(map(by_place.__getitem__, places)))
 
     def _new_run(self, size: int) -> int:
         self._words.append([])
@@ -98,19 +128,22 @@ class Packer:
         self._pending.append(self._pool.submit(self._compress, self._batch))
         self._batch = []
 
-    def _compress(self, batch: list[tuple[int, bytes, bool]]) -> tuple[list[tuple[int, int]], bytes]:
-        """Return each block's run and size word, and the concatenated blocks."""
+    def _compress(self, batch: list[tuple[int, bytes, bool]]) -> tuple[list[tuple[int, int, bytes]], bytes]:
+        """Return each block's run, size word and digest, and the concatenated blocks. A fragment has no digest."""
         words, blocks = [], []
         for run, data, sparse in batch:
             packed = b"" if sparse and data == _ZEROS else self._codec.compress(data)
-            words.append((run, len(packed) if len(packed) < len(data) else len(data) | UNCOMPRESSED))
             blocks.append(min(data, packed, key=len))
+            word = len(packed) if len(packed) < len(data) else len(data) | UNCOMPRESSED
+            words.append((run, word, digest_of(blocks[-1]) if sparse else b""))
         return words, b"".join(blocks)
 
     def _write_next(self) -> None:
         words, blocks = self._pending.popleft().result()
         self._file.write(blocks)
-        for run, word in words:
+        for run, word, digest in words:
             self._starts.setdefault(run, self._position)
             self._words[run].append(word)
             self._position += word & ~UNCOMPRESSED
+            if digest:
+                self._large[run] = chained(self._large.get(run, b""), word, digest)

@@ -73,7 +73,7 @@ class Squashfs(Files):
     """A node's content is the reference to its inode. Directories are listed when they are first entered."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._base = file, 0
+        self._file, self.offset = file, 0
         self.is_sif = os.pread(file.fileno(), len(sq.MAGIC), 0) != sq.MAGIC
         if self.is_sif:
             system = struct.pack("<ii", sif.SQUASHFS, sif.PRIMARY_SYSTEM)
@@ -81,7 +81,7 @@ class Squashfs(Files):
             starts = [at for kind, _, at, _, extra in objects if kind == sif.PARTITION and extra.startswith(system)]
             if not starts:
                 raise Unreadable(f"{file.name} holds no plain squashfs")
-            self._base = starts[0]
+            self.offset = starts[0]
         fields = sq.SUPERBLOCK.unpack(self._read_at(0, sq.SUPERBLOCK.size))
         self.created, self._block_size, compressor = fields[2], fields[3], fields[5]
         *_, root, used, self._ids_at, self._xattrs_at, self._inodes_at, self._listings_at, self._fragments_at, _ = (
@@ -208,7 +208,7 @@ class Squashfs(Files):
         return stored if word & sq.METADATA_UNCOMPRESSED else self._decompress(stored), start + 2 + len(stored)
 
     def _read_at(self, start: int, size: int) -> bytes:
-        if self._base + start < 0 or len(data := os.pread(self._file.fileno(), size, self._base + start)) < size:
+        if self.offset + start < 0 or len(data := os.pread(self._file.fileno(), size, self.offset + start)) < size:
             raise EOFError("it ends too early")
         return data
 

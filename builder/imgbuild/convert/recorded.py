@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from imgbuild.convert.metadata import APPTAINER_ENV, CONVERTED
 from imgbuild.convert.readback import Squashfs
+from imgbuild.convert.stacked import Stacked
 from imgbuild.environment import APPTAINER_KEEPS
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
@@ -20,7 +21,7 @@ ELF_MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 18
 RUNSCRIPT = "/.singularity.d/runscript"
 
 
-def runtime_of(files: Squashfs, *, with_definition: bool = True) -> tuple[RuntimeConfig, str, str]:
+def runtime_of(files: Squashfs | Stacked, *, with_definition: bool = True) -> tuple[RuntimeConfig, str, str]:
     """Return the config, the path that sets its variables, and the path that sets its entrypoint.
 
     `with_definition` adds what a definition file's %environment sets, as far as it can be read.
@@ -53,11 +54,11 @@ def runtime_of(files: Squashfs, *, with_definition: bool = True) -> tuple[Runtim
     return replace(base, env=env, labels=labels), "/.singularity.d/env", RUNSCRIPT
 
 
-def is_for_enroot(files: Squashfs) -> bool:
+def is_for_enroot(files: Squashfs | Stacked) -> bool:
     return not files.is_sif and re.search(r'(?m)^ *exec .*"\$@"$', files.text("/etc/rc")) is not None
 
 
-def _is_ours(files: Squashfs) -> bool:
+def _is_ours(files: Squashfs | Stacked) -> bool:
     """Whether we wrote the file itself, and not only the one that Apptainer has built it from."""
     return (files.sif_object("") or b"").startswith(CONVERTED.encode())
 

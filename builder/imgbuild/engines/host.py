@@ -76,7 +76,7 @@ class HostSettings:
         escaped = {label: re.sub(r"[\\&%]", r"\\\g<0>", url.rstrip("/")) for label, url in self.mirrors.items()}
         return "\n".join(f"s%{ARCHIVES[label][1]}%{url}\\1%\nt" for label, url in escaped.items())
 
-    def script(self, *, has_secrets: bool) -> bytes:
+    def script(self, *, has_secrets: bool, is_clean: bool) -> bytes:
         """Return step.sh, after the settings that it needs. They override no variable that the recipe sets."""
         method = f"_mirrors={shell.quote(self.mirror_edits)}\n{(HELPERS / 'apt-mirror.sh').read_text()}"
         # A snapshot's signed lists have long expired.
@@ -86,6 +86,7 @@ class HostSettings:
             "_apt_conf": " ".join(f'{name} "{value}";' for name, value in apt.items()),
             "_apt_method": method if self.mirrors else "",
             "_passwords": "\n".join(map("".join, self.passwords)),
+            "_is_clean": "yes" if is_clean else "",
             "_has_secrets": "yes" if has_secrets else "",
         }
         lines = ["host_variables() { :", *(shell.join(["default", *pair]) for pair in self.variables.items()), "}"]

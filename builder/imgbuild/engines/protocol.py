@@ -46,6 +46,7 @@ class Job:
     secrets: Mapping[str, bytes]
     agents: Mapping[str, Path]  # The sockets of ssh agents.
     no_cache: bool
+    is_clean: bool  # No step may go on from what an earlier build has left.
     cache_from: Sequence[Reference]
     cache_to: Reference | None  # Docker uses the tag, and buildah the whole repository.
     access: Access

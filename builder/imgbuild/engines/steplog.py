@@ -1,6 +1,7 @@
 """Says which steps came from the cache and which ran, in the recipe's order, whatever order an engine reports in."""
 
 import itertools
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,9 +65,10 @@ def label(origin: Origin | None) -> str:
     if origin is None:
         return "baking"
     # A bundled step that is mostly expressions says more by its comment.
-    comment = origin.comment.partition("\nhadolint ")[0]
-    is_opaque = origin.used_at and comment and "\n" not in comment and "${{" in origin.at.source
-    text = comment if is_opaque else origin.at.source
+    comment, text = origin.comment.partition("\nhadolint ")[0], origin.at.source
+    if origin.used_at and comment and "\n" not in comment and "${{" in text:
+        text = comment
+    text = re.sub(r"\$\{\{.*?(\}\}|$)", "...", text)
     source = "".join(filter(str.isprintable, hidden(text).strip()))
     shortened = source if len(source) <= MAX_SOURCE else f"{source[: MAX_SOURCE - 3]}..."
     return f"{origin.at.file.rpartition('/')[2]}:{origin.at.line}  {shortened}"

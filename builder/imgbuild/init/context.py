@@ -1,6 +1,7 @@
 """The build context of a file that is being translated, and which of its files a source means."""
 
 import functools
+import glob
 import os
 import posixpath
 import stat
@@ -97,11 +98,13 @@ class Context:
 
     def _is_sent(self, path: Path) -> bool:
         """Whether .dockerignore leaves it, or something that it holds."""
-        paths = [Path(os.path.normpath(path))]
-        return os.path.lexists(path) and any(walk(paths, self._rules, every_directory=True))
+        path = Path(os.path.normpath(path))
+        return os.path.lexists(path) and any(
+            walk(path.parent, self._rules, pattern=glob.escape(path.name), every_directory=True)
+        )
 
     def _sent(self, directory: Path) -> Iterator[Path]:
-        return walk(sorted(directory.iterdir()), self._rules, every_directory=True)
+        return map(Path, walk(directory, self._rules, every_directory=True))
 
     @property
     def reads_dockerignore(self) -> bool:

@@ -61,4 +61,5 @@ class Start:
     env: Mapping[str, str] = field(default_factory=dict)  # For the runtime itself.
     uid: int | None = None  # The user inside the container, if that is another than outside.
     is_plugin: bool = False  # Whether srun itself starts the container.
+    top: Path | None = None  # A squashfs that goes over the image's file.
     lacks: str = ""  # What the runtime would need to pass the GPU on.

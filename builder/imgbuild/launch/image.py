@@ -9,8 +9,8 @@ from pathlib import Path
 
 from imgbuild.contents.mpi import MPI_LABEL, MPI_WORD, likely_libraries, mpis_in
 from imgbuild.convert.metadata import APPTAINER_ENV, SOURCE_LABEL
-from imgbuild.convert.readback import Squashfs, open_converted
 from imgbuild.convert.recorded import labels_of, platform_of
+from imgbuild.convert.stacked import Stacked, open_parts
 from imgbuild.environment import HOME_LABEL, PER_USER
 from imgbuild.environment.writable import writable_in
 from imgbuild.errors import Error
@@ -27,6 +27,9 @@ SHARED_WITH_HOSTS = ("/home", "/root", "/var", "/tmp", "/mnt", "/media")
 class LaunchImage:
     kind: str  # One of sqsh, sif and reference, or the engine that has it.
     location: Path | Reference | str  # In an engine, it is known by its ID.
+    top: Path | None = None  # If the file is only the image's lower part.
+    removed: tuple[str, ...] = ()  # The paths that the top deletes.
+    offset: int = 0  # Where the file's squashfs starts.
     id: str = ""  # As its labels record it.
     immutable: bool = False  # Its name is made from its digest.
     by_digest: Reference | None = None  # What a reference names now.
@@ -69,7 +72,8 @@ def with_config(image: LaunchImage, config: Config) -> LaunchImage:
 
 def with_file(image: LaunchImage, path: Path, *, thorough: bool = False) -> LaunchImage:
     """Read a .sqsh or a SIF. If `thorough`, all of it is searched for an MPI."""
-    with open_converted(path) as files:
+    with open_parts(path, image.top) as files:
+        image = replace(image, removed=tuple(files.removed()), offset=files.lower.offset)
         variables = files.text("/etc/environment") + files.text(APPTAINER_ENV)
         variables += "".join(map(files.text, files.glob("/.singularity.d/env/9[01]-environment.sh")))
         image = _with_settings(image, variables, labels_of(files), _volumes_of(files))
@@ -108,7 +112,7 @@ def _with_settings(
     )
 
 
-def _volumes_of(files: Squashfs) -> list[str]:
+def _volumes_of(files: Stacked) -> list[str]:
     """Ours are in the label. `apptainer build` keeps the image's config, and `enroot import` writes them to fstab."""
     found = re.findall(r"(?m)^\$\{ENROOT_ROOTFS\}(\S+) ", files.text("/etc/fstab"))
     with contextlib.suppress(ValueError, AttributeError, TypeError, RecursionError):

@@ -55,6 +55,11 @@ class _ListedFile(Node[Content]):
         return self._layer.content(self._row)
 
 
+def is_same_row(one: Node[Content], other: Node[Content]) -> bool:
+    """Whether two trees have this file from one entry of one layer."""
+    return type(one) is type(other) is _ListedFile and one._row == other._row and one._layer is other._layer
+
+
 Directory = dict[bytes, Node[Content]]
 
 

@@ -1,13 +1,14 @@
 """What an image records about its build: labels, and an outline of the recipe."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from imgbuild.oci.reference import parse_reference
 from imgbuild.pipeline.checkouts import with_current_commits
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import without_own_files
-from imgbuild.plan import Labels, Plan
+from imgbuild.plan import Copy, Labels, Plan, Step
 from imgbuild.plan.describe import describe, fingerprint
 from imgbuild.render.lower import lower
 from imgbuild.render.stage import BuildInputs
@@ -55,10 +56,15 @@ def record(plan: Plan) -> bytes:
 def inputs(plan: Plan, options: BuildOptions) -> str:
     """Return a digest of the plan, the files that it copies, and the imgbuild scripts that it uses."""
     plan = without_own_files(with_current_commits(plan, strict=False), options.summary)
-    sources = lower(plan, BuildInputs(private=True)).sources()
+    sources = lower(plan.with_steps(lambda _, steps: map(_emptied, steps)), BuildInputs(private=True)).sources()
     ours = [source for source in sources if source.name.startswith("imgbuild/")]
     scripts = {name: repr(file.content) for source in ours for name, file in source.under(source.name).items()}
     return fingerprint([describe(plan, portable=True), scripts, plan.keeps_entrypoints_variables])
+
+
+def _emptied(step: Step) -> Step:
+    """A large directory takes long to lower, and needs none of our scripts that an empty one does not."""
+    return replace(step, members=()) if isinstance(step, Copy) and step.members else step
 
 
 def standard_labels(plan: Plan, tag: str, more: dict[str, str]) -> dict[str, str]:

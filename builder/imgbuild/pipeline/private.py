@@ -1,6 +1,7 @@
 """Private files that a plan would put into an image: which to leave out, to refuse, and to warn of."""
 
 import contextlib
+import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -58,7 +59,8 @@ def _without(plan: p.Plan, files: Iterable[Path], found: Callable[[p.Copy, str |
             if _identity(step.source) in identities:
                 found(step, None)
             return step
-        left_out = [name for name in step.members if _identity(step.source / name) in identities]
+        top = str(step.source)
+        left_out = [name for name in step.members if _identity(f"{top}/{name}") in identities]
         for name in left_out:
             found(step, name)
         return replace(step, members=tuple(name for name in step.members if name not in left_out))
@@ -70,8 +72,8 @@ def _identities(files: Iterable[Path]) -> set[tuple[int, int]]:
     return {(status.st_dev, status.st_ino) for status in (file.stat() for file in files if file.is_file())}
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.lstat()
+def _identity(path: Path | str) -> tuple[int, int]:
+    status = os.lstat(path)
     return status.st_dev, status.st_ino
 
 

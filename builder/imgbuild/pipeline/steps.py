@@ -40,6 +40,7 @@ class StepRunner:
     ) -> Made:
         """Only Apptainer writes `sif`. A `shared` plan is a part of several variants."""
         options, secrets, agents = self.options, self.options.read_secrets(), self.options.agents()
+        is_clean = options.no_cache or options.locked
         sif = None if self.engine.store else sif
         stages = tuple(replace(stage, base=stage.base and bases[stage.base].name) for stage in plan.stages)
         plan = replace(plan, base=bases[plan.base].name, stages=stages, pins=(), captured=None)
@@ -68,9 +69,10 @@ class StepRunner:
                 task=_Warning(shown, progress),
                 progress=progress,
                 log=log,
-                secrets={HOST_SECRET: self.host.script(has_secrets=bool(secrets)), **secrets},
+                secrets={HOST_SECRET: self.host.script(has_secrets=bool(secrets), is_clean=is_clean), **secrets},
                 agents=agents,
                 no_cache=options.no_cache or self._cache_may_be_stale(plan),
+                is_clean=is_clean,
                 cache_from=[options.cache_reference(repository, plan) for repository in options.cache_from],
                 cache_to=options.cache_reference(options.cache_to, plan) if options.cache_to else None,
                 access=options.access,

@@ -144,6 +144,7 @@ class Run(_Written):
     mounts: tuple[Mount, ...] = ()
     offline: bool = False
     has_own_shell: bool = False  # The script only starts another interpreter.
+    resumable: bool = False  # In a block's build stage: it may run on top of the outputs of its last run.
 
 
 @dataclass(frozen=True)

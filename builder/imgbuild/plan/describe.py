@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any, assert_never
 from imgbuild import plan as p
 from imgbuild.errors import shown
 from imgbuild.oci.image import digest_of
-from imgbuild.system.digests import file_digest
+from imgbuild.system.digests import file_digest, remembered, version_of
+
+MANY_FILES = 1000
 
 
 def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
@@ -153,7 +156,15 @@ def _copy_digest(step: p.Copy) -> str:
 
     if step.members is None:
         return fingerprint([step.source.name, state(step.source)])
-    return fingerprint({member: state(step.source / member) for member in step.members})
+
+    def of_members() -> str:
+        return fingerprint({member: state(step.source / member) for member in step.members or ()})
+
+    if len(step.members) < MANY_FILES:
+        return of_members()
+    top = str(step.source)
+    versions = (version_of(os.lstat(f"{top}/{member}")) for member in step.members)
+    return remembered(ascii([top, step.preserve, fingerprint(step.members)]), versions, of_members)
 
 
 def _file_state(path: Path) -> list[object]:

@@ -1,12 +1,14 @@
 """Which files a `copy` step takes from beside its recipe or block."""
 
 import contextlib
+import fnmatch
 import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from imgbuild.errors import Error, Place, bad_input, shown, suggest
 from imgbuild.oci.files import resolve
@@ -21,6 +23,8 @@ OUTPUT_ENDINGS = (".sqsh", ".sif", ".cdx.json", ".spdx.json")
 JOB_FILE = re.compile(r"slurm-[\d_]+\.out|job-[\d.]+\.(out|err|log)|job-(?P<results>[\d_.]+)")
 JOB_MARK = ".imgbuild-job"  # job.sh puts this into each directory that it makes.
 STORE_SIGNS = ("needs", "incoming", "images", "data")  # login.sh makes these in a remote directory.
+
+_Found = TypeVar("_Found", Path, os.DirEntry[str])
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,10 @@ class SourceDirectory:
                 return _readable(source, at), None
             rules = self._rules(source, at, exclude=exclude, gitignore=gitignore) + ([] if preserve else [is_git])
             rules += [ignore_rule(source, ignore)] if ignore else []
-            paths = walk(sorted(source.glob(pattern)), rules, every_directory=preserve)
-            found = (path if path.is_symlink() or path.is_dir() else _readable(path, at) for path in paths)
-            return source, tuple(_name(str(path.relative_to(source)), at) for path in found)
+            start = len(str(source).rstrip("/")) + 1
+            entries = walk(source, rules, pattern=pattern, every_directory=preserve)
+            found = (_readable(one, at) if not (one.is_symlink() or one.is_dir()) else one for one in entries)
+            return source, tuple(_name(entry.path[start:], at) for entry in found)
         except OSError as error:
             raise bad_input(f"cannot read {error.filename}: {error.strerror}", at) from error
 
@@ -89,7 +94,7 @@ class SourceDirectory:
             raise bad_input(f"`gitignore: true` needs git, but {error.summary}", at, "`exclude` does not.") from None
 
     def _is_from_a_job(self, path: Path, has_children: bool) -> bool:
-        return path.parent == self.context and is_from_a_job(path, has_children)
+        return is_from_a_job(path, has_children) and path.parent == self.context
 
 
 def followed_within(root: Path, path: Path) -> Path:
@@ -126,13 +131,18 @@ def our_own_files(outputs: str) -> Rule:
 
     def rule(path: Path, has_children: bool) -> bool:
         name = path.name
-        if name in ("imgbuild.lock", "imgbuild.schema.json") or name.startswith(".imgbuild-") or path in caches:
+        if name in ("imgbuild.lock", "imgbuild.schema.json") or name.startswith(".imgbuild-"):
             return True
         if name.startswith(outputs) and name.endswith(OUTPUT_ENDINGS):
             return True
         if not has_children:
             return False
-        if _has(path, JOB_MARK) or _is_remote_directory(path) or name.startswith(places.SCRATCH_PREFIX):
+        if (
+            path in caches
+            or _has(path, JOB_MARK)
+            or _is_remote_directory(path)
+            or name.startswith(places.SCRATCH_PREFIX)
+        ):
             return True
         is_in_store = name in (*STORE_SIGNS, "variables", "projects") and _is_remote_directory(path.parent)
         return is_in_store or is_shared_context(path) or bool(generated_text(path))
@@ -168,25 +178,39 @@ def git_rules(directory: Path, context: Path) -> list[Rule]:
     return [GitIgnore(directory, context)] if has_rules or shutil.which("git") else []
 
 
-def walk(paths: Sequence[Path], rules: Sequence[Rule], *, every_directory: bool = False) -> Iterator[Path]:
+def walk(
+    directory: Path, rules: Sequence[Rule], *, pattern: str = "*", every_directory: bool = False
+) -> Iterator[os.DirEntry[str]]:
     """Yield the files, the links and the empty directories that no rule leaves out."""
-    for path in paths:
-        is_directory = path.is_dir() and not path.is_symlink()
-        if any(rule(path, is_directory) for rule in rules):
+    entries = sorted(os.scandir(directory), key=lambda entry: entry.name)
+    for entry in entries if pattern == "*" else (one for one in entries if fnmatch.fnmatchcase(one.name, pattern)):
+        path, is_directory = directory / entry.name, entry.is_dir(follow_symlinks=False)
+        if _leaves_out(rules, path, is_directory):
             continue
-        if len(path.parts) > MAX_DEPTH:
+        if not is_directory:
+            yield entry
+            continue
+        if len(path.parts) >= MAX_DEPTH:
             raise bad_input(f"cannot copy {shown(Path(*path.parts[:8]))}/...: it is over {MAX_DEPTH} directories deep")
-        children = sorted(path.iterdir()) if is_directory else []
-        below = walk(children, rules, every_directory=every_directory)
+        below = walk(path, rules, every_directory=every_directory)
         first = next(below, None)
         # A rule may have let a directory pass only for the sake of what it holds.
-        if (every_directory or not children) and (
-            first or not (is_directory and any(rule(path, False) for rule in rules))
+        if (
+            every_directory
+            if first
+            else (every_directory or not any(path.iterdir())) and not _leaves_out(rules, path, False)
         ):
-            yield path
+            yield entry
         if first:
             yield first
             yield from below
+
+
+def _leaves_out(rules: Sequence[Rule], path: Path, has_children: bool) -> bool:
+    for rule in rules:  # noqa: SIM110  For each file, `any` would take twice as long.
+        if rule(path, has_children):
+            return True
+    return False
 
 
 def _name(text: str, at: Place) -> str:
@@ -195,9 +219,9 @@ def _name(text: str, at: Place) -> str:
     return one_line(text, at, "a file name")
 
 
-def _readable(path: Path, at: Place) -> Path:
+def _readable(path: _Found, at: Place) -> _Found:
     if not path.is_file():
-        raise bad_input(f"cannot copy {shown(path)}: it is not a file, directory or link", at)
+        raise bad_input(f"cannot copy {shown(Path(path))}: it is not a file, directory or link", at)
     if not os.access(path, os.R_OK):
-        raise bad_input(f"cannot copy {shown(path)}: you may not read it", at)
+        raise bad_input(f"cannot copy {shown(Path(path))}: you may not read it", at)
     return path

@@ -38,9 +38,9 @@ def parse_ignore(lines: Iterable[Text]) -> IgnoreLines:
 
 def ignore_rule(directory: Path, lines: Iterable[Text]) -> Rule:
     """The lines mean what they would in a .dockerignore in `directory`."""
-    parsed = parse_ignore(lines)
+    parsed, top = parse_ignore(lines), str(directory).rstrip("/") + "/"
     return lambda path, has_children: (
-        directory in path.parents and parsed.ignores(str(path.relative_to(directory)), has_children)
+        str(path).startswith(top) and parsed.ignores(str(path).removeprefix(top), has_children)
     )
 
 
@@ -54,7 +54,16 @@ def exclude_rule(directory: Path, patterns: Sequence[str], at: Place) -> Rule:
         )
     except ValueError as error:
         raise bad_input(f'"exclude" cannot be read: {error}', at) from None
-    return lambda path, _: spec.match_file(f"{path.relative_to(directory)}{'/' if _is_directory(path) else ''}")
+    top = str(directory).rstrip("/") + "/"
+
+    def rule(path: Path, has_children: bool) -> bool:
+        name = str(path).removeprefix(top)
+        if has_children:
+            return spec.match_file(f"{name}/")
+        as_file, as_directory = spec.match_file(name), spec.match_file(f"{name}/")
+        return as_directory if as_file != as_directory and _is_directory(path) else as_file
+
+    return rule
 
 
 class GitIgnore:
@@ -63,7 +72,7 @@ class GitIgnore:
     def __init__(self, directory: Path, context: Path) -> None:
         if not shutil.which("git"):
             raise Error("git is not installed")
-        self._ignored: set[Path] = set()
+        self._ignored: set[str] = set()
         for parent in (directory, *(parent for parent in directory.parents if parent.is_relative_to(context))):
             _check_encoding(parent)
         holder = next((parent for parent in (directory, *directory.parents) if (parent / ".git").exists()), None)
@@ -82,14 +91,14 @@ class GitIgnore:
         found = _git(directory, *options, *listing)
         if found.status:
             raise Error(f"git says: {found.output.strip().splitlines()[0] if found.output.strip() else found.status}")
-        self._ignored |= {directory / os.fsdecode(name) for name in found.stdout.split(b"\0") if name}
+        self._ignored |= {str(directory / os.fsdecode(name)) for name in found.stdout.split(b"\0") if name}
 
     def __call__(self, path: Path, has_children: bool) -> bool:
         if has_children:
             _check_encoding(path)  # Even if it is ignored: git reads "*.log" in UTF-16 as "*".
-            if path not in self._ignored and os.access(path / ".git", os.F_OK):
+            if str(path) not in self._ignored and os.access(path / ".git", os.F_OK):
                 self._ask(path)  # A submodule, or a clone of its own.
-        return path in self._ignored
+        return str(path) in self._ignored
 
 
 def _check_encoding(directory: Path) -> None:

@@ -172,6 +172,7 @@ class Step(Model):
     shell: Words | None = None
     mounts: Many[Mount] = []
     network: Scalar | None = None
+    resumable: Scalar | None = None
     when: Scalar | None = None
 
     @model_validator(mode="after")
@@ -186,7 +187,11 @@ class Step(Model):
             report(bad_input("this step does nothing", self.at, suggest("", STEP_KINDS, "Steps")))
         elif kinds and self.arguments and self.use is None:
             report(bad_input('"with" belongs to a "use" step', self.at))
-        elif kinds and self.run is None and (stray := sorted({"shell", "mounts", "network"} & self.model_fields_set)):
+        elif (
+            kinds
+            and self.run is None
+            and (stray := sorted({"shell", "mounts", "network", "resumable"} & self.model_fields_set))
+        ):
             report(bad_input(f'"{stray[0]}" belongs to a "run" step', self.at))
         return self
 

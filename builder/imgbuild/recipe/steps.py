@@ -47,7 +47,8 @@ class StepResolver:
             if (text := script(scope, step.run)) and step.shell is not None:
                 text = f"exec {shell.join([*values.command(scope, step.shell), text])}"
             offline = step.network is not None and bool(_matching(scope, step.network, "none", '"none"'))
-            return plan.Run(origin, text, offline=offline, has_own_shell=step.shell is not None) if text else None
+            run = plan.Run(origin, text, offline=offline, has_own_shell=step.shell is not None)
+            return replace(run, resumable=values.flag(scope, step.resumable)) if text else None
         if step.user is not None:
             return plan.User(origin, _user(step.user, scope))
         if step.env:

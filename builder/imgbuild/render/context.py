@@ -61,6 +61,8 @@ def write_files(files: Mapping[str, ContextFile], directory: Path, *, durable: b
                 with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
                     shutil.copyfileobj(source, out)
                 os.fchmod(out.fileno(), mode)
+            if isinstance(content, Path) and not durable:  # As `size_and_time` has it. BuildKit compares nanoseconds.
+                os.utime(path, ns=(changed := content.stat().st_ctime_ns, changed))
     # Builders copy the modes of directories into the image, and other users must be able to enter them.
     for parent in {parent for name in files for parent in Path(name).parents[:-1]}:
         (directory / parent).chmod(0o755)

@@ -14,6 +14,7 @@ from imgbuild.render.instructions import Command, ContextFile, Copy
 from imgbuild.render.stage import BUILD_DIRECTORY, StageWriter
 
 MAX_TAR_NAME = 100
+LARGE_FILE = 16 << 20
 STAGED = f"{environment.HOME}/staged"
 FETCHED = f"{environment.HOME}/fetched"
 
@@ -118,8 +119,11 @@ def _directory(stage: StageWriter, step: p.Copy, name: str) -> None:
     special = {member: path for member, path in paths.items() if path.is_symlink() or path.is_dir()}
     commands: list[Command] = []
     if regular := {f"/{member}": files.plain_file(path) for member, path in paths.items() if member not in special}:
-        source = stage.shared.source(name, regular)
-        stage.instructions.append(Copy(origin, source, step.to.rstrip("/") + "/", mode=step.mode, owner=step.owner))
+        # With a layer of their own, large files are not stored again after an edit.
+        large = {key: file for key, file in regular.items() if stage.inputs.private and _is_large(file)}
+        for held in filter(None, [large, {key: file for key, file in regular.items() if key not in large}]):
+            source = stage.shared.source(f"large/{name}" if held is large else name, held)
+            stage.instructions.append(Copy(origin, source, step.to.rstrip("/") + "/", mode=step.mode, owner=step.owner))
     if special or not regular:
         made = {posixpath.join(step.to, member): path for member, path in special.items()} or {step.to: step.source}
         commands += dict.fromkeys(files.remake(made))
@@ -128,6 +132,10 @@ def _directory(stage: StageWriter, step: p.Copy, name: str) -> None:
     commands += files.restore_modes(step) if step.preserve and step.mode is None else ()
     if commands:
         stage.system(origin, *commands)
+
+
+def _is_large(file: ContextFile) -> bool:
+    return isinstance(file.content, Path) and file.content.stat().st_size >= LARGE_FILE
 
 
 def _git(stage: StageWriter, step: p.Git) -> Copy:

@@ -34,6 +34,12 @@ class ContextFile:
         return [self.status.mode, self.status.target] if self.status else self.executable
 
 
+def size_and_time(path: Path) -> tuple[int, int]:
+    """A plain copy's time is that of the file's last change, so that an edit leaves the other files as they were."""
+    status = path.stat()
+    return status.st_size, int(status.st_ctime)
+
+
 @dataclass(frozen=True)
 class Source:
     """A file or a directory in the build context."""
@@ -103,6 +109,7 @@ class Exec:
     may_change_user: bool = False  # It runs the user's own commands, or runs them as another user.
     mounts: tuple[p.Mount, ...] = ()
     offline: bool = False
+    resumable: bool = False
 
 
 Instruction = Copy | Shell | Exec | p.Env | p.Workdir | p.Labels
@@ -167,6 +174,12 @@ class Program:
         """Return the stages that lead from a base to this one, which comes last."""
         parent = next((other for other in self.stages if other.name == stage.parent), None)
         return [*(self.lineage(parent) if parent else ()), stage]
+
+    def outputs_of(self, stage: Stage) -> list[str]:
+        """Return the paths that are copied to the same place from this stage, or from one that continues it."""
+        heirs = {other.name for other in self.stages if stage.name in (one.name for one in self.lineage(other))}
+        copies = (found for other in self.stages for found in other.instructions if isinstance(found, Copy))
+        return sorted({copy.to for copy in copies if copy.stage in heirs and copy.source == copy.to != "/"})
 
     def from_base(self, stage: Stage) -> list[Instruction]:
         """Return a stage's instructions, after those of its ancestors."""

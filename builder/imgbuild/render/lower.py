@@ -178,6 +178,8 @@ class _StageLowering(StageWriter):
         origin, stock = step.origin, plain.is_stock(self._base)
         if agent := next((mount for mount in step.mounts if mount.ssh), None):
             step = replace(step, script=f"{shell.export_default('SSH_AUTH_SOCK', agent.to)}\n{step.script}")
+        if step.origin.used_at and not self.inputs.private:  # A bundled block's caches are for `build` alone.
+            step = replace(step, mounts=tuple(mount for mount in step.mounts if not mount.cache))
         if self.inputs.private:
             self._run_privately(step)
         elif commands := plain.script_commands(step.script):
@@ -201,7 +203,7 @@ class _StageLowering(StageWriter):
         points = [m.to for m in mounts if inputs.copying.loses_mount_points and not (m.secret or m.ssh)]
         self._check_mount_points(step.origin, "before", points)
         run = Exec(step.origin, argv, self._user, (HOST_SECRET, *secrets), may_change_user=not step.origin.used_at)
-        self.instructions.append(replace(run, mounts=tuple(mounts), offline=step.offline))
+        self.instructions.append(replace(run, mounts=tuple(mounts), offline=step.offline, resumable=step.resumable))
         self._check_mount_points(step.origin, "after", points)
 
     def _check_mount_points(self, origin: p.Origin, when: str, points: Sequence[str]) -> None:

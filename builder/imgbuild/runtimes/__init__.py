@@ -29,7 +29,7 @@ class LocalRuntime(Protocol):
 
 
 class NodeRuntime(Protocol):
-    SCRIPT: Path  # Besides what container.sh lists, it has `has_NAME`, which tells whether a login node has it.
+    SCRIPT: Path  # Besides what container.sh lists, it has `has_NAME` and `NAME_takes_top`, for login nodes.
     KINDS: tuple[str, ...]  # The files that it runs. Images are converted to the first.
     IS_PLUGIN: bool  # Whether it is a part of Slurm.
 

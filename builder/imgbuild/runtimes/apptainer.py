@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imgbuild.launch import Launch, Start
+from imgbuild import shell
+from imgbuild.launch import Launch, Start, script
 from imgbuild.oci.reference import Reference
 from imgbuild.progress import SILENT, Progress
 from imgbuild.runtimes import SCRIPTS, Unavailable
@@ -24,17 +25,27 @@ def on_node(launch: Launch) -> Start:
     location = launch.image.location
     if isinstance(location, Reference):  # Apptainer refuses a name that has both a tag and a digest.
         location = f"docker://{location.repository}{'@' if location.digest else ':'}{location.version}"
-    return Start(SCRIPT, location)
+    return Start(SCRIPT, location, top=launch.image.top)
 
 
 def here(source: "RunImage", gpu: str) -> "tuple[LaunchImage, Start]":
     name, image = program(), source.converted("sif")
-    arguments = mounted_arguments(source.file("sif")) if not source.is_unpacked("sif") and may_mount() else None
-    if not arguments:
-        arguments = ["--userns", str(source.unpacked("sif"))]
-        if (trial := try_starting(arguments)).status:
-            raise Unavailable(f"{name} cannot start the image: {trial.last_line}")
-    return image, Start(SCRIPT, Path(arguments[-1]), command("exec", *arguments[:-1]))
+    parts, arguments = source.parts("sif"), None
+    if not source.is_unpacked("sif") and may_mount():
+        arguments = _with_top(parts.lower, image) if parts.top else mounted_arguments(parts.lower)
+    if arguments:
+        return image, Start(SCRIPT, parts.lower, command("exec", *arguments[:-1]), top=parts.top)
+    if (trial := try_starting(["--userns", str(tree := source.unpacked("sif"))])).status:
+        raise Unavailable(f"{name} cannot start the image: {trial.last_line}")
+    return image, Start(SCRIPT, tree, command("exec", "--userns"))
+
+
+def _with_top(lower: Path, image: "LaunchImage") -> list[str] | None:
+    for arguments in ([str(lower)], ["--userns", str(lower)]):
+        call = shell.join(["overlay_works", str(image.top), image.id, "".join(image.removed[:1]), *arguments])
+        if not process.run(["bash", "-c", script.bundle(SCRIPT) + call], env={"BASH_ENV": None}).status:
+            return arguments
+    return None
 
 
 def program() -> str:

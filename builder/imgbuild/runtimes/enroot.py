@@ -27,8 +27,8 @@ def here(source: "RunImage", gpu: str) -> "tuple[LaunchImage, Start]":
     def try_starting(root: str) -> process.Result:
         return process.run([*words, "--rc", str(SKIP_ENTRYPOINT), root, "/bin/sh", "-c", ":"], env=env)
 
-    may_mount = os.access("/dev/fuse", os.W_OK) and not source.is_unpacked("sqsh")
-    root = str(source.file("sqsh"))
+    may_mount = os.access("/dev/fuse", os.W_OK) and not image.top and not source.is_unpacked("sqsh")
+    root = str(image.location)
     if not may_mount or try_starting(root).status:
         root, env["ENROOT_DATA_PATH"] = source.unpacked("sqsh").name, str(source.unpacked("sqsh").parent)
         if (trial := try_starting(root)).status:

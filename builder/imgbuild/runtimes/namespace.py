@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from imgbuild.convert.readback import open_converted
 from imgbuild.convert.recorded import runtime_of
+from imgbuild.convert.stacked import open_parts
 from imgbuild.launch import Start
 from imgbuild.launch.image import LaunchImage, with_config, with_files
 from imgbuild.oci.image import DEFAULT_PATH
@@ -32,7 +32,7 @@ def here(source: "RunImage", gpu: str) -> tuple[LaunchImage, Start]:
         root, overlay, env = layers.root, layers.overlay, config.runtime.env
     else:
         image, root, overlay = source.converted("sqsh"), source.unpacked("sqsh"), []
-        with open_converted(source.file("sqsh")) as squashfs:
+        with open_parts(source.parts("sqsh").lower, image.top) as squashfs:
             env = runtime_of(squashfs)[0].env
     request = Request(
         str(root),

@@ -15,7 +15,7 @@ def on_node(launch: Launch) -> Start:
     if isinstance(location, Reference):
         name = f"{location.path}:{location.version}"
         location = name if location.host == DOCKER_HUB else f"{location.host}#{name}"
-    return Start(SCRIPT, location, is_plugin=True)
+    return Start(SCRIPT, location, is_plugin=True, top=launch.image.top)
 
 
 def require(timeout: float) -> None:

@@ -34,7 +34,7 @@ PARTS = {
     "partial": rf"\.imgbuild-{abandoned.OWNER}-(?P<digest>[0-9a-f]{{64}})-\w+\.download",
     "converted": r"[0-9a-f]{16}-[0-9a-f]{64}\.(sqsh|sif)",
     "outputs": r"[0-9a-f]{64}",
-    **dict.fromkeys(("pushed", "checks", "builds", "checkouts"), r"[0-9a-f]{64}"),
+    **dict.fromkeys(("pushed", "checks", "builds", "checkouts", "digests"), r"[0-9a-f]{64}"),
     **dict.fromkeys(("blobs", "images", "tags", "steps", "packages"), r"[0-9a-f]{64}"),  # The built-in engine's.
 }
 LARGE_PARTS = ("layers", "downloads", "bases", "blobs", "converted", "packages", "partial")

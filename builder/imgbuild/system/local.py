@@ -10,7 +10,7 @@ import math
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -151,6 +151,11 @@ def prune(keep: int, spared_from: float = math.inf) -> list[cache.Item]:
             total -= item.size
             removed.append(item)
     return removed
+
+
+def remove_unclaimed(found: Iterable[Path]) -> None:
+    for tree in [tree for tree in found if not _is_claimed(tree)]:
+        _remove(tree, unless_claimed=True)
 
 
 def _remove(tree: Path, *, unless_claimed: bool = False) -> None:

@@ -8,9 +8,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from tools import TOOLS, library, run, write_manifests
+from tools import NOTE, TOOLS, downloads, library, run, write_manifests
 
-CACHE = "/tmp/rattler"
+CACHE = downloads("conda")
 ALIAS = os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/")
 REQUEST = json.loads(Path(sys.argv[1]).read_text())
 
@@ -44,7 +44,7 @@ async def from_pixi(rattler, manifest, environment, lock):
     """pixi itself reads its files. packages.py installs what they have from PyPI."""
     await install(rattler, await solve(rattler, ["pixi >=0.69"]), TOOLS / "pixi")
     command = [TOOLS / "pixi/bin/pixi", "list", "--json", "--no-install", f"--environment={environment}"]
-    env = {**os.environ, "PIXI_HOME": CACHE, "PIXI_CACHE_DIR": CACHE}
+    env = {**os.environ, "PIXI_HOME": "/tmp/conda", "PIXI_CACHE_DIR": "/tmp/conda"}
     if not Path(lock).exists():
         run(command[0], "lock", f"--manifest-path={manifest}", env=env)
     packages = json.loads(run(*command, "--locked", f"--manifest-path={manifest}", env=env))
@@ -72,6 +72,8 @@ async def main():
         named = [spec.rpartition("::")[0] for spec in REQUEST["specs"] if "::" in spec]
         records = await solve(rattler, REQUEST.get("pins") or REQUEST["specs"], [*REQUEST["channels"], *named])
     await install(rattler, records, REQUEST["prefix"])
+    if NOTE.exists():  # Installing makes the environment exactly these records, whatever it was.
+        NOTE.write_text("any")
     if "record" in REQUEST:  # For `imgbuild lock`.
         Path(REQUEST["record"]).parent.mkdir(parents=True, exist_ok=True)
         Path(REQUEST["record"]).write_text("".join(sorted(map(pin, records))))
@@ -82,13 +84,14 @@ def pin(record):
     return f"{record.name.normalized} =={record.version} {record.build}[{digest}]\n"
 
 
-os.environ["RATTLER_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = CACHE
+os.environ["RATTLER_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = str(CACHE)
 try:
     asyncio.run(main())
 except BaseException as error:  # rattler's errors have no common class.
     print(f"cannot make the conda environment: {error}", file=sys.stderr, flush=True)
     os._exit(1)
-for directory in (CACHE, TOOLS / "newer", TOOLS / "pixi", *TOOLS.glob("rattler-*")):
+# Packages are kept, and lists of them are not, so that each build sees today's.
+for directory in ("/tmp/conda", *CACHE.glob("repodata"), TOOLS / "newer", TOOLS / "pixi", *TOOLS.glob("rattler-*")):
     shutil.rmtree(directory, ignore_errors=True)
 # rattler's threads can crash the interpreter while it shuts down.
 os._exit(0)

@@ -1,4 +1,7 @@
-"""What the installers share. They run on Python 3.8, in a build stage, and nothing of theirs reaches the image."""
+"""What the installers share. They run on Python 3.8, in a build stage, and nothing of theirs reaches the image.
+
+tools.py NAME RELEASE installs a tool.
+"""
 
 import importlib
 import json
@@ -8,6 +11,13 @@ import sys
 from pathlib import Path
 
 TOOLS = Path("/opt/imgbuild-tools")
+# What this step has left for its next run, if the engine can resume it. It is empty unless this run is such a one.
+NOTE = Path("/run/imgbuild-resume/note")
+
+
+def downloads(name):
+    """Return a directory that outlasts the build, if the engine has mounted one."""
+    return kept if (kept := Path(f"/var/cache/imgbuild-{name}")).is_dir() else Path("/tmp", name)
 
 
 def run(*words, **options):
@@ -59,3 +69,7 @@ def version_if_outside(python, wanted):
     asked = subprocess.run([python, "-c", "import sys; print('%d.%d.%d' % sys.version_info[:3])"], capture_output=True)
     version = asked.stdout.decode().strip() or "0"
     return "" if version in SpecifierSet(wanted) else version
+
+
+if __name__ == "__main__":
+    fetch(sys.argv[1], "==".join(sys.argv[1:]))

@@ -1,6 +1,6 @@
 """packages.py ACTION REQUEST [WORD...]: installs with uv what a JSON file asks for.
 
-prepare RELEASE   installs that uv, and fetches what the projects need for their builds
+prepare           fetches what the projects need for their builds
 metadata          builds the projects whose dependencies cannot be read, to find those out
 dependencies      installs them
 groups NAME...    adds those dependency groups
@@ -17,14 +17,18 @@ import zipfile
 from pathlib import Path
 
 from locks import exported, normal, without_directories
-from tools import TOOLS, fetch, run, version_if_outside, write_manifests
+from resume import Resumed
+from times import settle, time_by_content
+from tools import TOOLS, downloads, run, version_if_outside, write_manifests
 
 UV = TOOLS / "uv/bin/uv"
+CACHE = downloads("uv")
 METADATA = Path("/src/metadata")
 MEMBERS = Path("/src/members.json")  # The directories that locks have asked for, each with its marker.
 REQUEST = json.loads(Path(sys.argv[2]).read_text())
 PROJECTS, PYTHON = REQUEST["projects"], f"{REQUEST['prefix']}/bin/python"
 READ = write_manifests()
+RESUMED = Resumed(sys.argv[1] == "dependencies", [REQUEST["options"], READ["settings"]], READ["own_files"])
 HELD_BACK = [f"--no-build-isolation-package={name}" for name in READ["no_isolation"]]
 
 
@@ -49,7 +53,7 @@ def configure():
     # As pip does. A project that names indexes for uv means them as uv does.
     env.setdefault("UV_INDEX_STRATEGY", READ["index_strategy"] or "unsafe-best-match")
     env.update(UV_PYTHON=PYTHON, UV_PYTHON_DOWNLOADS="never", UV_NO_PROGRESS="1", UV_LINK_MODE="copy")
-    env.update(UV_CACHE_DIR=str(TOOLS / "cache"), PATH=f"{Path(PYTHON).parent}:{env['PATH']}")
+    env.update(UV_CACHE_DIR="/src/cache", PATH=f"{Path(PYTHON).parent}:{env['PATH']}")
 
 
 def uv(*words, cwd="/"):
@@ -66,13 +70,12 @@ def build_options():
     return [option for option in REQUEST["options"] if not re.match(r"--(no|only)-binary", option)]
 
 
-def prepare(release):
-    fetch("uv", f"uv=={release}")
+def prepare():
     for requirements in (entry["build_requires"] for entry in READ["code"]):
         uv("pip", "install", "-q", "--target=/tmp/unused", *build_options(), *requirements)
     shutil.rmtree("/tmp/unused", ignore_errors=True)
     if HELD_BACK:  # Such a package still expects these, which a virtual environment no longer has.
-        uv("pip", "install", "-q", f"--target={TOOLS}/backend", *build_options(), "setuptools", "wheel")
+        uv("pip", "install", "-q", "--target=/src/backend", *build_options(), "setuptools", "wheel")
 
 
 def build(*words):
@@ -110,12 +113,13 @@ def metadata():
 def install(*batches):
     """Each batch is the words of one `uv pip install`. What builds without isolation waits for all the rest."""
     own = [project["name"] for project in PROJECTS if project["name"] and len(PROJECTS) > 1]
-    common = ["--cache-dir=/tmp/uv", "--link-mode=hardlink", "--no-editable", "--compile-bytecode", *REQUEST["options"]]
+    common = [f"--cache-dir={CACHE}", "--link-mode=hardlink", "--no-editable", *REQUEST["options"]]
     for held in (READ["no_isolation"], []) if HELD_BACK else ([],):
         excluded = [*REQUEST["without"], *own, *held]
         for words in filter(None, batches):
             is_pylock = str(words[1]).rpartition("/")[2].startswith("pylock.")  # uv takes that as it is.
             excludes = ["--excludes", listing("excludes.txt", excluded)] if excluded and not is_pylock else []
+            RESUMED.check([UV, "pip", "install", *common, *HELD_BACK, *words, *excludes], settings_directory())
             uv("pip", "install", *common, *HELD_BACK, *words, *excludes, cwd=settings_directory())
 
 
@@ -166,7 +170,7 @@ def groups_of(project, names):
 
 
 def frozen():
-    return set(uv("pip", "freeze", "-q").splitlines())
+    return {line for line in uv("pip", "freeze", "-q").splitlines() if not RESUMED.hides(name_of(line))}
 
 
 def name_of(line):
@@ -196,6 +200,7 @@ def dependencies():
         install([*asked, *inputs, *(["-c", listing("constraints.txt", constraints)] if constraints else [])])
     if stand_ins := [line.split()[0] for line in frozen() if line.startswith("imgbuild-project-")]:
         uv("pip", "uninstall", "-q", *stand_ins)
+    RESUMED.finish(set(map(name_of, frozen() - before)))
     if "record" in REQUEST:
         record(sorted(frozen() - before - by_locks), sorted(by_locks), [*sources, *indexes])
 
@@ -206,7 +211,7 @@ def record(installed, by_locks, sources):
         "--generate-hashes",
         "--no-header",
         "--no-annotate",
-        "--cache-dir=/tmp/uv",
+        f"--cache-dir={CACHE}",
         *REQUEST["options"],
         *HELD_BACK,
     ]
@@ -250,6 +255,18 @@ def code():
     # By their hashes, since not every engine keeps the times of files.
     compiling = ["-qq", "--invalidation-mode=checked-hash", "-d", f"{REQUEST['prefix']}/lib", f"{staged}/lib"]
     subprocess.run([PYTHON, "-m", "compileall", *compiling])
+    time_by_content(staged)
+
+
+def forget():
+    """Of uv's cache, only downloaded wheels outlast a step. What it has built fits only that one image."""
+    if CACHE.exists():
+        for directory in CACHE.glob("*-v[0-9]*"):
+            if not directory.name.startswith(("wheels-", "archive-")):
+                shutil.rmtree(directory, ignore_errors=True)
+        linked = {os.path.realpath(path) for path in CACHE.glob("wheels-*/**/*") if path.is_symlink()}
+        for directory in (path for path in CACHE.glob("archive-*/*") if str(path) not in linked):
+            shutil.rmtree(directory, ignore_errors=True)
 
 
 def already_in(source, target):
@@ -260,10 +277,14 @@ def already_in(source, target):
 
 
 configure()
+forget()
 if HELD_BACK and sys.argv[1] != "prepare":
-    os.environ["PYTHONPATH"] = ":".join(filter(None, [os.environ.get("PYTHONPATH"), f"{TOOLS}/backend"]))
+    os.environ["PYTHONPATH"] = ":".join(filter(None, [os.environ.get("PYTHONPATH"), "/src/backend"]))
 if Path(PYTHON).exists() or not any(lock["kind"] == "pixi" for lock in READ["locks"].values()):
     {action.__name__: action for action in (prepare, metadata, dependencies, groups, code)}[sys.argv[1]](*sys.argv[3:])
 else:  # This environment of pixi's has no Python, though another one has.
     Path("/staged").mkdir(exist_ok=True)
+if sys.argv[1] in ("dependencies", "groups") and Path(PYTHON).exists():
+    settle(REQUEST["prefix"], PYTHON)
+forget()
 shutil.rmtree("/tmp/uv", ignore_errors=True)

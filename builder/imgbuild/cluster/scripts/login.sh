@@ -3,7 +3,7 @@
 #
 # In the remote directory, each readable by its owner alone:
 #   images/NAME-DIGEST.KIND, data/NAME-DIGEST, projects/NAME-DIGEST
-#                                 complete, and never changed
+#                                 complete, and never changed. KIND is sif, sqsh, or top for what goes over one of those
 #   incoming/NAME-DIGEST.TOKEN/   a transfer that is running or was cut
 #   needs/TOKEN                   what one submission uses; its last line names the job
 #   variables/TOKEN               the values of its variables
@@ -62,6 +62,9 @@ receive() {
 
 # has DIRECTORY PATH
 has() { [[ ! -e $1/$2 ]] || answer yes; }
+
+# takes_top RUNTIME LOWER TOP ID REMOVED
+takes_top() { ! "$1_takes_top" "${@:2}" || answer yes; }
 
 # can_make DIRECTORY: whether it can be written, or else the nearest one above it.
 can_make() {

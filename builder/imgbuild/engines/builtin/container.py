@@ -5,7 +5,7 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,17 @@ class Container:
             may_change_user=command.may_change_user,
         )
 
-    def changes(self) -> Changes:
+    def place(self, path: str) -> Path | None:
+        """Make a directory that the image lacks, which is no part of the changes, and return where it is."""
+        if self._files.find(path := self._files.realpath(path)):
+            return None
+        nodes = _with_parents(self._files, {path: True})
+        self._stubs += (name for name in nodes if not self._files.at(name) and name not in self._stubs)
+        unpack(members_of(nodes.items(), lambda node: ()), self._tree.writable, with_owners=self._sandbox.keeps_owners)
+        return self._tree.writable / path[1:]
+
+    def changes(self, outputs: Iterable[str]) -> tuple[Changes | None, Changes]:
+        """Return those in the directories `outputs`, if they can be a layer of their own, and the rest."""
         self._tree.check()
         for path in reversed(self._stubs):
             stub = self._tree.writable / path[1:]
@@ -83,7 +93,17 @@ class Container:
             with contextlib.suppress(OSError):
                 if stub.resolve() == self._tree.writable.resolve() / path[1:]:
                     stub.rmdir() if stub.is_dir() else stub.unlink()
-        return Changes(self._tree.writable, self._files, self._tree.signatures, self._new_owner)
+        apart = self._tree.split_off(outputs, self._files)
+        rest = Changes(self._tree.writable, self._files, self._tree.signatures, self._new_owner)
+        return Changes(apart, self._files, None, self._new_owner) if apart else None, rest
+
+    def has_changed(self, paths: Iterable[str]) -> bool:
+        """Whether the rest of the changes may be in one of these."""
+        return any(os.path.lexists(self._tree.writable / path[1:]) for path in paths)
+
+    def keep(self, changes: Changes) -> None:
+        """Call this when they have become the snapshot's last layer."""
+        self._tree.keep(changes.directory)
 
     def lost_owners(self) -> str:
         """Say which owner the command has set in vain, if any. Its changes must be in the snapshot by now."""
@@ -100,9 +120,8 @@ class Container:
                 return f"has set that of {path}" if path else f"has become the user {wanted[0]}"
         return ""
 
-    def finish(self, *, new_layer: bool = False) -> None:
-        """`new_layer` says that the changes have been added to the snapshot."""
-        self._tree.finish(new_layer=new_layer)
+    def finish(self) -> None:
+        self._tree.finish()
 
 
 def _network_files(scratch: Path) -> Iterator[Mount]:

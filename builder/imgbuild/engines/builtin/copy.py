@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
@@ -18,7 +18,7 @@ from imgbuild.oci.members import Member, members_of
 from imgbuild.oci.merge import WHITEOUT, Node, Tree
 from imgbuild.oci.tar import HARD_LINK, Entry, exactly
 from imgbuild.plan.patterns import IgnoreLines
-from imgbuild.render.instructions import Copy, Source
+from imgbuild.render.instructions import Copy, Source, size_and_time
 from imgbuild.system.trees import Nested, flattened
 
 
@@ -31,8 +31,8 @@ class ContextFiles(Files):
         for path, file in sorted(
             source.files, key=lambda pair: (bool(pair[1].status and pair[1].status.target), pair[0])
         ):
-            size = len(file.content) if isinstance(file.content, bytes) else file.content.stat().st_size
-            mode, mtime, target = file.status or (stat.S_IFREG | (0o755 if file.executable else 0o644), now, "")
+            size, changed = (len(file.content), now) if isinstance(file.content, bytes) else size_and_time(file.content)
+            mode, mtime, target = file.status or (stat.S_IFREG | (0o755 if file.executable else 0o644), changed, "")
             kind, target = (
                 (HARD_LINK, self.top + target) if target and stat.S_ISREG(mode) else (stat.S_IFMT(mode), target)
             )
@@ -94,7 +94,7 @@ class Copying:
     def __init__(self, copy: Copy, source: Files, pattern: str, target: Files, now: int) -> None:
         self._copy, self._source, self._target, self._now = copy, source, target, now
         self._owner = accounts.owner(target, copy.owner) if copy.owner else None
-        self._placed: dict[str, Node[Any]] = {}
+        self.placed: dict[str, Node[Any]] = {}
         self._copies: dict[Node[Any], Node[Any]] = {}  # One for all names of a file, so that hard links stay.
         # Docker refuses to copy a directory onto a link. A recipe's plain copy follows the link.
         self._follows_links = not (
@@ -109,8 +109,8 @@ class Copying:
                 raise Error(f"the stage {copy.stage} has no {path}")
             self._add(path, node)
 
-    def members(self) -> Iterator[Member]:
-        return members_of(self._placed.items(), self._source.chunks)
+    def members(self, placed: Mapping[str, Node[Any]]) -> Iterator[Member]:
+        return members_of(placed.items(), self._source.chunks)
 
     def _add(self, path: str, node: Node[Any]) -> None:
         to = self._target.realpath(self._copy.to)
@@ -152,17 +152,17 @@ class Copying:
 
     def _directory(self, path: str) -> None:
         """Include a directory and its parents: unchanged if they exist, or else new."""
-        if path != "/" and path not in self._placed:
+        if path != "/" and path not in self.placed:
             self._directory(posixpath.dirname(path))
             if (node := self._target.at(path)) is None:
                 uid, gid = self._owner or (0, 0)
                 node = Node(Entry(b"", stat.S_IFDIR, 0o755, uid, gid, self._now))
             elif node.children is None:
                 raise Error(f"cannot copy into {path}: it is a file")
-            self._placed[path] = node
+            self.placed[path] = node
 
     def _place(self, path: str, node: Node[Any]) -> None:
-        present = self._placed.get(path) or self._target.at(path)
+        present = self.placed.get(path) or self._target.at(path)
         if present and (present.children is None) != (node.children is None) and not self._copy.unpack:
             kinds = ("a directory", "a file") if node.children is None else ("a file", "a directory")
             raise Error(f"cannot copy to {path}: it is {kinds[0]}, and what is copied is {kinds[1]}")
@@ -171,7 +171,7 @@ class Copying:
             entry = entry._replace(uid=self._owner[0], gid=self._owner[1])
         if self._copy.mode is not None and entry.kind != stat.S_IFLNK:
             entry = entry._replace(mode=self._copy.mode)
-        self._placed[path] = self._copies.setdefault(node, Node(entry, node.content))
+        self.placed[path] = self._copies.setdefault(node, Node(entry, node.content))
 
     def _is_directory(self, path: str) -> bool:
-        return (node := self._placed.get(path) or self._target.at(path)) is not None and node.children is not None
+        return (node := self.placed.get(path) or self._target.at(path)) is not None and node.children is not None

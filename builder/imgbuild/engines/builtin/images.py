@@ -101,7 +101,7 @@ class Images:
 
     def _open_pack(self, diff_id: str) -> bool:
         for codec in CODECS.values():
-            if diff_id not in self._packs and (load := open_packed(diff_id, codec, self._stack)):
+            if diff_id not in self._packs and (load := open_packed(diff_id, codec, self._stack, thorough=False)):
                 self._packs[diff_id] = functools.cache(load)
         return diff_id in self._packs
 

@@ -78,5 +78,31 @@ def _cache(mount: p.Mount, scratch: Path, *, with_owners: bool) -> Iterator[Path
     cache.mark_used(tree)
     yield tree / "root"
     with contextlib.suppress(OSError):
-        entries = (entry for _, listed in trees.directories(str(tree)) for entry in listed)
-        (tree / "size").write_text(str(sum(entry.stat(follow_symlinks=False).st_size for entry in entries)))
+        (tree / "size").write_text(str(_size_of(tree)))
+
+
+def _size_of(tree: Path) -> int:
+    entries = (entry for _, listed in trees.directories(str(tree)) for entry in listed)
+    return sum(entry.stat(follow_symlinks=False).st_size for entry in entries)
+
+
+@contextlib.contextmanager
+def moved_in(name: str, place: Path | None) -> Iterator[None]:
+    """Move a cache into a step's own files, so that the step can link to what it holds, and it takes no more room.
+
+    A step that finds it taken starts an empty one.
+    """
+    if place is None:
+        yield
+        return
+    tree = local.root() / local.tree_name(f"downloads-{_key(name)}")
+    with local.scratch() as scratch:
+        with contextlib.suppress(OSError):
+            tree.rename(scratch / "old")
+            if local.is_whole(scratch / "old"):
+                (scratch / "old/root").rename(place)
+        yield
+        with contextlib.suppress(OSError):
+            place.rename(root := local.start_tree(scratch / "new"))
+            local.keep_tree(root.parent, tree, _size_of(root))
+        cache.remove_tree(place)

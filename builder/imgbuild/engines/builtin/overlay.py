@@ -1,14 +1,20 @@
 """A stage's files as an overlay: the base in one directory, each of our layers in another, and the step's on top."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from imgbuild.convert.layers import Packed
+from imgbuild.engines.builtin.changes import OPAQUE
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.errors import Error
+from imgbuild.oci.files import Files
 from imgbuild.oci.members import Member, members_of
+from imgbuild.oci.merge import WHITEOUT
 from imgbuild.sandbox.unpack import unpack
-from imgbuild.system import cache, local
+from imgbuild.system import cache, local, trees
 from imgbuild.system.once import Once
 
 MAX_LOWER = 400  # Linux takes 500.
@@ -21,13 +27,13 @@ class Overlay:
 
     def __init__(self, snapshot: Snapshot, scratch: Path, *, with_owners: bool) -> None:
         self._snapshot, self._scratch, self._with_owners = snapshot, scratch, with_owners
-        self._lower = list(self._lower_trees())
+        self._lower = list(dict.fromkeys(reversed(list(self._lower_trees()))))  # The topmost first.
         self._stamps = self._find_stamps()
         self.writable = local.start_tree(scratch / "upper")
         self.root = scratch / "root"
         for path in (self.root, scratch / "work"):
             path.mkdir()
-        self.overlay = list(map(str, [self.writable, scratch / "work", *(t / "root" for t in reversed(self._lower))]))
+        self.overlay = list(map(str, [self.writable, scratch / "work", *(t / "root" for t in self._lower)]))
 
     def _lower_trees(self) -> Iterator[Path]:
         snapshot = self._snapshot
@@ -37,8 +43,11 @@ class Overlay:
             yield self._tree(self._path("layer", count), snapshot.packed(count - 1, count)[0].members)
 
     def _path(self, kind: str, count: int) -> Path:
-        # A layer's directory is right only on the layers that it was made on, which may make a directory opaque.
-        name = f"{kind}-{'owners' if self._with_owners else 'bare'}-{self._snapshot.key(count)}"
+        key = self._snapshot.key(count)
+        # The directory of a layer that deletes is right only on the layers that it was made on.
+        if kind == "layer" and not _deletes(packed := self._snapshot.packed(count - 1, count)[0]):
+            key = packed.diff_id.removeprefix("sha256:")
+        name = f"{kind}-{'owners' if self._with_owners else 'bare'}-{key}"
         return self._scratch.parent / local.tree_name(name)
 
     def _tree(self, path: Path, members: Callable[[], Iterable[Member]]) -> Path:
@@ -63,12 +72,39 @@ class Overlay:
         if None in self._stamps or self._stamps != self._find_stamps() or not all(map(local.is_whole, self._lower)):
             raise Error(f"files in {self._scratch.parent} were removed while a step used them", advice="Build again.")
 
-    def finish(self, *, new_layer: bool) -> None:
-        """The upper directory is the new layer already, so it need not be unpacked for the next step."""
-        if new_layer:
-            count = len(self._snapshot.layers)
-            size = sum(entry.size for entry in self._snapshot.packed(count - 1)[0].listing)
-            local.keep_tree(self.writable.parent, self._path("layer", count), size)
+    def split_off(self, paths: Iterable[str], before: Files) -> Path | None:
+        """Move what the step has written in these directories to another upper directory, and return that."""
+        other = local.start_tree(self._scratch / "outputs")
+        moved = False
+        for path in paths:
+            parents = [(str(one), before.at(str(one))) for one in reversed(PurePosixPath(path).parents[:-1])]
+            known = [(name, node) for name, node in parents if node and node.children is not None]
+            source = self.writable / path[1:]
+            if known == parents and source.is_dir() and source.resolve() == self.writable.resolve() / path[1:]:
+                with contextlib.suppress(OSError):
+                    if not any(OPAQUE in os.listxattr(self.writable / name[1:]) for name, _ in known):
+                        unpack(members_of(known, lambda node: ()), other, with_owners=self._with_owners)
+                        source.rename(other / path[1:])
+                        moved = True
+        return other if moved else None
+
+    def keep(self, upper: Path) -> None:
+        """An upper directory is the snapshot's last layer already, so that need not be unpacked for the next step."""
+        count = len(self._snapshot.layers)
+        [packed] = self._snapshot.packed(count - 1)
+        # The kernel marks a new directory as opaque, which on other layers would hide their files.
+        with contextlib.suppress(PermissionError):
+            for directory, _ in () if _deletes(packed) else trees.directories(str(upper)):
+                if OPAQUE in os.listxattr(directory):
+                    os.removexattr(directory, OPAQUE)
+            local.keep_tree(upper.parent, self._path("layer", count), sum(entry.size for entry in packed.listing))
+
+    def finish(self) -> None:
+        """Its directories go with the scratch directory."""
+
+
+def _deletes(layer: Packed) -> bool:
+    return WHITEOUT in layer.listing.paths or any(WHITEOUT in one.path for one in layer.listing.unusual.values())
 
 
 def _merged(snapshot: Snapshot, count: int) -> Iterator[Member]:

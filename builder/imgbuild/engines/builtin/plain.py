@@ -11,11 +11,13 @@ import os
 import secrets
 import stat
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from imgbuild.engines.builtin.changes import Signature, signature
 from imgbuild.engines.builtin.snapshot import Snapshot
+from imgbuild.oci.files import Files
 from imgbuild.oci.members import members_of
 from imgbuild.oci.merge import Node
 from imgbuild.sandbox.unpack import unpack
@@ -98,7 +100,13 @@ class PlainTree:
     def check(self) -> None:
         """The tree is this step's alone."""
 
-    def finish(self, *, new_layer: bool) -> None:
+    def split_off(self, paths: Iterable[str], before: Files) -> Path | None:
+        return None
+
+    def keep(self, upper: Path) -> None:
+        """The next step brings the whole tree up to date."""
+
+    def finish(self) -> None:
         local.keep_tree(self._tree, local.root() / f"{self._name}-{secrets.token_hex(4)}", self._size, is_final=False)
 
 

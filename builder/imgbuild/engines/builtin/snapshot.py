@@ -40,6 +40,9 @@ class Snapshot:
                 self._merged += 1
         return self._files
 
+    def fork(self) -> "Snapshot":
+        return Snapshot(self.layers, self._images, self._codec, self._progress)
+
     def first(self, count: int) -> "Snapshot":
         if count == len(self.layers):
             return self

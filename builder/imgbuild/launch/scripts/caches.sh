@@ -4,16 +4,35 @@ source ./launch.sh
 
 version_of() { stat -L -c %i-%s-%.9Y "$1"; }
 
+# Whether a copy on this filesystem would be no gain. In RAM, it would count against the job's memory.
+is_no_disk() { [[ $(stat -f -c %T "$1/") =~ ^(tmpfs|ramfs|nfs|lustre|gpfs|fhgfs|panfs|ceph|cifs|smb) ]]; }
+
+# image_version FILE IMMUTABLE: prints a name for what a node keeps of it.
+image_version() {
+    local version boot
+    # Each submission touches a file that is named for its digest, so its time says nothing.
+    if [[ -n $2 ]]; then version=0-${1##*-}; else version=$(stat -L -c %d "$1")-$(version_of "$1") || return; fi
+    # Nothing here waits for the disk, so no copy is trusted after a restart.
+    boot=$(</proc/sys/kernel/random/boot_id) && echo "$version-${boot//-/}"
+}
+
+# place_image WORK COPIES: makes WORK/image and WORK/top. With an empty COPIES, they are used where they are.
+place_image() {
+    local image=$launch_image top=$launch_top disk=$1/disk
+    if [[ -n $2 ]] && ! is_no_disk "$disk"; then
+        copy_image "$image" "$(readlink "$disk")/image" "$launch_immutable" && image=$disk/image || return
+        [[ -z $top ]] || { cp "$top" "$disk/top" && top=$disk/top; } || return
+    fi
+    ls -Ld -- "$image" ${top:+"$top"} >/dev/null && ln -s "$image" "$1/image" && { [[ -z $top ]] || ln -s "$top" "$1/top"; }
+}
+
 # copy_image FILE COPY IMMUTABLE: the node keeps the copy for the user's later jobs, and each job has a hard link to it.
 copy_image() (
     local copy=$2 store=${2%/*/*}/imgbuild-images-$UID version old kept=0
     exec <"$1" || return
     [[ -n ${SLURM_TMPDIR-} ]] || mkdir -m 700 "$store" 2>/dev/null
     [[ -z ${SLURM_TMPDIR-} && -d $store && -O $store && ! -L $store ]] || exec cat >"$copy"
-    # Each submission touches a file that is named for its digest, so its time says nothing.
-    if [[ -n $3 ]]; then version=0-${1##*-}; else version=$(stat -L -c %d /dev/stdin)-$(version_of /dev/stdin) || return; fi
-    # Nothing here waits for the disk, so no copy is trusted after a restart.
-    version+=-$(</proc/sys/kernel/random/boot_id) || return
+    if [[ -n $3 ]]; then version=$(image_version "$1" yes); else version=$(image_version /dev/stdin ''); fi || return
     # Jobs that start together wait for the first one's copy. Without locks, each makes its own.
     exec 9>"$store/.lock" && flock -w 1800 9 2>/dev/null
     if ! ln "$store/$version" "$copy" 2>/dev/null; then

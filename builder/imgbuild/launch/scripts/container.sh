@@ -2,12 +2,15 @@
 # Starting the container, through the runtime's script. That has these functions:
 #
 #   runtime_find                 before the job starts: makes the runtime's program available, if it can
+#   runtime_image WORK COPIES    on each node, for an image that is a file: makes WORK/image
 #   runtime_prepare WORK         on each node
 #   runtime_exec WORK IMAGE GPU HOME MOUNTS COMMAND...
 #                                becomes the runtime. MOUNTS is SOURCE:TARGET:MODE,... with parents first
 source ./launch.sh
+source ./caches.sh
 
 runtime_find() { :; }
+runtime_image() { place_image "$@"; }
 runtime_prepare() { :; }
 
 # assignments PREFIX NAME=VALUE...: prints them for any POSIX shell.

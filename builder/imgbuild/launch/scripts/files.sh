@@ -43,3 +43,5 @@ is_vacant() {
     until exists "${path:-/}"; do path=${path%/*}; done
     [[ -d ${path:-/} ]]
 }
+
+remove_tree() { rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwX -- "$@" && rm -rf -- "$@"; }; }

@@ -5,6 +5,9 @@
 declare launch_image        # A path, or whatever else the runtime knows the image by.
 declare launch_is_file      # Not empty if that is a path.
 declare launch_immutable    # Not empty if the name is made from the image's digest.
+declare launch_offset       # Where that file's squashfs starts. Empty for 0.
+declare launch_top          # A squashfs that goes over it, if it is only the lower part,
+declare launch_top_id       # and the ID of the image that the two make up.
 declare launch_by_digest    # What a name in a registry stood for when the script was written.
 declare launch_mpi          # The value for srun's --mpi.
 declare launch_is_interactive
@@ -31,6 +34,7 @@ declare launch_is_plugin    # Not empty if srun itself starts the container.
 declare launch_start        # The text of start.sh.
 declare launch_seed         # The text of seed.sh.
 declare -a launch_command launch_setup
+declare -a launch_removed   # The paths that the top deletes.
 declare -a launch_runtime   # Words for the runtime's script.
 declare -a launch_binds     # SOURCE TARGET MODE, for each.
 declare -a launch_writable  # The image's directories that are mounted from a copy.

@@ -31,12 +31,10 @@ remove_abandoned() {
 
 state_of() { source_versions "$1" 2>/dev/null | sha1sum; }
 
-remove_tree() { rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwX -- "$@" && rm -rf -- "$@"; }; }
-
 # clean_node DISK: removes all but a tmp_log that has files.
 clean_node() {
     local path paths=()
-    for path in "$(readlink "$1/work")" "$1"/*; do
+    for path in "$(readlink "$1/tree")" "$(readlink "$1/work")" "$1"/*; do
         [[ $path == "$1/tmp_log" || ! (-O $path || -L $path) ]] || paths+=("$path")
     done
     remove_tree "${paths[@]}"
@@ -44,21 +42,15 @@ clean_node() {
     return 0
 }
 
-# Whether a copy on this filesystem would be no gain. In RAM, it would count against the job's memory.
-is_no_disk() { [[ $(stat -f -c %T "$1/") =~ ^(tmpfs|ramfs|nfs|lustre|gpfs|fhgfs|panfs|ceph|cifs|smb) ]]; }
-
 # prepare_node INDEX COPIES: with an empty COPIES, the image and the staged data are used where they are.
 prepare_node() {
-    local copies=$2 disk=$job_work/disk image=$launch_image staged=$launch_stage directory
+    local copies=$2 disk=$job_work/disk staged=$launch_stage directory
     [[ -z $job_caches ]] || load_caches "$job_caches" "$disk" || return
     mkdir -p "$job_work"/{start,mounts} "$disk"/{dataset,tmp,tmp_log,glvnd,home/{.cache,.nv,.triton}} || return
     for directory in "${launch_writable[@]}"; do mkdir -p "${launch_kept:-$disk/writable}$directory" || return; done
     chmod 1777 "$disk/tmp" && ln -s "${launch_kept:-$disk/writable}" "$job_work/writable" || return
+    [[ -z $launch_is_file ]] || runtime_image "$job_work" "$copies" || return
     [[ -z $copies ]] || ! is_no_disk "$disk" || copies=''
-    if [[ -n $launch_is_file ]]; then
-        [[ -z $copies ]] || { copy_image "$image" "$(readlink "$disk")/image" "$launch_immutable" && image=$disk/image; } || return
-        ls -Ld -- "$image" >/dev/null && ln -s "$image" "$job_work/image" || return
-    fi
     if [[ -d $staged && -n $copies ]]; then
         cp -RH --preserve=timestamps "$staged/." "$disk/dataset/" && staged=$disk/dataset || return
     elif [[ -n $staged && ! -d $staged ]] && { [[ -n $copies ]] || ! is_plain "${staged##*/}"; }; then

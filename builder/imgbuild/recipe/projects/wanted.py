@@ -167,6 +167,7 @@ def _for_pip(given: Given, pip: Requirements, projects: Sequence[Project]) -> di
         "local": list(dict.fromkeys(map(str, pip.local))),
         "code": list(dict.fromkeys(given.relative(directory) for directory, _ in code)),
         "unread": [given.relative(one.directory) for one in projects if not one.is_static and not one.lock],
+        "prepares": bool(code or manifests["no_isolation"]),
         "more_groups": list(given.more_groups),
         "needs_git": any(re.search(r'git\+\w+://|\bgit *=|type = "git"', text) for text in texts),
         "version": next(filter(None, (_version_from_git(path, entry["build_requires"]) for path, entry in code)), ""),
@@ -221,6 +222,8 @@ def _manifests(given: Given, projects: Sequence[Project], *, has_own_index: bool
             given.in_stage(path): re.sub(r"(?m)^ *required-version *=.*", "", text) for path, text in texts.items()
         },
         "locks": locks,
+        "own_files": [*map(given.in_stage, texts), *(lock["file"] for lock in locks.values())],
+        "settings": [[project.settings, project.indexes] for project in projects],
         "main": given.in_stage(projects[0].directory) if projects else "",
         "no_isolation": [*given.words("no_isolation"), *(held if isinstance(held, list) else ())],
         "index_strategy": settings.get("index-strategy", "first-index" if settings.get("index") else ""),

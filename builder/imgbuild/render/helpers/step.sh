@@ -94,6 +94,8 @@ _start=$(($(date +%s) - 1))
 _kind=$1
 shift
 _script=$(printf '%s\n' "$@")
+# For `lock`, --locked and --no-cache. Only a script that asks gets it, so that no other sees more than under Docker.
+case $_script in *IMGBUILD_CLEAN*) export IMGBUILD_CLEAN="$_is_clean" ;; esac
 case $_kind in
     system) /bin/sh -e -c "$_script" ;;
     recipe) PATH=$_path "$(command -v bash || echo /bin/sh)" -e -c "$_script" ;;

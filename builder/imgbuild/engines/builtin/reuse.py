@@ -1,0 +1,73 @@
+"""The parts of a copy that need not be stored again. The rest, with all directories, becomes one more layer."""
+
+import posixpath
+import stat
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from imgbuild.convert.codec import Codec
+from imgbuild.convert.layers import Packed
+from imgbuild.engines.builtin.images import StoredLayer
+from imgbuild.engines.builtin.snapshot import Snapshot
+from imgbuild.oci.merge import Node
+from imgbuild.oci.tar import HARD_LINK
+from imgbuild.render.copies import LARGE_FILE
+
+# Docker takes 127 layers.
+MAX_GRAFTS, MAX_LARGE_FILES, SHARDS = 25, 8, 8
+MANY_FILES = 2000
+
+Placed = Mapping[str, Node[Any]]  # By their paths in the image, parents first.
+
+
+def grafts(placed: Placed, stage: Snapshot, codec: Codec) -> dict[StoredLayer, list[str]]:
+    """Return the stage's layers that are copied whole and to the same place, each with the paths of its files."""
+    start, found = stage.base_count, {}
+    for layer, packed in zip(stage.layers[start:], stage.packed(start), strict=True):
+        if packed.codec is codec and _is_copied_whole(packed, placed):
+            found[layer] = [_path(entry.path) for entry in packed.listing if entry.kind != stat.S_IFDIR]
+    found = {layer: paths for layer, paths in found.items() if paths}
+    return found if len(found) <= MAX_GRAFTS else {}
+
+
+def _path(name: bytes) -> str:
+    return "/" + name.decode(errors="surrogateescape").rstrip("/")
+
+
+def _is_copied_whole(packed: Packed, placed: Placed) -> bool:
+    """A layer with a file that has been deleted or replaced since would carry it into the image."""
+    for row, entry in enumerate(packed.listing):
+        if (node := placed.get(_path(entry.path))) is None:
+            return False
+        if entry.kind == HARD_LINK:
+            is_same = node is placed.get(_path(entry.target))
+        elif entry.kind == stat.S_IFDIR:
+            is_same = node.children is not None
+        else:
+            is_same = node.entry[1:] == entry[1:] and node.content == packed.content(row)
+        if not is_same:
+            return False
+    return True
+
+
+def shards(placed: Placed) -> Iterator[tuple[list[object], Placed]]:
+    """Yield groups of the context's files that an edit elsewhere leaves alone, each after what identifies it."""
+    names = Counter(placed.values())
+    files = {path: node for path, node in placed.items() if node.entry.kind == stat.S_IFREG and names[node] == 1}
+    large = sorted((path for path in files if files[path].entry.size >= LARGE_FILE), key=lambda p: -files[p].entry.size)
+    groups = defaultdict[object, list[str]](list, {path: [path] for path in large[:MAX_LARGE_FILES]})
+    for path in files.keys() - groups.keys() if len(files) > MANY_FILES else ():
+        groups[zlib.crc32(ascii(posixpath.dirname(path)).encode()) % SHARDS].append(path)
+    for paths in sorted(map(sorted, groups.values())):
+        directories = map(PurePosixPath, set(map(posixpath.dirname, paths)))
+        parents = sorted({str(one) for path in directories for one in (path, *path.parents)} - {"/"})
+        identity: list[object] = [(path, repr(placed[path].entry[1:]), _digest(placed[path])) for path in paths]
+        yield identity, {path: placed[path] for path in (*parents, *paths)}
+
+
+def _digest(file: Node[Any]) -> str:
+    assert file.content
+    return str(file.content[1])
