@@ -4,7 +4,7 @@ import random
 import shutil
 import statistics
 
-from convert import describe_machine, enroot, installed, measure, release, table
+from convert import describe_machine, enroot, installed, measure, table
 from testbed.layouts import entry
 from testbed.machine import CHECKOUT, clean_up, new_directory, prepared
 from testbed.network import Relay, upload

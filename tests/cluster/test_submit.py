@@ -58,7 +58,7 @@ def test_an_edit_runs_on_the_cluster_and_sends_under_two_percent(login, project)
     write("train.sh", "echo version two; echo kept >/tmp_log/result; exit 3")
     shown = submit(login, *argv, status=3).stdout
     assert "\nversion two\n" in shown and first > BULK and login.sent - first < 0.02 * BULK
-    assert f"under {'pyxis' if PLUGIN else 'apptainer'}" in shown and login.logins == 2
+    assert f"under {'pyxis' if PLUGIN else 'apptainer'}" in shown and login.logins == 1
     log, results = (Path(line.partition(f"{HOST}:")[2]) for line in shown.splitlines() if f"{HOST}:" in line)
     assert "version two" in log.read_text() and (results / "result").read_text() == "kept\n"
     assert "Building" not in submit(login, *argv, status=3).stderr
@@ -68,7 +68,7 @@ def test_a_queued_job_runs_what_was_submitted_and_only_unneeded_versions_are_pru
     def version(number, *options):
         write("data/number", f"data {number}")
         name = image_file(busybox_root, "app.sif", f"image {number} ")
-        return queued(login, name, "--stage=data", *options, "--", "cat", "/text", "/dataset/number")
+        return queued(login, name, "--stage=data", "--keep=0", *options, "--", "cat", "/text", "/dataset/number")
 
     held = version(0, "--hold")
     later = []
@@ -171,11 +171,10 @@ def test_ctrl_c_leaves_the_job_running_and_a_cancelled_job_fails_the_follower(lo
             assert "up\n" in process.stdout
             if ending == "interrupt":
                 process.send_signal(signal.SIGINT)
-                assert process.wait(30) == 130 and f"scancel {job}" in process.stderr.read()
+                assert process.wait(30) == 130 and f"jobs cancel {job}" in process.stderr.read()
                 assert run(*cluster(), "squeue", "--noheader", f"--jobs={job}", "--format=%T").stdout == "RUNNING\n"
             run(*cluster(), "scancel", job)
             assert process.wait(60) != 0 and (ending == "interrupt" or "CANCELLED" in process.stderr.read())
-    assert str(login.directory) not in run("ps", "-eo", "args").stdout
 
 
 def test_a_full_quota_is_named_and_leaves_nothing(login, busybox_root, tmpfs, work):
@@ -246,9 +245,11 @@ def test_the_users_option_beats_a_variable_of_the_login_shell(cluster, small):
     run(*cluster(), "scancel", job)
 
 
-def test_a_killed_submit_leaves_no_login_behind(login, small, cluster):
+def test_a_killed_submits_login_ends_once_it_is_idle(login, small, cluster):
     argv = ["submit", small["sif"], "--host", HOST, "--hold", "--follow", "--", "true"]
-    with spawn(*imgbuild_command(), *argv, env=login.env, stdout=subprocess.PIPE, text=True) as process:
+    with spawn(
+        *imgbuild_command(), *argv, env=login.env | {"IMGBUILD_SSH_SECONDS": 1}, stdout=subprocess.PIPE, text=True
+    ) as process:
         job = next(line for line in process.stdout if "Submitted" in line).split()[2]
         assert str(login.directory) in run("ps", "-eo", "args").stdout
         process.kill()
@@ -265,7 +266,7 @@ def test_a_slow_squeue_does_not_cost_another_submission_its_data(cluster, small,
         f'#!/bin/sh\n{real} "$@"\n[ -e {work}/go ] || touch {work}/asked\nuntil [ -e {work}/go ]; do sleep 0.1; done\n'
     )
     path = f"PATH={write('bin/squeue', slow, 0o755).parent.absolute()}:{os.environ['PATH']}"
-    argv = [*imgbuild_command(), "submit", small["sif"], "--remote-dir=kept", "--hold", "--json"]
+    argv = [*imgbuild_command(), "submit", small["sif"], "--remote-dir=kept", "--keep=0", "--hold", "--json"]
 
     def version(text):
         write("data/f", text)

@@ -41,7 +41,9 @@ class Versions:
             # Neither a file's size nor its time tells that it has changed.
             content = self._random.randbytes(8) * (20_000 if kind == "large" else 1)
             made = {
-                "link": entry(path, type=tarfile.SYMTYPE, mode=0o777, linkname=self._random.choice(["/etc", "..", "a"])),
+                "link": entry(
+                    path, type=tarfile.SYMTYPE, mode=0o777, linkname=self._random.choice(["/etc", "..", "a"])
+                ),
                 "directory": entry(f"{path}/", mode=self._random.choice([0o755, 0o775])),
                 "nothing": None,
             }.get(kind, entry(path, content, mode=self._random.choice([0o644, 0o755])))
@@ -133,7 +135,9 @@ def test_a_large_top_gives_way_to_a_new_lower_part_and_the_old_ones_are_pruned(c
     for number, size in enumerate([0, 10, *(3_000_000 * count for count in (1, 3, 9))]):
         shutil.rmtree("image", ignore_errors=True)
         layout("image", [root, [entry(f"file-{number}", random.Random(0).randbytes(size))]])
-        jobs.append(submit(login, "oci:image", "--runtime=apptainer", "--hold", "--", "ls", f"/file-{number}"))
+        jobs.append(
+            submit(login, "oci:image", "--runtime=apptainer", "--keep=0", "--hold", "--", "ls", f"/file-{number}")
+        )
         if number != 1:
             run(*cluster(), "scancel", jobs[-1]["job"])
     assert [bool(job["lower"]) for job in jobs] == [False, True, False, False, False]

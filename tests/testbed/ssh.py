@@ -57,3 +57,5 @@ class LoginNode:
 
     def cut_after(self, size):
         write(self.directory / "limit", str(size))
+        with (self.directory / "config").open("a") as config:  # With another setting, no open login is shared.
+            config.write(f"  ConnectionAttempts {self.logins + 1}\n")

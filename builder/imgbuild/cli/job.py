@@ -7,7 +7,7 @@ import typer
 
 from imgbuild.cli import options
 from imgbuild.cli.command import WithCommand
-from imgbuild.cli.jobs import JobOptions
+from imgbuild.cli.job_options import JobOptions
 from imgbuild.cli.options import option
 from imgbuild.errors import bad_input
 

@@ -1,95 +1,151 @@
-"""The options that describe a command's launch, which `run`, `job` and `submit` share, and those of a job."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+import sys
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from imgbuild.cli import options
-from imgbuild.cli.options import option
-from imgbuild.errors import shown
+from imgbuild.cli.command import WithCommand
+from imgbuild.cli.job_options import JobOptions
+from imgbuild.cli.sites import Destination, with_site
+from imgbuild.errors import bad_input, check_choice
 
 if TYPE_CHECKING:
-    from imgbuild.launch import Launch
-    from imgbuild.launch.given import Paths
-    from imgbuild.schedulers.job import Job, Resources
+    from imgbuild.jobs.find import Chosen
+
+# Each action's own options.
+ACTIONS = {
+    "list": ("--all",),
+    "logs": ("--follow",),
+    "cancel": (),
+    "fetch": ("--output",),
+    "shell": ("--port",),
+    "rerun": ("--failed", "--follow"),
+    "clean": ("--all", "--dry-run"),
+}
+
+
+class Parser(WithCommand):
+    usage = "[logs | cancel | fetch | shell | rerun JOB | clean] [OPTIONS] [-- COMMAND...]"
 
 
 @dataclass(frozen=True)
-class LaunchOptions:
-    home: Annotated[Path | None, option("home", "The command's HOME.", "DIR")] = None
-    stage: Annotated[Path | None, option("stage", "Data that the command finds in /dataset.", "DIR")] = None
-    results: Annotated[Path | None, option("results", "Mounted as /final_log; /tmp_log is copied here.", "DIR")] = None
-    bind: options.Binds = None
-    env: options.Env = None
-    # A variable's value would be split into words.
-    env_file: Annotated[list[Path] | None, typer.Option(help="Set the variables of a dotenv file.", metavar="FILE")] = (
-        None
+class Asked:
+    """None of these comes from the environment, where its name means an option of `build`."""
+
+    every: Annotated[bool, typer.Option("--all", help="Every project's jobs, or remote directories.")] = False
+    follow: Annotated[bool, typer.Option("--follow", help="Show the logs until the job ends, and exit as it does.")] = (
+        False
     )
+    output: Annotated[Path | None, typer.Option(help="Where to fetch to. Default: here.", metavar="DIR")] = None
+    port: Annotated[list[str] | None, typer.Option(help="Forward this port to the job.", metavar="[LOCAL:]N")] = None
+    failed: Annotated[bool, typer.Option("--failed", help="Only the tasks that did not complete.")] = False
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the sizes, and free nothing.")] = False
+    as_json: options.Json = False
 
-    def variables(self) -> list[str]:
-        """Return the lines of each --env-file, and then --env, whose values win."""
-        from imgbuild.launch.given import parse_dotenv
+    def check(self, action: str) -> None:
+        given = {"--all": self.every, "--follow": self.follow, "--output": self.output, "--port": self.port}
+        for name, value in (given | {"--failed": self.failed, "--dry-run": self.dry_run}).items():
+            if value and name not in ACTIONS[action]:
+                owners = " and ".join(f"`jobs {other}`" for other, names in ACTIONS.items() if name in names)
+                raise bad_input(f"{name} goes with {owners}")
 
-        found: list[str] = []
-        for file in self.env_file or ():
-            from imgbuild.recipe.document import read_text
 
-            found += parse_dotenv(read_text(file), shown(file))
-        return [*found, *(self.env or ())]
+def jobs(
+    typed: typer.Context,
+    to: Destination,
+    asked: Asked,
+    action: Annotated[str, typer.Argument(metavar="ACTION", help=f"One of {', '.join(ACTIONS)}.")] = "list",
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="A number, a task such as 12_3, or last.")] = None,
+    recipe: options.RecipeFile = None,
+) -> None:
+    """List this project's jobs; show one's logs, cancel, fetch, enter or rerun it; or free what ended jobs need.
 
-    def launch(self, command: Sequence[str], paths: "Paths | None" = None) -> "Launch":
-        """Return all of it but the image. `paths` are those of the machine that runs it, by default this one."""
-        from imgbuild.launch import Launch
-        from imgbuild.launch.given import TASK_VARIABLE, absolute, inside, local_paths, parse_bind, parse_variable
-        from imgbuild.launch.image import LaunchImage
+    Example: imgbuild jobs fetch last --output results
+    """
+    from imgbuild.cli.display import display
+    from imgbuild.cli.job_list import clean, show_jobs
+    from imgbuild.cluster.project import project_root
+    from imgbuild.jobs import enter, find
 
-        paths, stage = paths or local_paths(), self.stage and absolute(self.stage)
-        env = dict(map(parse_variable, self.variables()))
-        return Launch(
-            LaunchImage("", ""),
-            tuple(command),
-            results=paths.pattern(self.results) if self.results else "",
-            home=self.home and paths.path(self.home),
-            stage=stage,
-            stage_inside=inside(stage, Path.cwd()) if stage else "",
-            binds=[parse_bind(text, paths) for text in self.bind or ()],
-            env={name: value for name, value in env.items() if value is not None or not TASK_VARIABLE.fullmatch(name)},
+    if action.replace("_", "").isdecimal() or action == "last":
+        action, job = "list", action
+    check_choice("action", action, ACTIONS)
+    asked.check(action)
+    command, ports, progress = typed.meta["command"], enter.parse_ports(asked.port or ()), display()
+    if command and action != "shell":
+        raise bad_input("a command goes with `jobs shell`")
+    if (job is None) != (action == "clean") and action != "list":
+        raise bad_input(f"`jobs {action}` takes {'no job' if job else 'a job: a number, a task such as 12_3, or last'}")
+    to = with_site(to, JobOptions(), recipe)[0]
+    scope = find.Scope(project_root(recipe) or Path.cwd().resolve(), to.host, to.remote_dir)
+    if job is None:
+        if action == "clean":
+            clean(scope.places(of_all_projects=asked.every), dry_run=asked.dry_run, as_json=asked.as_json)
+        else:
+            show_jobs(scope.jobs(progress, of_all_projects=asked.every), every_task=False, as_json=asked.as_json)
+        return
+    with find.chosen(job, scope, progress) as chosen:
+        if action == "list":
+            show_jobs([chosen.job], every_task=True, as_json=asked.as_json)
+        elif action == "shell":
+            raise typer.Exit(enter.enter(chosen, command, ports, progress))
+        else:
+            {"logs": _logs, "cancel": _cancel, "fetch": _fetch, "rerun": _rerun}[action](chosen, asked, to)
+
+
+def _logs(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+    entry, tasks = chosen.job.entry, chosen.job.tasks
+    if asked.follow and not all(task.has_ended for task in tasks):
+        raise typer.Exit(
+            chosen.remote.follow(chosen.name, entry.cluster, *entry.record.logs, "0", "0", to_stderr=False)
         )
+    paths = (task.notes.get(key, "") for task in tasks for key in ("log", "error"))
+    if files := list(dict.fromkeys(path for path in paths if path.startswith("/"))):
+        chosen.remote.show("show_logs", *files)
+    else:
+        print(f"Job {chosen.name} has no log: it is {chosen.job.state}", file=sys.stderr)
+    raise typer.Exit(next((task.status for task in tasks if task.status and asked.follow), 0))
 
 
-@dataclass(frozen=True)
-class JobOptions(LaunchOptions):
-    workdir: Annotated[Path | None, option("workdir", "Start in this directory of the cluster's.", "DIR")] = None
-    scheduler: Annotated[str, option("scheduler", "Which scheduler.", "slurm|htcondor")] = "slurm"
-    runtime: Annotated[str | None, option("runtime", "Default: one that fits the image.", "pyxis|apptainer")] = None
-    nodes: Annotated[str | None, option("nodes", "How many nodes.", "N")] = None
-    ntasks: Annotated[str | None, option("ntasks", "How many tasks, or MPI ranks.", "N")] = None
-    cpus_per_task: Annotated[str | None, option("cpus-per-task", "Cores for each task.", "N")] = None
-    mem: Annotated[str | None, option("mem", "Memory for each node, such as 16G.", "SIZE")] = None
-    gpus: Annotated[str | None, option("gpus", "GPUs for the whole job.", "[TYPE:]N")] = None
-    time: Annotated[str | None, option("time", "The time limit: minutes, H:MM:SS or DAYS-H.", "TIME")] = None
-    partition: Annotated[str | None, option("partition", "Slurm's partition.", "NAME")] = None
-    array: Annotated[str | None, option("array", "Run a sweep, such as 0-9 or 0-99%4.", "NUMBERS")] = None
-    mpi: Annotated[str | None, option("mpi", "For srun. Default: what the image needs.", "pmix|pmi2|none")] = None
-    setup: Annotated[list[str] | None, typer.Option(help="Run this on the host first.", metavar="LINE")] = None
-    keep_caches: Annotated[bool, option("keep-caches", "Carry the shader, CUDA and Warp caches on.")] = False
+def _cancel(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+    entry, active = chosen.job.entry, [task.name for task in chosen.job.tasks if not task.has_ended]
+    if active:
+        words = entry.directory, entry.record.id, entry.cluster, chosen.name
+        chosen.remote.call("cancel", *words, doing="cancel the job", login=True)
+    if asked.as_json:
+        options.print_json({"job": chosen.name, "cancelled": active})
+    else:
+        print(f"Cancelled job {chosen.name}" if active else f"Job {chosen.name} has ended already: {chosen.job.state}")
 
-    def resources(self) -> "Resources":
-        from imgbuild.schedulers.job import Resources
 
-        return Resources(**{field.name: getattr(self, field.name) for field in fields(Resources)})
+def _fetch(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+    from imgbuild.cli.display import display, printable, size
+    from imgbuild.doctor.finding import listed
+    from imgbuild.jobs.fetch import fetch
 
-    def job(self, command: Sequence[str], others: Sequence[str], paths: "Paths | None" = None) -> "Job":
-        """Return all of it but the image and the runtime. `others` are the words for the scheduler."""
-        from dataclasses import replace
+    fetched = fetch(chosen.remote, chosen.job, asked.output or Path(), progress := display())
+    if fetched.beside:
+        progress.warn(f"files of yours were in the way, so these have other names: {printable(listed(fetched.beside))}")
+    if asked.as_json:
+        options.print_json({"job": chosen.name, "state": chosen.job.state} | asdict(fetched))
+        return
+    count, state = len(fetched.files) + len(fetched.beside), f"job {chosen.name} is {chosen.job.state}"
+    print(f"Fetched {count:,} new files, {size(fetched.received)}, to {fetched.directory}; {state}")
+    if fetched.left:
+        print(f"  left there, as they may hold credentials: {printable(listed(fetched.left))}")
 
-        from imgbuild.launch.given import local_paths
-        from imgbuild.schedulers.job import Job, parse_options
 
-        launch = replace(self.launch(command, paths), setup=tuple(self.setup or ()), keep_caches=self.keep_caches)
-        if self.workdir:
-            launch = replace(launch, workdir=(paths or local_paths()).path(self.workdir), stage_inside="")
-        return Job(launch, "", self.resources(), parse_options(others))
+def _rerun(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+    from imgbuild.cli.submitted import report
+    from imgbuild.cluster.submit import Submitted
+    from imgbuild.jobs.rerun import rerun
+
+    entry = rerun(chosen, only_failed=asked.failed, keep=to.kept_bytes)
+    report(
+        Submitted.of(entry, sent=0),
+        chosen.remote,
+        [*entry.record.logs, "0", "0"] if asked.follow else None,
+        as_json=asked.as_json,
+    )

@@ -5,7 +5,7 @@ import typer
 from imgbuild.cli import options
 from imgbuild.cli.building import Building, Subject, refuse_both
 from imgbuild.cli.command import WithCommand
-from imgbuild.cli.jobs import LaunchOptions
+from imgbuild.cli.job_options import LaunchOptions
 from imgbuild.cli.options import option
 from imgbuild.cli.variants import Variant
 

@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from imgbuild.cli.jobs import JobOptions
+import typer
+
+from imgbuild.cli.job_options import JobOptions
 from imgbuild.cli.options import option
 from imgbuild.errors import Error, bad_input, suggest
+
+KEPT = "20GB"
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,15 @@ class Destination:
     site: Annotated[str | None, option("site", "Take defaults from this entry of the recipe's `sites`.", "NAME")] = None
     host: Annotated[str | None, option("host", "The login node. Default: this machine.", "[USER@]HOST")] = None
     remote_dir: Annotated[str | None, option("remote-dir", "Default: imgbuild in $SCRATCH or $HOME.", "DIR")] = None
+    keep: Annotated[
+        str | None, typer.Option(help=f"How much stays there for `jobs rerun`. Default: {KEPT}.", metavar="SIZE")
+    ] = None
+
+    @property
+    def kept_bytes(self) -> int:
+        from imgbuild.system.cache import parse_size
+
+        return parse_size(self.keep or KEPT, "--keep")
 
 
 def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[Destination, JobOptions, list[str]]:

@@ -1,6 +1,6 @@
 import contextlib
-import sys
-from dataclasses import asdict, replace
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +9,7 @@ import typer
 from imgbuild.cli import options
 from imgbuild.cli.building import Building, Subject, refuse_both
 from imgbuild.cli.command import WithCommand
-from imgbuild.cli.jobs import JobOptions
+from imgbuild.cli.job_options import JobOptions
 from imgbuild.cli.options import option
 from imgbuild.cli.run import IMAGES
 from imgbuild.cli.sites import Destination, with_site
@@ -18,11 +18,11 @@ from imgbuild.errors import bad_input
 
 if TYPE_CHECKING:
     from imgbuild.cluster.project import Project
-    from imgbuild.cluster.site import Site
-    from imgbuild.cluster.submit import Submitted
     from imgbuild.cluster.transfer import Parcel
     from imgbuild.launch import Launch
+    from imgbuild.launch.given import Paths
     from imgbuild.launch.image import LaunchImage
+    from imgbuild.launch.sweep import Sweep
     from imgbuild.plan import Plan
     from imgbuild.progress import Progress
     from imgbuild.schedulers.job import Job
@@ -44,6 +44,14 @@ def submit(
     building: Building,
     words: Annotated[list[str] | None, typer.Argument(help=IMAGES, metavar="IMAGE")] = None,
     follow: Annotated[bool, option("follow", "Show the job's log, and exit as the job does.")] = False,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(help="One task for each value of {NAME} in the command.", metavar="NAME=A,B|0..4"),
+    ] = None,
+    resume: Annotated[
+        int | None,
+        typer.Option(help="Signal the command before the time limit, and queue it again.", metavar="TIMES", min=0),
+    ] = None,
     dry_run: Annotated[bool, option("dry-run", "Say what would be sent and queued, and change nothing.")] = False,
     platform: Annotated[str | None, option("platform", "Default: the login node's.", "PLATFORM")] = None,
     compression: options.Compression = "gzip",
@@ -56,11 +64,14 @@ def submit(
     from imgbuild import schedulers
     from imgbuild.cli.display import display
     from imgbuild.cli.preview import preview
+    from imgbuild.cli.submitted import report
     from imgbuild.cluster import lacking
-    from imgbuild.cluster.project import in_own_directory, parcel
+    from imgbuild.cluster.project import in_own_directory, parcel, project_root
     from imgbuild.cluster.site import visited
     from imgbuild.cluster.submit import NoTop, check_places, logs_to_follow, on_site, refuses_tops, submit
     from imgbuild.launch.image import file_name
+    from imgbuild.launch.sweep import parse_sweep
+    from imgbuild.schedulers import slurm
     from imgbuild.schedulers.needs import with_image_needs
     from imgbuild.sources import file_kind
     from imgbuild.system import cache
@@ -72,7 +83,15 @@ def submit(
     subject = Subject(name, chosen, naming, caching, building, compression)
 
     # Mistakes come to light before ssh asks for a second factor.
-    trial = asked.job(command, others)
+    grid, keep = parse_sweep(sweep or (), command), to.kept_bytes
+    asked = _as_array(asked, grid, others)
+
+    def job_for(paths: "Paths | None") -> "Job":
+        job = asked.job(command, others, paths)
+        job = replace(job, launch=replace(job.launch, sweep=grid))
+        return job if resume is None else slurm.with_resume(job, resume)
+
+    trial = job_for(None)
     _check(asked, trial.launch)
     plan = subject.plan(platform) if name is None else None
     source = subject.source(platform, progress) if name is not None else None
@@ -87,7 +106,7 @@ def submit(
         copy = parcel(project, place) if project else None
         inherited = [variable for variable, value in trial.launch.env.items() if value is None]
         site = stack.enter_context(visited(to.host, to.remote_dir, inherited))
-        job = asked.job(command, others, site.paths)
+        job = job_for(site.paths)
         launch = lacking.with_fallbacks(job.launch, site)
         if starts_in_own:
             launch = in_own_directory(launch, project)
@@ -118,18 +137,21 @@ def submit(
         if dry_run:
             preview(ready, parcels, site, project, image="", as_json=as_json)
             return
-        logs = logs_to_follow(ready, site) if follow else []
+        logs = logs_to_follow(ready, site) if follow else None
+        root = project.root if project else project_root(chosen.recipe) or Path.cwd().resolve()
         try:
-            submitted = submit(ready, parcels, site, progress)
+            submitted = submit(ready, parcels, site, progress, root=root, keep=keep)
         except NoTop:
-            submitted = submit(*with_image(whole=True), site, progress)
-        _report(submitted, site, as_json=as_json, follow=follow)
-        if follow:
-            try:
-                raise typer.Exit(site.remote.follow(submitted.job, submitted.cluster, *logs, to_stderr=as_json))
-            except KeyboardInterrupt:
-                progress.note(f"Job {submitted.job} goes on. To end it, run `scancel {submitted.job}` there.")
-                raise
+            submitted = submit(*with_image(whole=True), site, progress, root=root, keep=keep)
+        report(submitted, site.remote, logs, as_json=as_json)
+
+
+def _as_array(asked: JobOptions, grid: "Sweep", others: list[str]) -> JobOptions:
+    if not grid.axes:
+        return asked
+    if not re.fullmatch(r"(%\d+)?", asked.array or "") or any(word.startswith("-a") for word in others):
+        raise bad_input("--sweep numbers the tasks itself", advice="To run at most 4 at once, pass --array %4.")
+    return replace(asked, array=f"0-{grid.size - 1}{asked.array or ''}")
 
 
 def _split_image(words: list[str]) -> tuple[str | None, list[str]]:
@@ -156,15 +178,12 @@ def _check(asked: JobOptions, launch: "Launch") -> None:
 def _project(
     subject: Subject, plan: "Plan | None", asked: JobOptions, launch: "Launch", *, is_local: bool
 ) -> "Project | None":
-    from imgbuild.cluster.project import select
-    from imgbuild.recipe.choose import own_recipes
+    from imgbuild.cluster.project import project_root, select
     from imgbuild.recipe.lock import project_directory
     from imgbuild.system import places
 
-    own = own_recipes(subject.chosen.recipe)
-    if not plan and not own:
+    if not (root := project_directory(plan.recipe).resolve() if plan else project_root(subject.chosen.recipe)):
         return None
-    root = project_directory(plan.recipe if plan else own[0]).resolve()
     if places.home().resolve().is_relative_to(root):  # It has the user's keys.
         return None
     named = [*filter(None, [launch.stage]), *(asked.env_file or ()), *subject.build_options().secret_files()]
@@ -204,16 +223,3 @@ def _image(
     kind, conversion = runtimes.on_nodes(runtime).KINDS[0], subject.conversion(platform)
     parts = stack.enter_context(conversion.parts(source, kind, progress, whole=whole))
     return replace(locate(str(parts.lower)), top=parts.top)
-
-
-def _report(submitted: "Submitted", site: "Site", *, as_json: bool, follow: bool) -> None:
-    from imgbuild.cli.display import size
-
-    if as_json:
-        options.print_json(asdict(submitted))
-    else:
-        print(f"\nSubmitted job {submitted.job} on {site.remote.name}, under {submitted.runtime}")
-        print(f"  sent     {size(submitted.sent)}")
-        print(f"  log      {site.remote.place(submitted.log)}")
-        print(f"  results  {site.remote.place(submitted.results)}", end="\n\n" if follow else "\n")
-    sys.stdout.flush()

@@ -13,7 +13,9 @@ from imgbuild.errors import Error, bad_input, shown
 from imgbuild.launch import Launch
 from imgbuild.launch.given import absolute, inside
 from imgbuild.launch.image import file_name
+from imgbuild.recipe.choose import own_recipes
 from imgbuild.recipe.files import git_rules, is_environment, is_from_a_job, is_git, our_own_files, walk
+from imgbuild.recipe.lock import project_directory
 
 MAX_BYTES = 200_000_000
 MAX_FILES = 10_000
@@ -34,6 +36,11 @@ class Project:
 
     def _leaves_out(self, path: Path) -> bool:
         return any(path.is_relative_to(self.root / other) for other in self.left_out)
+
+
+def project_root(recipe: Path | None) -> Path | None:
+    """Return the directory of the user's own recipe, if there is one."""
+    return project_directory(own[0]).resolve() if (own := own_recipes(recipe)) else None
 
 
 def select(root: Path, named: Iterable[Path]) -> Project:

@@ -1,13 +1,16 @@
 """A login node, reached over one connection of the user's own ssh. Without a host, it is this machine."""
 
 import contextlib
+import hashlib
 import os
 import re
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from imgbuild import shell
 from imgbuild.errors import Error, bad_input
@@ -16,7 +19,8 @@ from imgbuild.system import process
 
 SSH_FAILED = 255
 ANSWER = b"\0imgbuild-says\0"  # Before each value, to tell it from what the user's start-up files print.
-MASTER_OPTIONS = ("ControlPersist=12h", "ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=8")
+MASTER_OPTIONS = ("ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=4")
+IDLE_SECONDS = 300
 SCRIPTS = Path(__file__).with_name("scripts")
 READ_SCRIPT = ["-c", 'eval "$(cat)"']
 
@@ -40,7 +44,9 @@ class Remote:
 
     def call(self, *words: str, doing: str, login: bool = False) -> list[str]:
         """Call a function of login.sh, and return its answers. `doing` completes "cannot ..." if it fails."""
-        result = process.run(self._command(login=login), stdin=self._script(words, login=login))
+        result = process.run(
+            self._command(login=login), stdin=self._script(f"{shell.join(words)} && answer done", login=login)
+        )
         _, *answers = result.stdout.split(ANSWER)
         # The last answer only says that the function has run, and that no start-up file has taken the shell over.
         if result.status or not answers:
@@ -48,15 +54,24 @@ class Remote:
             raise Error(f"cannot {doing} on {self.name}", details=details)
         return list(map(os.fsdecode, answers[:-1]))
 
+    def show(self, *words: str, stdout: IO[bytes] | None = None, login: bool = False) -> int:
+        """Call a function whose output is for the user, and return its exit status."""
+        with tempfile.TemporaryFile() as script:
+            os.pwrite(script.fileno(), self._script(shell.join(words), login=login), 0)
+            return process.on_terminal(self._command(login=login), stdin=script, stdout=stdout)
+
     def follow(self, job: str, *arguments: str, to_stderr: bool) -> int:
         """Show a job's log, and return its exit status."""
-        stdout = sys.stderr.buffer if to_stderr else None
-        with tempfile.TemporaryFile() as script:
-            os.pwrite(script.fileno(), self._script(["follow", job, *arguments], login=True), 0)
-            status = process.on_terminal(self._command(login=True), stdin=script, stdout=stdout)
+        status = self.show("follow", job, *arguments, stdout=sys.stderr.buffer if to_stderr else None, login=True)
         if status == SSH_FAILED and self.host and not _is_connected(self.ssh, self.host):
-            raise Error(f"the connection to {self.host} is lost", advice=f"Job {job} goes on there.")
+            advice = f"Job {job} goes on there. To follow it again: imgbuild jobs logs --follow {job}"
+            raise Error(f"the connection to {self.host} is lost", advice=advice)
         return status
+
+    def command(self, *words: str, terminal: bool = False) -> list[str]:
+        """Return the command line that runs these words there."""
+        options = ["-tt", "-oLogLevel=ERROR"] * terminal
+        return [*self.ssh, *options, "--", self.host, shell.join(words)] if self.host else list(words)
 
     def rsync(self, *arguments: str) -> list[str]:
         if not self.host:
@@ -66,25 +81,18 @@ class Remote:
         return ["rsync", f"--rsh={ssh}", *arguments]
 
     def _command(self, *, login: bool) -> list[str]:
-        if not self.host:
-            return ["bash", *READ_SCRIPT]
-        return [
-            *self.ssh,
-            "--",
-            self.host,
-            shell.join(["bash", *(["--noprofile", "-l"] if login else []), *READ_SCRIPT]),
-        ]
+        return self.command("bash", *(["--noprofile", "-l"] if login and self.host else []), *READ_SCRIPT)
 
-    def _script(self, call: Sequence[str], *, login: bool) -> bytes:
+    def _script(self, call: str, *, login: bool) -> bytes:
         """Arguments travel on the standard input, where no other shell reads them and `ps` does not show them."""
         first = [SCRIPTS / "profile.sh"] if login and self.host else []
-        return os.fsencode(f"{bundle(*first, *self.scripts, SCRIPTS / 'login.sh')}{shell.join(call)} && answer done\n")
+        return os.fsencode(f"{bundle(*first, *self.scripts, SCRIPTS / 'login.sh')}{call}\n")
 
 
 @contextlib.contextmanager
 def connected(host: str | None, scripts: Sequence[Path]) -> Iterator[Remote]:
-    """Open a connection for all that follows to share, unless the user has one open. ssh may ask questions."""
-    process.require("rsync", "submit", "Install it with the system's package manager.")
+    """Open a connection that later commands share too, unless the user has one open. ssh may ask questions."""
+    process.require("rsync", "a cluster", "Install it with the system's package manager.")
     if host is None:
         yield Remote(None, scripts)
         return
@@ -96,18 +104,34 @@ def connected(host: str | None, scripts: Sequence[Path]) -> Iterator[Remote]:
     if _is_connected(ssh, host):
         yield Remote(host, scripts, ssh)
         return
-    # A socket's path is limited to about 100 bytes, which TMPDIR may exceed.
-    directory = tempfile.mkdtemp(prefix="imgbuild-", dir="/tmp")
-    ssh.append(f"-oControlPath={directory}/ssh")
-    master = [*ssh, "-oControlMaster=yes", *(f"-o{option}" for option in MASTER_OPTIONS), "-fN", "--", host]
-    hang_up = ["sh", str(SCRIPTS / "hang-up.sh"), directory, *ssh, "-Oexit", "--", host]
-    with process.at_the_end(hang_up), tempfile.TemporaryFile() as said:
-        # A second factor's instructions come on stderr.
-        if process.on_terminal(master, stdout=said, stderr=None if sys.stderr.isatty() else said):
-            said.seek(0)
-            raise Error(f"cannot connect to {host}", details=process.Result(1, said.read()).tail)
-        # Without the master, ssh would connect anew, and ask for the second factor again.
-        yield Remote(host, scripts, [*ssh, "-oControlMaster=no", "-oBatchMode=yes"])
+    ssh.append(f"-oControlPath={_socket(ssh, host)}")
+    if not _is_connected(ssh, host):
+        options = (*MASTER_OPTIONS, f"ControlPersist={_idle_seconds()}", "ControlMaster=auto")
+        with tempfile.TemporaryFile() as said:
+            # A second factor's instructions come on stderr.
+            master = [*ssh, *(f"-o{option}" for option in options), "-fN", "--", host]
+            if process.on_terminal(master, stdout=said, stderr=None if sys.stderr.isatty() else said):
+                said.seek(0)
+                raise Error(f"cannot connect to {host}", details=process.Result(1, said.read()).tail)
+    # Without the master, ssh would connect anew, and ask for the second factor again.
+    remote = Remote(host, scripts, [*ssh, "-oControlMaster=no", "-oBatchMode=yes"])
+    with process.at_the_end(remote.command("cat")):  # So that it is not idle during a long build.
+        yield remote
+
+
+def _idle_seconds() -> int:
+    if not (text := os.environ.get("IMGBUILD_SSH_SECONDS") or str(IDLE_SECONDS)).isdecimal():
+        raise bad_input(f'IMGBUILD_SSH_SECONDS is "{text}", not a number')
+    return max(int(text), 1)
+
+
+def _socket(ssh: Sequence[str], host: str) -> Path:
+    """Its name follows from all of ssh's settings for the host. Its path is limited to about 100 bytes."""
+    directory = Path(f"/tmp/imgbuild-ssh-{os.geteuid()}")
+    directory.mkdir(0o700, exist_ok=True)
+    if (status := directory.lstat()).st_uid != os.geteuid() or status.st_mode != stat.S_IFDIR | 0o700:
+        directory = Path(tempfile.mkdtemp(prefix="imgbuild-ssh-", dir="/tmp"))
+    return directory / hashlib.sha256(process.run([*ssh, "-G", "--", host]).stdout + host.encode()).hexdigest()[:24]
 
 
 def _is_connected(ssh: Sequence[str], host: str) -> bool:

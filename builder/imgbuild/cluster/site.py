@@ -20,6 +20,7 @@ class Site:
     directory: Path  # Where images, data and projects are kept.
     platform: Platform
     cluster: str
+    max_array: int  # How many tasks an array may have.
     runtimes: list[str]  # The preferred one comes first.
     unset: list[str]  # Of the variables that were asked about, those that it lacks.
 
@@ -50,6 +51,6 @@ def visited(host: str | None, directory: str | None, variables: Iterable[str]) -
     scripts = [*slurm.LOGIN_SCRIPTS, *(runtimes.on_nodes(name).SCRIPT for name in runtimes.ON_NODES)]
     with connected(host, scripts) as remote:
         asked = directory or "", " ".join(runtimes.ON_NODES), " ".join(variables)
-        home, found, machine, cluster, present, unset = remote.call("survey", *asked, doing="submit", login=True)
+        home, found, machine, cluster, limit, present, unset = remote.call("survey", *asked, doing="submit", login=True)
         platform = parse_platform(machine)
-        yield Site(remote, Path(home), absolute(found), platform, cluster, present.split(), unset.split())
+        yield Site(remote, Path(home), absolute(found), platform, cluster, int(limit), present.split(), unset.split())

@@ -6,11 +6,12 @@ import itertools
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.cluster import transfer
+from imgbuild.cluster.record import MAX_CHANGES, Entry, Record, now, remember, this_machine, without_values
 from imgbuild.cluster.site import Site
 from imgbuild.cluster.transfer import Parcel
 from imgbuild.errors import Error, bad_input
@@ -19,7 +20,7 @@ from imgbuild.oci.reference import Reference
 from imgbuild.progress import Progress
 from imgbuild.schedulers import slurm
 from imgbuild.schedulers.job import Job
-from imgbuild.system import cache
+from imgbuild.system import cache, git
 
 LOGS = (("-o", "--output"), ("-e", "--error"))
 
@@ -35,6 +36,12 @@ class Submitted:
     log: str
     results: str
     sent: int  # In bytes.
+
+    @classmethod
+    def of(cls, entry: Entry, *, sent: int) -> "Submitted":
+        record = entry.record
+        places = _places(record.log, record.results, entry.job, is_array=bool(record.array))
+        return cls(entry.job, entry.host, entry.cluster, record.runtime, record.image, record.lower, *places, sent)
 
 
 def on_site(
@@ -64,31 +71,62 @@ def on_site(
     return replace(job, launch=replace(launch, image=image, parent=site.paths.directory)), parcels
 
 
-def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress) -> Submitted:
+def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress, *, root: Path, keep: int) -> Submitted:
+    """`root` is the project's directory, and `keep` how many bytes may stay on the cluster for jobs that have ended."""
     remote, store, token = site.remote, str(site.directory), secrets.token_hex(8)
     # The scheduler would record the values of the environment that it is called in.
     moved = [name for name, value in job.launch.env.items() if value is None and not slurm.NEEDS.fullmatch(name)]
     values, file = script.values(job.launch), site.directory / "variables" / token
-    job = replace(job, launch=replace(job.launch, values_file=file if values or moved else None))
-    asked = slurm.arguments(job)
+    launch = replace(job.launch, record=site.directory / "records" / token, downloads=site.directory / "cache")
+    job = replace(job, launch=replace(launch, values_file=file if values or moved else None))
+    asked, record = slurm.arguments(job), _record(job, site, token, root)
     if "%" in str(site.paths.directory):  # Slurm would put it before a log's relative name, and then look for patterns.
         asked += (f"{names[1]}={_in_directory(name, job, site)}" for names in LOGS if (name := job.option(*names)))
-    remote.call("open_store", store, site.cluster, doing=f"use {store}", login=True)
     try:
-        sent = sum(transfer.send(parcel, remote, site.directory, token, progress) for parcel in parcels)
+        sent = transfer.send_all(parcels, site, token, keep, progress)
         _check_top(job, site)
-        arguments = [store, token, site.cluster, str(site.paths.directory), values, " ".join(moved)]
-        arguments += [slurm.batch_text(job), *asked]
-        number, cluster = remote.call("submit", *arguments, doing="submit the job", login=True)
     except Error:
-        # After a lost connection the job may be queued all the same, but then this call fails too.
         with contextlib.suppress(Error):
             remote.call("abandon", store, token, doing="clean up")
         raise
-    log, results = places_of(job, site, number)
-    image = job.launch.image
-    files = str(image.top or image.location), str(image.location) if image.top else None
-    return Submitted(number, remote.host, cluster, job.runtime, *files, log, results, sent)
+    arguments = [store, token, site.cluster, str(keep >> 10), record.text(), slurm.batch_text(job), values]
+    arguments += [str(site.paths.directory), " ".join(moved), *asked]
+    number, cluster = remote.call("submit", *arguments, doing="submit the job", login=True)
+    entry = Entry(number, cluster, remote.host, store, record)
+    try:
+        remember(entry)
+    except (Error, OSError) as error:
+        progress.warn(f"`imgbuild jobs` will need --host or --remote-dir to find this job: {error}")
+    return Submitted.of(entry, sent=sent)
+
+
+def _record(job: Job, site: Site, token: str, root: Path) -> Record:
+    launch, image, commit = job.launch, job.launch.image, git.revision(root)
+    return Record(
+        token,
+        submitted=now(),
+        machine=this_machine(),
+        project=str(root),
+        command=list(launch.command),
+        options=list(map(without_values, slurm.arguments(job))),
+        variables=list(launch.env),
+        array=job.resources.array or job.option("-a"),
+        sweep=launch.sweep.axes,
+        resume=launch.resume,
+        runtime=job.runtime,
+        image_id=image.id,
+        image=str(image.top or image.location),
+        lower=str(image.location) if image.top else None,
+        files=str(launch.project) if launch.project else None,
+        stage=str(launch.stage) if launch.stage else None,
+        binds=[f"{bind.source}:{bind.target}{':ro' * bind.read_only}" for bind in launch.binds],
+        commit=commit or None,
+        changes=git.changes(root)[:MAX_CHANGES] if commit else None,
+        login_cluster=site.cluster,
+        logs=_log_patterns(job, site),
+        log=_log_pattern(job, site),
+        results=_results_pattern(job, site),
+    )
 
 
 class NoTop(Error):
@@ -123,6 +161,9 @@ def check_places(job: Job, site: Site) -> None:
         names = itertools.takewhile(lambda name: "%" not in name.replace("%%", ""), pattern.split("/"))
         return "/".join(names).replace("%%", "%")
 
+    if (count := job.launch.sweep.size) > 1 and count > site.max_array:
+        summary = f"this sweep has {count:,} tasks, and {site.remote.name} allows {site.max_array:,} in an array"
+        raise bad_input(summary, advice="Split it into several submissions, each with some of one name's values.")
     for names in LOGS:
         directory = fixed(_in_directory(name, job, site).rpartition("/")[0]) if (name := job.option(*names)) else ""
         is_ours = not directory or site.directory.is_relative_to(directory)
@@ -135,7 +176,7 @@ def check_places(job: Job, site: Site) -> None:
 
 def logs_to_follow(job: Job, site: Site) -> list[str]:
     """Return follow.sh's last four arguments. Jobs add to a log, so the old part of a fixed one is skipped."""
-    patterns = [_in_directory(name, job, site) if (name := job.option(*names)) else "" for names in LOGS]
+    patterns = _log_patterns(job, site)
     fixed = [pattern.replace("%%", "%") if "%" not in pattern.replace("%%", "") else "" for pattern in patterns]
     is_kept = any(fixed) and job.option("--open-mode") != "truncate"
     return [*patterns, *(site.remote.call("sizes", *fixed, doing="look") if is_kept else ["0", "0"])]
@@ -143,8 +184,16 @@ def logs_to_follow(job: Job, site: Site) -> list[str]:
 
 def places_of(job: Job, site: Site, number: str) -> tuple[str, str]:
     """Return the log and the results."""
-    log, results = _log_pattern(job, site), _results_pattern(job, site)
-    return _filled_in(log, number, job, "AajJNnstux"), _filled_in(results, number, job, "Aaj")
+    return _places(_log_pattern(job, site), _results_pattern(job, site), number, is_array=job.is_array)
+
+
+def _places(log: str, results: str, number: str, *, is_array: bool) -> tuple[str, str]:
+    known = {"%": "%", "A": number} | ({} if is_array else {"j": number})
+    return _filled_in(log, known, "AajJNnstux"), _filled_in(results, known, "Aaj")
+
+
+def _log_patterns(job: Job, site: Site) -> list[str]:
+    return [_in_directory(name, job, site) if (name := job.option(*names)) else "" for names in LOGS]
 
 
 def _log_pattern(job: Job, site: Site) -> str:
@@ -165,9 +214,8 @@ def _results_pattern(job: Job, site: Site) -> str:
     return f"{pattern}/{own}" if is_shared else pattern
 
 
-def _filled_in(pattern: str, number: str, job: Job, letters: str) -> str:
+def _filled_in(pattern: str, known: Mapping[str, str], letters: str) -> str:
     """Fill in what is known of a name. A * stands for the rest of these `letters`."""
-    known = {"%": "%", "A": number} | ({} if job.is_array else {"j": number})
     return re.sub(
         rf"%(\d*)([%{letters}])", lambda m: known[m[2]].zfill(int(m[1] or 0)) if m[2] in known else "*", pattern
     )

@@ -4,16 +4,17 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import shell
 from imgbuild.cluster.remote import Remote
+from imgbuild.cluster.site import Site
 from imgbuild.errors import Error
 from imgbuild.launch.image import file_name
 from imgbuild.progress import SILENT, Progress
-from imgbuild.system import cache, process
+from imgbuild.system import cache, process, threads
 
 WORTH_A_LINE = 200 << 20
 NO_ROOM = re.compile(r"No space left|quota exceeded|File too large", re.IGNORECASE)
@@ -71,13 +72,18 @@ def _listing(path: str, seen: set[tuple[int, int]]) -> Iterator[tuple[str, os.st
             yield from _listing(str(child), seen)
 
 
-def send(parcel: Parcel, remote: Remote, directory: Path, token: str, progress: Progress) -> int:
-    """Return how many bytes went over the connection."""
-    size = parcel.source.stat().st_size if parcel.is_image else 0
-    what = parcel.what
-    places = remote.call("receive", str(directory), token, parcel.path, str(size), doing=f"make room for {what}")
-    if not places:
-        return 0
+def send_all(parcels: Sequence[Parcel], site: Site, token: str, keep: int, progress: Progress) -> int:
+    """Return how many bytes went over the connection. `keep` is how many may stay for jobs that have ended."""
+    remote, directory = site.remote, site.directory
+    sizes = (word for one in parcels for word in (one.path, str(one.source.stat().st_size if one.is_image else 0)))
+    words = str(directory), token, site.cluster, str(keep >> 10), *sizes
+    places = remote.call("open_store", *words, doing=f"use {directory}", login=True)
+    missing = [(parcel, found.split("\n")) for parcel, found in zip(parcels, places, strict=True) if found]
+    return sum(threads.each(lambda pair: _send(*pair, site, token, progress), missing, at_once=len(missing) or 1))
+
+
+def _send(parcel: Parcel, places: Sequence[str], site: Site, token: str, progress: Progress) -> int:
+    remote, directory, what = site.remote, site.directory, parcel.what
     target, *earlier = places
     options = ["--stats", "--partial", "--perms", "--chmod=u+rw"]
     if parcel.is_image:
@@ -100,8 +106,12 @@ def send(parcel: Parcel, remote: Remote, directory: Path, token: str, progress: 
         elif parcel.version and version_of(parcel.source) != parcel.version:
             raise Error(f"{parcel.source} has changed while it was sent", advice="Submit again.")
         remote.call("accept", str(directory), target, parcel.path, doing=f"keep {what}")
-    sent = re.search(r"(?m)^Total bytes sent: ([\d,]+)", result.output)
-    return int(sent[1].replace(",", "")) if sent else 0
+    return bytes_moved(result, "sent")
+
+
+def bytes_moved(rsync: process.Result, how: str) -> int:
+    found = re.search(rf"(?m)^Total bytes {how}: ([\d,]+)", rsync.output)
+    return int(found[1].replace(",", "")) if found else 0
 
 
 def _explain_failure(result: process.Result, parcel: Parcel, remote: Remote, directory: Path, token: str) -> None:

@@ -4,6 +4,8 @@ The top is an overlay's layer: it has each changed file with its parents, and a 
 """
 
 import contextlib
+import itertools
+import operator
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -21,7 +23,7 @@ from imgbuild.convert.outputs import Outputs, settings_for
 from imgbuild.convert.squashfs import write_squashfs
 from imgbuild.errors import Error
 from imgbuild.oci.image import Config, Image, parse_config
-from imgbuild.oci.merge import Node, is_same_row
+from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 from imgbuild.system import atomic, cache
@@ -99,8 +101,11 @@ def _trees(
         raise _NeedsWholeFile
     packs, _ = packed_layers(image, codec, Path(tempfile.gettempdir()), stack, progress, thorough=False)
     packs |= {diff_id: load() for diff_id, load in loaders.items() if load}
-    for config, warn in ((old, lambda warning: None), (image.config, progress.warn)):
-        tree = tree_of([packs[diff_id] for diff_id in config.diff_ids], warn)
+    shared = sum(itertools.takewhile(bool, map(operator.eq, old.diff_ids, image.config.diff_ids)))
+    new = tree_of([packs[diff_id] for diff_id in old.diff_ids[:shared]], progress.warn)
+    for config, tree in ((old, new.copy(lambda warning: None)), (image.config, new)):
+        for diff_id in config.diff_ids[shared:]:
+            tree.apply_listed(packs[diff_id])
         metadata.add_metadata(tree, config, settings_for(config, Outputs()).time)
         yield tree.root
 
@@ -133,11 +138,11 @@ def _difference(old: Inode, new: Inode) -> tuple[Inode, int, int]:
 
 
 def _is_same(one: Inode, other: Inode) -> bool:
-    """The files in a squashfs are all root's."""
-    if is_same_row(one, other):
+    """Of two entries, neither the path nor the owner counts: the files in a squashfs are all root's."""
+    if one is other:
         return True
-    entries = [node.entry._replace(path=b"", uid=0, gid=0) for node in (one, other)]
-    return entries[0] == entries[1] and (not entries[0].size or _content(one) == _content(other))
+    first, second = one.entry, other.entry
+    return first[1:3] + first[5:] == second[1:3] + second[5:] and (not first.size or _content(one) == _content(other))
 
 
 def _content(file: Inode) -> object:

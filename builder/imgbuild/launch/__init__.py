@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from imgbuild.launch.sweep import Sweep
+
 if TYPE_CHECKING:
     from imgbuild.launch.image import LaunchImage
 
@@ -49,6 +51,12 @@ class Launch:
     setup: Sequence[str] = ()  # Shell commands for the host.
     keep_caches: bool = False
     interactive: bool = False
+    # The rest is for `submit`.
+    record: Path | None = None  # The directory of the job's record.
+    downloads: Path | None = None  # Mounted as ~/.cache.
+    sweep: Sweep = field(default_factory=Sweep)
+    resume: int | None = None  # How often the job may be queued again,
+    resume_signal: str = "USR1"  # after the command has got this.
 
 
 @dataclass(frozen=True)

@@ -55,11 +55,6 @@ class _ListedFile(Node[Content]):
         return self._layer.content(self._row)
 
 
-def is_same_row(one: Node[Content], other: Node[Content]) -> bool:
-    """Whether two trees have this file from one entry of one layer."""
-    return type(one) is type(other) is _ListedFile and one._row == other._row and one._layer is other._layer
-
-
 Directory = dict[bytes, Node[Content]]
 
 
@@ -94,19 +89,37 @@ class Tree(Generic[Content]):
                 self._hide(_split(path), directories)
 
     def _add_all(self, nodes: Iterable[tuple[bytes, Node[Content]]]) -> None:
-        last_parent, directory = None, None
+        known: dict[bytes, Directory[Content]] = {}  # By their paths, as the layer spells them.
         for path, node in nodes:
-            parent, _, name = path.rpartition(b"/")
-            if parent != last_parent or directory is None or name in (b"", b".", b".."):
+            parent, _, name = path.removesuffix(b"/").rpartition(b"/")
+            if (directory := known.get(parent)) is None or name in (b"", b".", b".."):
                 parts = _split(path)
                 # The root's own entry is skipped: builders leave it unwritable, which stops enroot.
                 if not parts or any(part.startswith(WHITEOUT) for part in parts):
                     continue
-                last_parent = parent if name == parts[-1] else None
-                directory, name = self._walk(parts[:-1], create=path), parts[-1]
+                directory = self._walk(parts[:-1], create=path)
                 assert directory is not None
-            if not name.startswith(WHITEOUT):
-                self._add(directory, name, path, node)
+                if name == parts[-1]:
+                    known[parent] = directory
+                name = parts[-1]
+            if name.startswith(WHITEOUT):
+                continue
+            present = directory.get(name)
+            if present and present.entry.kind != stat.S_IFREG and None in (present.children, node.children):
+                known.clear()  # A path may have led through what is replaced.
+            self._add(directory, name, path, node)
+
+    def copy(self, warn: Callable[[str], None]) -> "Tree[Content]":
+        """Return a tree with directories of its own, and the same files."""
+        other: Tree[Content] = Tree(warn)
+        pending = [(self.root, other.root)]
+        while pending:
+            original, copy = pending.pop()
+            copy.children = children = dict(original.children or {})
+            for name in [name for name, node in children.items() if node.children is not None]:
+                directory, children[name] = children[name], Node(children[name].entry)
+                pending.append((directory, children[name]))
+        return other
 
     def find(self, path: bytes) -> Node[Content] | None:
         """Return the node at a path, without following a symbolic link at its end."""

@@ -1,5 +1,6 @@
 """What an image records about its build: labels, and an outline of the recipe."""
 
+import itertools
 import json
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.private import without_own_files
 from imgbuild.plan import Copy, Labels, Plan, Step
 from imgbuild.plan.describe import describe, fingerprint
+from imgbuild.recipe.lock import project_directory
 from imgbuild.render.lower import lower
 from imgbuild.render.stage import BuildInputs
 from imgbuild.system import git
@@ -25,6 +27,8 @@ SUBSTITUTE = "imgbuild.base.substitutes"
 BASE_PINS = "imgbuild.base.pins"
 # Names the first step that has set an owner on a machine which cannot keep any.
 LOST_OWNERS = "imgbuild.lost-owners"
+# On an image that is not what its revision would give.
+UNCOMMITTED = "imgbuild.uncommitted"
 RECORD_FORMAT = 2
 # What the record says of each kind of step. The rest may hold a value of --set or --build-arg that the image lacks.
 RECORDED = {"fetch": ("sha256", "to"), "git": ("commit", "to"), "copy": ("contents", "to"), "file": ("path",)}
@@ -77,6 +81,7 @@ def standard_labels(plan: Plan, tag: str, more: dict[str, str]) -> dict[str, str
         f"{OCI}base.digest": base.digest,
         f"{OCI}source": git.web_address(plan.recipe.parent),
         f"{OCI}revision": git.revision(plan.recipe.parent),
+        UNCOMMITTED: "true" * _has_uncommitted_changes(plan),
         BASE_CONTENTS: "",
         BASE_PINS: " ".join(filter(None, (plan.pinned(name).partition("@")[2] for name in plan.bases))),
         SUBSTITUTE: "",
@@ -84,6 +89,18 @@ def standard_labels(plan: Plan, tag: str, more: dict[str, str]) -> dict[str, str
     }
     own = from_recipe(plan)
     return {name: text for name, text in labels.items() if name not in own}
+
+
+def _has_uncommitted_changes(plan: Plan) -> bool:
+    """A file that git does not track counts only if the build reads it."""
+    top = project_directory(plan.recipe).resolve()
+    changes = git.changes(top) if git.revision(top) else []
+    untracked = tuple(f"{(top / line[3:]).resolve()}/" for line in changes if line.startswith("??"))
+    copies = (step for step in plan.every_step if isinstance(step, Copy))
+    read = itertools.chain(
+        [plan.recipe.resolve()], (f"{step.source}/{name}" for step in copies for name in step.members or [""])
+    )
+    return len(untracked) < len(changes) or bool(untracked and any(f"{path}/".startswith(untracked) for path in read))
 
 
 def from_recipe(plan: Plan) -> set[str]:

@@ -144,7 +144,9 @@ def our_own_files(outputs: str) -> Rule:
             or name.startswith(places.SCRATCH_PREFIX)
         ):
             return True
-        is_in_store = name in (*STORE_SIGNS, "variables", "projects") and _is_remote_directory(path.parent)
+        is_in_store = name in (*STORE_SIGNS, "variables", "projects", "records", "cache") and _is_remote_directory(
+            path.parent
+        )
         return is_in_store or is_shared_context(path) or bool(generated_text(path))
 
     return rule

@@ -243,6 +243,7 @@ class Site(Model):
 
     host: Scalar | None = None
     remote_dir: Scalar | None = Field(None, alias="remote-dir")
+    keep: Scalar | None = None
     runtime: Scalar | None = None
     nodes: Scalar | None = None
     ntasks: Scalar | None = None

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ HAS_PLUGINS = True
 LOGIN_SCRIPTS = (SCRIPTS / "slurm-queue.sh", SCRIPTS / "follow.sh")  # With the functions that `submit` calls.
 NEEDS = re.compile(r"PATH|HOME|LD_\w+|SLURM\w*|SBATCH_\w+|KRB5\w+")  # The variables that sbatch itself reads.
 WARNING_SECONDS = 120
+RESUME_SIGNALS = ("USR1", "USR2", "TERM", "HUP", "ALRM", "XCPU")
 QUEUE_SECONDS = 60
 CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 # With one of these, the user has said how to place the tasks or the GPUs.
@@ -40,10 +42,31 @@ def check(job: Job, progress: Progress) -> None:
             )
 
 
+def _seconds_ahead(job: Job) -> int:
+    return max(min(WARNING_SECONDS, (job.resources.seconds or 86400) // 2), 1)
+
+
+def with_resume(job: Job, times: int) -> Job:
+    """The signal goes to the batch script, which passes it on, and so knows of it."""
+    asked = re.fullmatch(r"(?i)([BR]{1,2}:)?(?:SIG)?(\w+)(?:@(\d+))?", text := job.option("--signal") or "USR1")
+    name = asked and {str(number.value): number.name[3:] for number in signal.Signals}.get(asked[2], asked[2].upper())
+    if not asked or name not in RESUME_SIGNALS:
+        raise bad_input(
+            f'with --resume, --signal takes one of {", ".join(RESUME_SIGNALS)}, such as USR2@300, not "{text}"'
+        )
+    if job.option("--no-requeue") is not None:
+        raise bad_input("--resume does not go with --no-requeue")
+    others = (option for option in job.options if option[0] != "--signal")
+    own = (
+        ("--signal", f"B{'R' * ('R' in (asked[1] or '').upper())}:{name}@{asked[3] or _seconds_ahead(job)}"),
+        ("--requeue", None),
+    )
+    return replace(job, options=(*others, *own), launch=replace(job.launch, resume=times, resume_signal=name))
+
+
 def batch_text(job: Job) -> str:
-    ahead = min(WARNING_SECONDS, (job.resources.seconds or 86400) // 2)
     # A command would die of USR1. A requeued job would start its log again.
-    defaults = {"--signal": f"B:URG@{max(ahead, 1)}", "--open-mode": "append", "--job-name": job.name}
+    defaults = {"--signal": f"B:URG@{_seconds_ahead(job)}", "--open-mode": "append", "--job-name": job.name}
     unasked = [(name, value) for name, value in defaults.items() if value and job.option(name) is None]
     directives = (f"#SBATCH {_directive(name, value)}" for name, value in (*unasked, *options(job)))
     return "\n".join(
@@ -60,7 +83,9 @@ def _script(job: Job) -> str:
     if by_digest := launch.image.by_digest:  # sbatch's own command line may yet make this an array.
         exact = replace(job, launch=replace(launch, image=replace(launch.image, location=by_digest)))
         pinned = script.assignment("by_digest", exact.start.image)
-    return pinned + script.render(launch, job.start, SCRIPTS / "slurm.sh", "slurm_job")
+    return pinned + script.render(
+        launch, job.start, SCRIPTS / "slurm.sh", "slurm_job", first=[SCRIPTS / "slurm-record.sh"]
+    )
 
 
 def arguments(job: Job) -> list[str]:

@@ -1,5 +1,6 @@
 """What git knows about a directory. Every answer is "" where it knows nothing."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -23,14 +24,23 @@ def web_address(directory: Path) -> str:
     return re.sub(r"(?<=//)[^/]*@|\?.*", "", url).removesuffix(".git") if re.match(r"https?://", url) else ""
 
 
+def changes(directory: Path) -> list[str]:
+    """Return git's two letters and the path, relative to this directory, of each file that differs from the commit."""
+    prefix = _ask(directory, "rev-parse", "--show-prefix")
+    listed = _run(directory, "--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--", ".")
+    return [f"{line[:3]}{line[3:].removeprefix(prefix) or '.'}" for line in os.fsdecode(listed).split("\0") if line]
+
+
 def tracks(file: Path) -> bool:
     return bool(_ask(file.parent, "ls-files", "--", f":(literal){file.name}"))
 
 
 def _ask(directory: Path, *words: str) -> str:
-    found = (
-        process.run(["git", "-C", str(directory), "-c", "core.fsmonitor=", *words], timeout=10)
-        if shutil.which("git")
-        else None
-    )
-    return found.text if found and not found.status and found.text.isprintable() else ""
+    return text if (text := _run(directory, *words).decode(errors="replace").strip()).isprintable() else ""
+
+
+def _run(directory: Path, *words: str) -> bytes:
+    if not shutil.which("git"):
+        return b""
+    found = process.run(["git", "-C", str(directory), "-c", "core.fsmonitor=", *words], timeout=10)
+    return b"" if found.status else found.stdout

@@ -175,10 +175,14 @@ def on_terminal(argv: Sequence[str], **streams: IO[bytes] | None) -> int:
 
 @contextlib.contextmanager
 def at_the_end(argv: Sequence[str]) -> Iterator[None]:
-    """Start a program whose input ends with the block, or with this process, even by SIGKILL. Nothing here kills it."""
+    """Start a program whose input ends with the block, or with this process, even by SIGKILL."""
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+    child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+    try:
         yield
+    finally:
+        child.kill()
+        child.communicate()
 
 
 def become(argv: Sequence[str], env: Variables | None = None) -> NoReturn:

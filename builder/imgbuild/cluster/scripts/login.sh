@@ -7,46 +7,63 @@
 #   incoming/NAME-DIGEST.TOKEN/   a transfer that is running or was cut
 #   needs/TOKEN                   what one submission uses; its last line names the job
 #   variables/TOKEN               the values of its variables
+#   records/TOKEN/                record.json; job, with its number; script.gz and options, to run it again; task-N, with
+#                                 what each task has noted; and needs, moved here once the job has ended
+#   cache/                        the jobs' ~/.cache
+source ./prune.sh
 
 answer() { printf '\0imgbuild-says\0%s' "$@"; }
 
+# remote_directory DIRECTORY: prints its absolute path.
+remote_directory() {
+    local directory=${1:-${SCRATCH:-$HOME}/imgbuild}
+    case $directory in \~ | \~/*) directory=$HOME${directory#\~} ;; /*) ;; *) directory=$PWD/$directory ;; esac
+    printf %s "$directory"
+}
+
+locate() { answer "$(remote_directory "$1")"; }
+
 # survey DIRECTORY RUNTIMES VARIABLES: changes nothing. Gives the home, the remote directory, the processor, the
-# cluster's name, those of the runtimes that it has, and those of the variables that it lacks.
+# cluster's name and its limit for arrays, those of the runtimes that it has, and those of the variables that it lacks.
 survey() {
-    local directory=${1:-${SCRATCH:-$HOME}/imgbuild} cluster name runtimes='' unset=''
+    local settings name runtimes='' unset=''
     command -v rsync >/dev/null || { echo "rsync: command not found" >&2 && exit 1; }
-    cluster=$(cluster_name) || exit
+    settings=$(slurm_settings) || exit
     for name in $3; do printenv "$name" >/dev/null || unset+=" $name"; done
     for name in $2; do ! "has_$name" || runtimes+=" $name"; done
-    case $directory in \~ | \~/*) directory=$HOME${directory#\~} ;; /*) ;; *) directory=$PWD/$directory ;; esac
-    answer "$HOME" "$directory" "$(uname -m)" "$cluster" "$runtimes" "$unset"
+    answer "$HOME" "$(remote_directory "$1")" "$(uname -m)" "${settings% *}" "${settings#* }" "$runtimes" "$unset"
 }
 
-# open_store DIRECTORY CLUSTER
+# open_store DIRECTORY TOKEN CLUSTER KILOBYTES PATH SIZE...: gives for each PATH what `receive` prints.
 open_store() {
-    mkdir -p -- "$1" && cd -- "$1" && (umask 077 && mkdir -p images data projects incoming needs variables) || exit
-    prune "$2"
+    local parcels=("${@:5}") places i
+    mkdir -p -- "$1" && cd -- "$1" && (umask 077 && mkdir -p images data projects incoming needs variables records) || exit
+    for ((i = 0; i < $# - 4; i += 2)); do echo "${parcels[i]}"; done >>"needs/$2" || exit
+    for ((i = 0; i < $# - 4; i += 2)); do
+        # Room is made before something large arrives, and again afterwards.
+        if [[ ! -e ${parcels[i]} ]] && [[ ${parcels[i]} == data/* || ${parcels[i + 1]} -gt 1000000 ]]; then
+            prune "$3" "$4" 2
+            rm -f pruned
+            break
+        fi
+    done
+    for ((i = 0; i < $# - 4; i += 2)); do
+        places=$(receive "$2" "${parcels[@]:i:2}") && answer "$places" || exit
+    done
 }
 
-# newest PREFIX SUFFIX: lists the paths with a digest between the two, most recently used first.
-newest() {
-    # shellcheck disable=SC2010  # These names are plain.
-    ls -dt -- "$1"-* 2>/dev/null | grep -x "${1//./\\.}-[0-9a-f]\{64\}$2"
-}
-
-# receive DIRECTORY TOKEN PATH SIZE: gives nothing if PATH is there. Otherwise, the directory to send it to,
+# receive TOKEN PATH SIZE: prints nothing if PATH is there. Otherwise, the directory to send it to,
 # and those in which rsync may find parts of it. SIZE is that of a file, and 0 for a directory.
 receive() {
-    local path=$3 size=$4 name=${3#*/} old target basis part
-    cd -- "$1" && echo "$path" >>"needs/$2" || exit
+    local path=$2 size=$3 name=${2#*/} old target basis part
     [[ ! -e $path ]] || { touch -c "$path"; return 0; }
-    [[ $name =~ ^(.*)-[0-9a-f]{64}(.*)$ ]] && target=incoming/${name%"${BASH_REMATCH[2]}"}.$2
+    [[ $name =~ ^(.*)-[0-9a-f]{64}(.*)$ ]] && target=incoming/${name%"${BASH_REMATCH[2]}"}.$1
     old=$(newest "${path%/*}/${BASH_REMATCH[1]}" "${BASH_REMATCH[2]}" | head -n 1)
     local cut=()
     while read -r part; do cut+=("$part"); done < <(newest "incoming/${BASH_REMATCH[1]}" '\..*' | head -n 10)
     mkdir -p "$target/new" "$target/old" || exit
     if ((size == 0)); then
-        answer "$target/new" "${cut[@]/%//new}" ${old:+"$old"}
+        printf '%s\n' "$target/new" "${cut[@]/%//new}" ${old:+"$old"}
         return
     fi
     # The largest piece that has arrived, continued with the rest of the last version.
@@ -57,7 +74,7 @@ receive() {
     elif [[ -n $part$old ]]; then
         ln "${part#* }$old" "$basis" 2>/dev/null || ln -s "$PWD/${part#* }$old" "$basis"
     fi
-    answer "$target/new" "$target/old"
+    printf '%s\n' "$target/new" "$target/old"
 }
 
 # has DIRECTORY PATH
@@ -87,50 +104,8 @@ accept() {
 # abandon DIRECTORY TOKEN [everything]: after a failure. What has arrived stays for the next try, unless it must go.
 abandon() {
     cd -- "$1" || exit
-    rm -rf "needs/$2" "variables/$2" incoming/*."$2"/old
+    rm -rf "needs/$2" "variables/$2" "records/$2" incoming/*."$2"/old
     [[ -z ${3-} ]] || remove incoming/*."$2"
-}
-
-remove() {
-    find "$@" -type d ! -perm -u=w -exec chmod u+w {} + 2>/dev/null
-    rm -rf -- "$@"
-}
-
-# prune CLUSTER: keeps what a job still needs, and the two versions of each name that were used last, for 30 days.
-prune() {
-    local record jobs mark cluster job path queued=()
-    # The records are read before the queue, which therefore has every job that they name, unless it has ended.
-    for record in needs/*; do
-        read -r mark cluster job < <(tail -n 1 "$record" 2>/dev/null)
-        if [[ $mark != job ]]; then # It is being sent, or its sender was killed.
-            find "$record" -mtime +1 -delete
-        elif [[ $cluster != "$1" || ! -O $record ]]; then # We cannot see that queue.
-            find "$record" -mtime +90 -delete
-        else
-            queued+=("$job $record")
-        fi 2>/dev/null
-    done
-    jobs=$(queued_jobs) || return 0
-    for record in "${queued[@]}"; do grep -qx "${record%% *}" <<<"$jobs" || rm -f "${record#* }"; done
-    for path in variables/*; do [[ ! -O $path || -e needs/${path#*/} ]] || rm -f "$path"; done
-    for path in images/* data/* projects/*; do
-        [[ -O $path && $path =~ ^(.*)-[0-9a-f]{64}(.*)$ ]] || continue
-        ! is_needed "$path" || continue
-        ! newest "${BASH_REMATCH[@]:1}" | head -n 2 | grep -qxF "$path" || [[ $(find "$path" -prune -mtime +30) ]] || continue
-        # The rename takes it away whole. A submission that has found it a moment ago has said so by now.
-        mv -T "$path" "incoming/old.$$" || continue
-        ! is_needed "$path" || mv -T "incoming/old.$$" "$path"
-        remove "incoming/old.$$"
-    done
-    for path in incoming/*; do
-        [[ ! -O $path || $(find "$path" -ctime -1 -print -quit) ]] || remove "$path"
-    done
-}
-
-# is_needed PATH: also true if the records cannot be read.
-is_needed() {
-    grep -rqsxF -e "$1" needs
-    (($? != 1))
 }
 
 # sizes FILE...: gives 0 for one that does not exist.
@@ -139,21 +114,34 @@ sizes() {
     for file; do answer "$(wc -c 2>/dev/null <"$file" || echo 0)"; done
 }
 
-# submit DIRECTORY TOKEN CLUSTER WHERE VALUES NAMES SCRIPT OPTION...: submits from WHERE. The variables with these NAMES
-# move from the environment to the file of values. Gives the job's number, and its cluster if that is another.
+# submit DIRECTORY TOKEN CLUSTER KILOBYTES RECORD SCRIPT VALUES WHERE NAMES OPTION...: submits from WHERE. The variables
+# with these NAMES move from the environment to the file of values.
 submit() {
-    local imgbuild_name imgbuild_values=$5 imgbuild_said
+    local imgbuild_name imgbuild_values=$7
     cd -- "$1" && : >>"needs/$2" || exit
-    for imgbuild_name in $6; do
+    for imgbuild_name in $9; do
         printenv "$imgbuild_name" >/dev/null || continue
         # shellcheck disable=SC2016
         imgbuild_values+=$(printf '\n[[ -n ${%s+set} ]] || export %s=%q' "$imgbuild_name" "$imgbuild_name" "${!imgbuild_name}")
         export -n "${imgbuild_name?}"
     done
-    [[ -z $5$6 ]] || (umask 077 && printf '%s\n' "$imgbuild_values" >"variables/$2" && sync "variables/$2") || exit
-    imgbuild_said=$(cd -- "$4" && queue_job "${@:7}") || exit
+    [[ -z $7$9 ]] || (umask 077 && printf '%s\n' "$imgbuild_values" >"variables/$2" && sync "variables/$2") || exit
+    queue_recorded "${@:2:5}" "${@:8}"
+}
+
+# queue_recorded TOKEN CLUSTER KILOBYTES RECORD SCRIPT WHERE NAMES OPTION...: gives the job's number, and its cluster if
+# that is another.
+queue_recorded() {
+    local imgbuild_said
+    if ! (umask 077 && mkdir "records/$1" && cd "records/$1" && printf '%s\n' "$4" >record.json &&
+        printf '%s\n' "$5" | gzip >script.gz && printf '%s\0' "${@:6}" >options) ||
+        ! imgbuild_said=$(cd -- "$6" && queue_job "$5" "${@:8}"); then
+        rm -rf "needs/$1" "variables/$1" "records/$1"
+        exit 1
+    fi
     local job=${imgbuild_said% *} cluster=${imgbuild_said#* }
     answer "$job" "$cluster"
-    echo "job ${cluster:-$3} $job" >>"needs/$2" && prune "$3"
+    echo "$imgbuild_said" >"records/$1/job"
+    echo "job ${cluster:-$2} $job" >>"needs/$1" && prune_in_time "$2" "$3"
     return 0
 }

@@ -31,7 +31,8 @@ write_start() {
         assignments 'export ' "${context[@]}" &&
             assignments imgbuild_ "home=$job_home_inside" "workdir=$job_workdir_inside/$launch_subdirectory" \
                 "caches=$job_caches" "first_node=$job_first_node" "is_job=$launch_is_job" "image=${id:-$launch_image}" \
-                "required_id=$launch_required_id" "home_is_own=$launch_home_is_own"
+                "required_id=$launch_required_id" "home_is_own=$launch_home_is_own" \
+                "shield=$([[ -z $launch_is_plugin || $job_reach == cgroup ]] || echo "$launch_resume_signal")"
     } >"$1/settings" || return
     {
         echo "$user:x:$uid:$(id -g)::$job_home_inside:/bin/sh"

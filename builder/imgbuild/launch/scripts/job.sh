@@ -4,6 +4,7 @@ source ./launch.sh
 source ./numbers.sh
 source ./mounts.sh
 source ./project.sh
+source ./sweep.sh
 
 # plan_job NAME WORK JOB ARRAY TASK: sets the job_ variables. The last three are %j, %A and %a; only an array has a TASK.
 plan_job() {
@@ -30,6 +31,7 @@ plan_job() {
     job_workdir_inside=$(place_for "$job_workdir" /workdir)
     job_home_inside=${launch_home_inside:-$(place_for "$job_home" /home/job)}
     job_caches=${launch_caches:+${SCRATCH:-${XDG_CACHE_HOME:-$HOME/.cache}}/imgbuild-caches/$launch_caches.tar}
+    apply_sweep "${task:-0}"
     plan_values && plan_mounts
 }
 
@@ -66,8 +68,12 @@ open_job() {
     [[ -d $job_workdir ]] || { say "there is no working directory $job_workdir" && return 1; }
     [[ -z $launch_project ]] || copy_project "$launch_project" "$job_own" || return
     mkdir -p -- "$job_home" "$job_workdir/$launch_subdirectory" || return
+    [[ -z $launch_downloads ]] || (umask 077 && mkdir -p -- "$launch_downloads") || return
+    [[ -z $launch_record ]] || write_record >"${job_own:-$job_results}/.imgbuild-record.json" || return
     [[ -n $launch_home ]] || chmod 700 "$job_home"
 }
+
+write_record() { printf '{\n "job": "%s",\n "values": {%s},\n' "${job_name#job-}" "$job_swept" && tail -n +2 -- "$launch_record/record.json"; }
 
 # Takes out of the job's own directory what open_job and the mounts have put there, unless the command has used it.
 close_job() {

@@ -31,6 +31,11 @@ declare launch_uid          # The user inside the container, if that is another 
 declare launch_accounts     # The image's /etc/passwd.
 declare launch_is_job       # Not empty under a scheduler, where the command gets the host's variables.
 declare launch_is_plugin    # Not empty if srun itself starts the container.
+declare launch_record       # The directory of a submitted job's record.
+declare launch_downloads    # Mounted as ~/.cache.
+declare launch_resume       # How often the job may be queued again,
+declare launch_resume_signal # after the command has got this signal.
+declare -a launch_sweep     # For each swept name: the name, its count, and each value as text and as JSON.
 declare launch_start        # The text of start.sh.
 declare launch_seed         # The text of seed.sh.
 declare -a launch_command launch_setup
@@ -54,6 +59,8 @@ declare job_caches        # The path of the archive.
 declare job_work          # Has the same path on every node, and only small files and links.
 declare job_first_node    # Its name or address, in a job of several tasks.
 declare job_reach         # Who gets the scheduler's signals: the "task", its "descendants" too, or its whole "cgroup".
+declare job_swept         # This task's values, as the members of a JSON object.
+declare job_signals       # Those that the script has got, each after a space.
 declare -a job_mounts     # SOURCE TARGET MODE, parents first. A mode that ends in ? may lack its source.
 declare -a job_values     # NAME=VALUE, for all that --env names.
 declare -a job_dropped    # The host's variables that the command does not get.

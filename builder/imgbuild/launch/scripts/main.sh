@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # A job from start to end, under any scheduler or none. The scheduler's script has these functions:
 #
 #   start_keepers PARENT        runs keep_node on every node, with this input and output
@@ -37,6 +37,7 @@ tell() { { printf %s "$2" >&"$1"; } 2>/dev/null; }
 
 # signalled KEEPERS PID REACH SIGNAL
 signalled() {
+    job_signals+=" $4"
     if [[ $4 == TERM ]]; then tell "$1" e; elif [[ $4 != INT ]]; then tell "$1" c; fi
     signal_tasks "${@:2}"
 }

@@ -36,9 +36,16 @@ plan_mounts() {
         "$job_workdir" "$job_workdir_inside" rw
         "$disk/glvnd" /job_glvnd rw
     )
-    [[ -n $launch_home ]] || for directory in .cache .nv .triton; do
+    local local_caches=(.cache .nv .triton)
+    if [[ -n $launch_downloads ]]; then
+        [[ -n $launch_home ]] || table+=("$launch_downloads" "$job_home_inside/.cache" rw)
+        # What is compiled takes locks, which can hang on NFS, and fits only one image and GPU.
+        local_caches=(.cache/{ov,warp,nvidia,mesa_shader_cache,mesa_shader_cache_db,torch_extensions} .nv .triton)
+    fi
+    [[ -n $launch_home ]] || for directory in "${local_caches[@]}"; do
         table+=("$disk/home/$directory" "$job_home_inside/$directory" rw)
     done
+    [[ -z $launch_record ]] || table+=("$disk/running" /.imgbuild-running rw)
     [[ -z $launch_per_user ]] || table+=("$job_work/per-user" "/tmp/imgbuild-$UID" rw)
     [[ -z $job_caches ]] || table+=("$disk/caches" /job_caches rw)
     for ((i = 0; i < ${#launch_binds[@]}; i += 3)); do [[ ${launch_binds[i + 2]} == ro ]] || own+=("${launch_binds[i + 1]}"); done

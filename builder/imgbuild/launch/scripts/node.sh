@@ -46,7 +46,8 @@ clean_node() {
 prepare_node() {
     local copies=$2 disk=$job_work/disk staged=$launch_stage directory
     [[ -z $job_caches ]] || load_caches "$job_caches" "$disk" || return
-    mkdir -p "$job_work"/{start,mounts} "$disk"/{dataset,tmp,tmp_log,glvnd,home/{.cache,.nv,.triton}} || return
+    mkdir -p "$job_work"/{start,mounts} "$disk"/{dataset,tmp,tmp_log,glvnd,running} || return
+    for directory in "${job_mounts[@]}"; do [[ $directory != "$disk"/home/* ]] || mkdir -p "$directory" || return; done
     for directory in "${launch_writable[@]}"; do mkdir -p "${launch_kept:-$disk/writable}$directory" || return; done
     chmod 1777 "$disk/tmp" && ln -s "${launch_kept:-$disk/writable}" "$job_work/writable" || return
     [[ -z $launch_is_file ]] || runtime_image "$job_work" "$copies" || return

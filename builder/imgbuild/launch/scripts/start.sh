@@ -2,7 +2,7 @@
 # Runs in the container, before the command of each task, on every runtime. With no command, it starts a shell.
 
 imgbuild_home='' imgbuild_workdir='' imgbuild_caches='' imgbuild_first_node=''
-imgbuild_is_job='' imgbuild_home_is_own='' imgbuild_image='' imgbuild_required_id=''
+imgbuild_shield='' imgbuild_is_job='' imgbuild_home_is_own='' imgbuild_image='' imgbuild_required_id=''
 # shellcheck source=/dev/null
 . /.imgbuild-start/settings
 
@@ -58,4 +58,11 @@ cd "$imgbuild_workdir" || exit
 . ./glvnd.sh
 # shellcheck source=/dev/null
 . /.imgbuild-start/values
+# For `jobs shell`.
+if [ -d /.imgbuild-running ] && [ "${SLURM_LOCALID:-0}" = 0 ]; then
+    (unset PMI_FD PMI_RANK PMI_SIZE PMIX_RANK PMIX_NAMESPACE && export PWD && export -p) >/.imgbuild-running/variables &&
+        echo "$$" >/.imgbuild-running/pid
+fi
+. ./shield.sh
+[ -z "$imgbuild_shield" ] || imgbuild_shielded "$@"
 exec "$@"

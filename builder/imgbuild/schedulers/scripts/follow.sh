@@ -43,28 +43,29 @@ show_log() {
 
 # follow JOB CLUSTER OUTPUT ERROR SKIPPED-OUTPUT SKIPPED-ERROR: the logs' patterns are empty if only Slurm knows them.
 follow() {
-    local status=0 active=yes verdicts=() facts failures=0 pause=1 tick log last_log='' last_reason=None
+    local status=0 active=yes verdicts=() facts failures=0 pause=1 ending=0 running=0 tick log last_log='' last_reason=None
     local id task state reason code comment output error
     local -A shown logs ended
     [[ -z $2 ]] || export SLURM_CLUSTERS=$2
     while kill -0 "$PPID" 2>/dev/null; do
-        # The controller is asked less often as time goes by, down to every ten seconds.
+        # The controller is asked less often as time goes by, down to once a minute, and when a log says that a task ends.
         for ((tick = 0; tick < pause; tick++)); do
-            [[ -z $active ]] || sleep 0.25
+            if [[ -z $active ]]; then :; elif ((SECONDS < 10 || ending)); then sleep 0.05; else sleep 0.25; fi
             for log in "${!logs[@]}"; do
                 [[ $(wc -c 2>/dev/null <"$log" || echo 0) != "${shown[$log]}" ]] || continue
                 [[ $task != *_* || $log == "$last_log" ]] || echo "==> $log <==" >&2
                 { shown[$log]=$(show_log "$log" "${shown[$log]}") || exit; } 3>&"${logs[$log]}"
                 last_log=$log
+                [[ -z $active || $(tail -n 1 "$log") != 'job: the results are in '* ]] || ((running > 1)) || ending=4 pause=0
             done
         done
         [[ -n $active ]] || break
-        pause=$((SECONDS < 80 ? 1 + SECONDS / 2 : 40))
+        if ((ending)); then ending=$((ending - 1)) pause=$((2 ** (4 - ending) / 2)); else pause=$((SECONDS < 10 ? 4 + 2 * SECONDS : SECONDS < 240 ? SECONDS : 240)); fi
         if ! facts=$(scontrol show job "$1" 2>&1); then
             ((++failures < 30)) && [[ $facts != *"Invalid job id"* ]] && continue
             echo "error: cannot follow job $1: $facts" >&2 && exit 1
         fi
-        failures=0 active='' logs=()
+        failures=0 active='' running=0 logs=()
         while IFS=$'\037' read -r id state reason code comment output error; do
             task=$id
             [[ -z ${ended[$id]-} ]] || continue
@@ -82,7 +83,7 @@ follow() {
                     [[ $code =~ ^([0-9]+):([0-9]+) ]]
                     ((status)) || status=$((BASH_REMATCH[1] ? BASH_REMATCH[1] : BASH_REMATCH[2] ? 128 + BASH_REMATCH[2] % 128 : 1))
                     ;;
-                *) active=yes ;;
+                *) active=yes running=$((running + 1)) ;;
             esac
         done < <(task_states "$3" "$4" <<<"$facts")
         [[ -n $active ]] || pause=1

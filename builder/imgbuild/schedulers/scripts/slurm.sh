@@ -3,6 +3,9 @@
 source ../../launch/scripts/launch.sh
 source ../../launch/scripts/main.sh
 source ./slurm-site.sh
+source ./slurm-record.sh
+source ./slurm-resume.sh
+source ./slurm-enter.sh
 source ./array.sh
 
 # once_on_each_node COMMAND...: adds srun's options for that to the command.
@@ -35,13 +38,16 @@ keep_slurm_node() {
     keep_node "$parent" "$SLURM_NODEID" "$SLURMD_NODENAME" copies 120
 }
 
-prepare_tasks() { { job_script && echo 'run_task "$@"'; } >"$job_work/task"; }
+prepare_tasks() { { job_script && echo '"$@"'; } >"$job_work/task" && echo yes >"$job_work/ready"; }
 
 # run_task seed|start GPU: what Slurm starts as a task, unless a plugin starts the container.
 run_task() {
     [[ $job_reach != cgroup ]] || in_container "$@"
-    supervise "$job_reach" pass_on in_container "$@"
+    supervise "$job_reach" pass_to_command in_container "$@"
 }
+
+# With --resume, the TERM of a preemption is the command's signal to stop.
+pass_to_command() { if [[ $3 == TERM ]]; then pass_on "$1" "$2" "${launch_resume_signal:-TERM}"; else pass_on "$@"; fi; }
 
 start_tasks() {
     local options=(${launch_mpi:+"--mpi=$launch_mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
@@ -71,7 +77,7 @@ tasks_step() {
         export TMPDIR=/tmp
         in_container "$1" "$2" "${options[@]}"
     fi
-    exec srun "${options[@]}" bash "$job_work/task" "$1" "$2"
+    exec srun "${options[@]}" bash "$job_work/task" run_task "$1" "$2"
 }
 
 # with_first_status COMMAND...: returns the status of the task that has failed first, which only srun's messages tell.
@@ -99,9 +105,6 @@ with_first_status() {
     esac
 }
 
-# Prints the job as scancel takes it. The number of an array's last task would stand for the whole array.
-this_job() { if [[ -n ${SLURM_ARRAY_JOB_ID-} ]]; then echo "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; else echo "$SLURM_JOB_ID"; fi; }
-
 # If the job is being ended, the tasks have the signal already. Otherwise it was sent to the batch script alone.
 signal_tasks() {
     [[ $(squeue --noheader --jobs="$(this_job)" --format=%T) != RUNNING ]] || scancel --signal="$3" "$(this_job)"
@@ -118,9 +121,10 @@ has_gpus() {
 slurm_job() {
     local gpus='' pin='' status
     : "${SLURM_JOB_ID:?submit this script with sbatch}"
+    may_resume || return
     ! has_gpus || gpus=yes
     ((${SLURM_NTASKS:-2} == 1)) || job_first_node=$(first_node "$SLURM_JOB_NODELIST")
-    [[ -n $launch_is_plugin ]] || job_reach=$(signal_reach)
+    [[ -n $launch_is_plugin && -z $launch_resume ]] || job_reach=$(signal_reach)
     if [[ -n ${SLURM_ARRAY_JOB_ID-} && -z $launch_immutable ]]; then
         launch_image=$(array_image "$launch_image" "$launch_is_file" "$launch_by_digest") ||
             { say "cannot give all tasks of the array one image" && return 1; }
@@ -129,8 +133,9 @@ slurm_job() {
     launch_token=${SLURM_CLUSTER_NAME:+$SLURM_CLUSTER_NAME.}$launch_token
     plan_job "job-$(this_job)" "$(mktemp -u /tmp/imgbuild-job.XXXXXXXX)" \
         "$SLURM_JOB_ID" "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" "${SLURM_ARRAY_TASK_ID-}" &&
+        note id "$SLURM_JOB_ID" work "$job_work" results "$job_results" own "$job_own" &&
         run_job "$SLURM_JOB_NUM_NODES" "$gpus" task
     status=$?
     [[ -z $pin ]] || unpin_image "$pin"
-    return "$status"
+    resume "$status"
 }

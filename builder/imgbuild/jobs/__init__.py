@@ -1,0 +1,1 @@
+"""`imgbuild jobs`: what happens to a job after it has been queued."""
