@@ -22,7 +22,7 @@ each_runtime = pytest.mark.parametrize("runtime", ["apptainer", pytest.param("py
 class Laptop:
     def __init__(self, login, image):
         self.login, self._image = login, image
-        self.env = login.env | {"IMGBUILD_JOBS": new_directory("laptop")}
+        self.env = login.env | {"IMGBUILD_RECORDS": new_directory("laptop")}
 
     def submit(self, *argv, **options):
         words = ["submit", *filter(None, [self._image]), "--host", HOST, "--json", *argv]
@@ -287,4 +287,4 @@ def test_a_grid_over_the_sites_limit_is_refused_before_anything_is_sent(laptop):
 )
 def test_bad_usage_is_named_before_anything_connects(work, argv, words):
     write("imgbuild.yaml", "name: app\nbase: localhost/none\n")
-    assert words in imgbuild(*argv, env={"IMGBUILD_JOBS": work}, status=2).stderr
+    assert words in imgbuild(*argv, env={"IMGBUILD_RECORDS": work}, status=2).stderr

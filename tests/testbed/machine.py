@@ -185,7 +185,7 @@ def isolated(**more):
         "PATH": f"{CHECK_TOOLS}:{os.environ['PATH']}",
         "IMGBUILD_CACHE": ROOT / "cache",
         "IMGBUILD_SCRATCH": ROOT / "scratch",
-        "IMGBUILD_JOBS": ROOT / "jobs",
+        "IMGBUILD_RECORDS": ROOT / "jobs",
         "IMGBUILD_SSH_SECONDS": 8,
         # Hundreds of commands start, and each would compile the package again.
         "PYTHONDONTWRITEBYTECODE": "",

@@ -89,7 +89,7 @@ class Entry:
 
 
 def index() -> Path:
-    return places.expanded(os.environ.get("IMGBUILD_JOBS") or f"{platformdirs.user_state_dir('imgbuild')}/jobs")
+    return places.expanded(os.environ.get("IMGBUILD_RECORDS") or f"{platformdirs.user_state_dir('imgbuild')}/jobs")
 
 
 def remember(entry: Entry) -> None:
