@@ -43,6 +43,7 @@ bench:
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/edit.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/rebuild.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/network.py
+	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/pingpong.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/pyxis.py
 	$(AS_ROOT) env PYTHONPATH=tests $(BIN)/python -B benchmarks/convert.py $(BENCH)
 

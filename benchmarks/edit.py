@@ -1,7 +1,6 @@
 """Times an edit from `submit` to its job's end, on an image with PyTorch's CUDA build, for docs/performance.md."""
 
 import argparse
-import contextlib
 import resource
 import shutil
 import statistics
@@ -29,7 +28,11 @@ class Project:
         self.directory, self.storage, self.edits = new_directory("project"), new_directory("storage"), 0
         self._command = ["env", "-C", self.directory, *tool]
         self._options, self.memory = ["--recipe", "imgbuild.yaml", "--engine", engine], 0
-        self._env = {"IMGBUILD_CACHE": self.storage / "cache", "IMGBUILD_SCRATCH": self.storage}
+        self._env = {
+            "IMGBUILD_CACHE": self.storage / "cache",
+            "IMGBUILD_SCRATCH": self.storage,
+            "IMGBUILD_SSH_SECONDS": 60,
+        }
         steps = "[{use: python, with: {requirements: requirements.txt}}, copy: {from: train.py, to: /app/}]"
         write(
             self.directory / "imgbuild.yaml",
@@ -66,21 +69,13 @@ def largest_sif(login):
     return max(login.home.glob("imgbuild/images/*.sif"), key=lambda path: path.stat().st_size)
 
 
-@contextlib.contextmanager
 def by_hand(login, project):
-    """Gives the function that times rsync and a bind mount, over a connection that stays open."""
-    ssh = f"ssh -oControlPath={login.directory}/master"
+    """Return the seconds that rsync and a bind mount take. Like imgbuild, they share one login."""
+    ssh = f"ssh -oControlPath={login.directory}/master -oControlMaster=auto -oControlPersist=60"
     job = f"srun apptainer exec --bind train.py:/app/train.py {largest_sif(login)} python /app/train.py"
-
-    def timed():
-        project.edit()
-        return measure(
-            "sh", "-c", f"rsync -e '{ssh}' {project.directory}/train.py {HOST}: && {ssh} {HOST} {job}", env=login.env
-        ).seconds
-
-    run("sh", "-c", f"{ssh} -fNM {HOST} >/dev/null 2>&1", env=login.env)
-    yield timed
-    run("sh", "-c", f"{ssh} -Oexit {HOST}", env=login.env)
+    project.edit()
+    line = f"rsync -e '{ssh}' {project.directory}/train.py {HOST}: && {ssh} {HOST} {job}"
+    return measure("sh", "-c", f"({line}) >/dev/null 2>&1", env=login.env).seconds
 
 
 def edits(login, small, large, engine):
@@ -91,8 +86,10 @@ def edits(login, small, large, engine):
         before, large.memory = set(login.home.rglob("*")), 0
         large.submit(login, runtime)
         added = sum(path.stat().st_size for path in set(login.home.rglob("*")) - before if path.is_file())
-        with by_hand(login, large) as hack:
-            rounds = [(small.submit(login, runtime), large.submit(login, runtime), hack()) for _ in range(EDITS)]
+        by_hand(login, large)
+        rounds = [
+            (small.submit(login, runtime), large.submit(login, runtime), by_hand(login, large)) for _ in range(EDITS)
+        ]
         of_small, of_large, of_hack = map(statistics.median, zip(*rounds, strict=True))
         beside = [f"{other:.1f} s; {of_large / other:.2f} times" for other in (of_small, of_hack)]
         rows.append([runtime, f"{of_large:.1f} s", *beside, f"{added / 1e3:.0f} kB", megabytes(large.memory)])

@@ -121,6 +121,7 @@ testbed() {
     need pgrep procps
     need openssl openssl
     need git git
+    need gcc gcc libc6-dev
     need ip iproute2
     need slurmd slurm-wlm
     need munged munge

@@ -16,6 +16,7 @@ pytest_plugins = [
         "catalog",
         "indexes",
         "projects",
+        "site_mpi",
     )
 ]
 
@@ -27,6 +28,7 @@ SHARE_A_WORKER = {
     **dict.fromkeys(
         ("test_launchers", "test_mpi_sites", "test_mpich_glvnd", "test_install", "test_vendor_jobs"), "test_job"
     ),
+    **dict.fromkeys(("test_host_mpi", "test_network", "test_module"), "test_job"),
     **dict.fromkeys(("test_doctor", "test_routes", "test_cluster_blocks", "test_verify"), "test_baking"),
     **dict.fromkeys(("test_examples", "test_own_locks", "test_python", "test_small_changes"), "test_projects"),
     "test_one_launch": "test_pool",

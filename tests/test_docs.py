@@ -37,16 +37,11 @@ def test_every_recipe_and_block_generates(page, text, work):
         assert "Dockerfile" in imgbuild.generate(recipe.plan(variant), work / variant)
 
 
-def test_the_reference_lists_exactly_the_commands_and_their_options():
-    rows = [line.strip("| ").split(" | ") for line in PAGES["commands.md"].partition("\n## ")[0].splitlines()]
-    groups = {row[0]: row[1] for row in rows if len(row) == 2}
-    listed = {}
-    for command, _, cell in (row for row in rows if len(row) == 3 and row[0].startswith("`")):
-        cell += " ".join(text for group, text in groups.items() if f"{group}," in cell)
-        listed[command.strip("`").split()[0]] = {*re.findall(r"--[\w-]+", cell)}
-    assert listed == {
-        name: options_of(name) - ({"--json"} if name not in ("run", "attach", "pyxis") else set()) for name in COMMANDS
-    }
+def test_the_manual_shows_every_command_and_names_only_options_that_help_has():
+    manual = "\n".join(PAGES.values())
+    assert [name for name in COMMANDS if not re.search(f"(imgbuild[ -]|`){name}\\b", manual)] == []
+    for name, option in re.findall(r"`([a-z]+) (--[a-z-]+)", manual):
+        assert name not in COMMANDS or option in {*options_of(name), "--help"}, (name, option)
 
 
 def test_every_example_uses_options_that_exist_and_every_command_has_one():

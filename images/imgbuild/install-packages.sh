@@ -1,7 +1,8 @@
 #!/bin/sh
-# install-packages.sh [--listed-in FILE] NAME... [--MANAGER NAME...]...
+# install-packages.sh [--listed-in FILE | --for-fabric] NAME... [--MANAGER NAME...]...
 # Installs packages with whichever manager the base has. Names after --apt, --dnf, --apk or --zypper are for that one.
 # FILE has lines of LIBRARY PACKAGE, and adds the packages of the libraries that are missing.
+# With --for-fabric, they are installed only if the image has a library that uses verbs, and no verbs of its own.
 set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:${PATH-}
 
@@ -23,8 +24,21 @@ link_kept_packages() {
         done
 }
 
+# has NAME...: whether the image has a library whose name matches one of these patterns.
+has() {
+    for _pattern; do set -- "$@" -o -name "$_pattern" && shift; done
+    shift
+    [ -n "$(find / -xdev \( "$@" \) 2>/dev/null)" ]
+}
+
 _fits=
-if [ "${1-}" = --listed-in ]; then
+if [ "${1-}" = --for-fabric ]; then
+    shift
+    has 'lib[nr]ccl[.-]*so*' 'libucp[.-]*so*' 'libfabric[.-]*so*' libtorch_cuda.so && ! has 'lib*-rdmav*.so' || exit 0
+    # Debian packages the library apart from its providers.
+    ! has libibverbs.so.1 || dpkg-query --listfiles libibverbs1 >/dev/null 2>&1 || exit 0
+    trap '[ "$?" = 0 ] || echo "imgbuild: cannot install the verbs libraries for InfiniBand. The recipe can say: verbs: false" >&2' EXIT
+elif [ "${1-}" = --listed-in ]; then
     _fits=yes _listing=$2
     shift 2
     while read -r _library _package; do

@@ -90,6 +90,11 @@ COPY --chmod=755 blocks/isaaclab/selftest.py /usr/local/bin/isaaclab-selftest
 # Any user may write to these directories, but not to their parents.
 # hadolint ignore=SC2174
 RUN mkdir -p -m 1777 /var/cache/imgbuild/warp /var/cache/imgbuild/xdg-cache /var/cache/imgbuild/xdg-data
+COPY --chmod=755 imgbuild/install-packages.sh /.imgbuild/build/install-packages.sh
+RUN /.imgbuild/build/install-packages.sh --for-fabric --apt ibverbs-providers librdmacm1 --dnf \
+        libibverbs librdmacm --zypper libibverbs librdmacm1 --apk rdma-core
+
+# recipes/blocks/isaac-caches.yaml
 ENV WARP_CACHE_PATH=/var/cache/imgbuild/warp \
     XDG_CACHE_HOME=/var/cache/imgbuild/xdg-cache \
     XDG_DATA_HOME=/var/cache/imgbuild/xdg-data \

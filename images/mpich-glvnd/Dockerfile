@@ -16,22 +16,34 @@ USER 0
 WORKDIR /
 
 FROM base AS build-mpich
-# recipes/blocks/mpich.yaml
+# recipes/blocks/mpich-conda.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        gcc libc6-dev libmpich-dev libpmix-dev mpich pkg-config \
+        ca-certificates gcc libatomic1 libc6-dev libgfortran5 python3-pip \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
+
+# recipes/blocks/installers.yaml
+COPY blocks/installers/ /src/installers/
+# Find a Python for the installers.
+RUN sh /src/installers/python.sh
+
+# recipes/blocks/mpich-conda.yaml
+# With ICU, libxml2 would bring a C++ library of its own into every MPI program.
+COPY --chmod=644 inline/mpich-conda/mpich.json /src/mpich.json
+# Fetch MPICH.
+RUN /opt/imgbuild-tools/python /src/installers/conda.py /src/mpich.json 0.30.0
+COPY --chmod=644 blocks/mpi/lay-out-mpich.sh /src/lay-out-mpich.sh
+COPY --chmod=644 blocks/mpi/register-mpich.sh /opt/mpi/mpich/share/register.sh
+RUN bash /src/lay-out-mpich.sh && sh /opt/mpi/mpich/share/register.sh
+
+# recipes/blocks/mpich.yaml
 COPY --chmod=644 blocks/mpi/mpi-selftest.c /src/mpi-selftest.c
 COPY --chmod=644 blocks/mpi/pmi-to-pmix.c /src/pmi-to-pmix.c
 WORKDIR /opt/mpi/mpich/bin
-# pkg-config prints several words.
-# hadolint ignore=SC2046
 RUN mpicc.mpich -O2 -Wall -s -o mpi-selftest /src/mpi-selftest.c \
- && gcc -O2 -Wall -s -pthread -o pmi-to-pmix /src/pmi-to-pmix.c $(pkg-config --cflags --libs pmix) \
- && ln -s /usr/bin/mpiexec.mpich mpiexec \
- && ln -s /usr/bin/mpiexec.mpich mpirun \
- && ln -s /usr/bin/hydra_pmi_proxy .
+ && gcc -O2 -Wall -s -pthread -o pmi-to-pmix /src/pmi-to-pmix.c \
+        -L/opt/mpi/mpich/conda/lib -Wl,-rpath,/opt/mpi/mpich/conda/lib -l:libpmix.so.2
 
 FROM base AS build-imb-binary
 # recipes/blocks/wheel.yaml
@@ -79,7 +91,7 @@ ENV CUDA_CACHE_PATH=/var/cache/imgbuild/cuda \
 # recipes/blocks/mpich.yaml
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        mpich libpmix2 \
+        libatomic1 libgfortran5 \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 
@@ -110,12 +122,7 @@ ENV PMIX_MCA_psec=native,none
 COPY --from=build-imb-binary /opt/mpi/mpich/benchmarks /opt/mpi/mpich/benchmarks
 
 # recipes/blocks/mpich.yaml
-# Programs that were built for MPICH elsewhere ask for its upstream names.
-RUN ln -sf /opt/mpi/mpich/bin/mpi-selftest /usr/local/bin/ \
- && cd "$(dirname /usr/lib/*/libmpich.so.12)" \
- && ln -sf libmpich.so.12 libmpi.so.12 \
- && ln -sf libmpichfort.so.12 libmpifort.so.12 \
- && ln -sf libmpichcxx.so.12 libmpicxx.so.12
+RUN sh /opt/mpi/mpich/share/register.sh && ln -sf /opt/mpi/mpich/bin/mpi-selftest /usr/local/bin/
 COPY --chmod=644 blocks/mpi/modulefile /opt/mpi/modulefiles/mpi/mpich
 # Inside a Slurm job, mpiexec would hang trying to start srun, which the image does not have.
 ENV HYDRA_LAUNCHER=fork

@@ -86,9 +86,9 @@ ENV PMIX_MCA_gds=hash
 ENV PMIX_MCA_psec=native,none
 
 # recipes/blocks/openmpi.yaml
-# Debian turns UCX off, which would leave InfiniBand idle. Without such hardware it steps aside by itself.
+# Debian turns UCX and libfabric off, which would leave a fabric idle. Without one, they step aside by themselves.
 RUN ln -sf /opt/mpi/openmpi/bin/mpi-selftest /usr/local/bin/ \
- && sed -i -E '/^(pml|osc) *= *\^ucx/d' /etc/openmpi/openmpi-mca-params.conf
+ && sed -i -E '/^(pml|osc|mtl) *= *\^(ucx|ofi)/d' /etc/openmpi/openmpi-mca-params.conf
 COPY --chmod=644 blocks/mpi/modulefile /opt/mpi/modulefiles/mpi/openmpi
 
 # recipes/blocks/mpirun.yaml

@@ -1,4 +1,4 @@
-description: Debian's Open MPI with PMIx and UCX, for srun --mpi=pmix
+description: Debian's Open MPI with PMIx, UCX and libfabric, for srun --mpi=pmix
 
 params:
   compilers: {type: bool, default: false, description: Keep mpicc and a C compiler in the image}
@@ -22,10 +22,10 @@ steps:
   - packages: {apt: [gcc, libc6-dev, libopenmpi-dev]}
     when: params.compilers
   - use: mpi
-  # Debian turns UCX off, which would leave InfiniBand idle. Without such hardware it steps aside by itself.
+  # Debian turns UCX and libfabric off, which would leave a fabric idle. Without one, they step aside by themselves.
   - run: |
       ln -sf /opt/mpi/openmpi/bin/mpi-selftest /usr/local/bin/
-      sed -i -E '/^(pml|osc) *= *\^ucx/d' /etc/openmpi/openmpi-mca-params.conf
+      sed -i -E '/^(pml|osc|mtl) *= *\^(ucx|ofi)/d' /etc/openmpi/openmpi-mca-params.conf
   - copy: {from: mpi/modulefile, to: /opt/mpi/modulefiles/mpi/openmpi}
   - use: mpirun
   - labels: {imgbuild.srun-mpi: pmix}

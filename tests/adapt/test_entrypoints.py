@@ -5,6 +5,7 @@ import json
 import pytest
 
 from imgbuild.adapt.image import AdaptOptions, adapt_image
+from imgbuild.convert.merged import open_files
 from imgbuild.progress import SILENT, Progress
 from imgbuild.registry.credentials import Access
 from imgbuild.sources import open_source
@@ -58,8 +59,8 @@ class Warnings(Progress):
 def adapted(handmade, shape, **config):
     files, entrypoint = ({"start": f"{shape}\n"}, ["/start"]) if isinstance(shape, str) else ({}, shape)
     source = handmade(FILES | files, {"Entrypoint": entrypoint, "Cmd": ["env"], **config})
-    with open_source(str(source), None, SILENT, Access()) as original:
-        image, _ = adapt_image(original, AdaptOptions(), warnings := Warnings())
+    with open_source(str(source), None, SILENT, Access()) as original, open_files(original, SILENT) as files:
+        image, _ = adapt_image(original, files, AdaptOptions(), warnings := Warnings())
     return image.config.runtime, warnings.said
 
 
@@ -102,5 +103,5 @@ def test_a_tool_stays_available_after_adapt_and_after_a_build(handmade, dockerd)
         script = "cd /tmp; entrypoint; entrypoint a"
         shown = docker_run(image, "sh", "-c", script, options=["--user", "1457"]).stdout
         assert shown == "main /opt/spark --help\nmain /opt/spark a\n"
-    write("imgbuild.yaml", "name: tool\nbase: localhost/tool:1")
+    write("imgbuild.yaml", "name: tool\nbase: localhost/tool:1\nentrypoint: strip")
     assert "it set SPARK_HOME, now lost" in imgbuild("build", "--engine", "docker").stderr

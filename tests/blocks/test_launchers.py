@@ -8,18 +8,22 @@ import pytest
 from testbed.catalog import TWO_RANKS, leftovers, ranks
 from testbed.machine import run, spawn, write
 from testbed.runtimes import apptainer, docker_run
+from testbed.site_mpi import compiled
 from testbed.slurm import needs_pyxis, srun
 
 PINGPONG = ("/opt/launchers/imb.sh", "IMB_MPI1", "PingPong", "-iter", "5")
 MPICH = "/opt/launchers/mpich.sh"
-# Calls MPI by upstream's library name. The numbers are MPICH's MPI_COMM_WORLD.
+# Calls MPI by upstream's library name, with no header. The number is MPICH's MPI_COMM_WORLD.
 FAULTY = """
-import ctypes, os, sys
-mpi = ctypes.CDLL("libmpi.so.12")
-mpi.MPI_Init(None, None)
-if os.environ["PMI_RANK"] == "1":
-    mpi.MPI_Abort(0x44000000, 7) if sys.argv[1] == "abort" else os._exit(9)
-mpi.MPI_Barrier(0x44000000)
+#include <dlfcn.h>
+#include <stdlib.h>
+#define CALL(name) ((int (*)(long, long))dlsym(mpi, name))
+int main(int argc, char **argv) {
+    void *mpi = dlopen("libmpi.so.12", RTLD_NOW | RTLD_GLOBAL);
+    CALL("MPI_Init")(0, 0);
+    if (*getenv("PMI_RANK") == '1') *argv[1] == 'a' ? CALL("MPI_Abort")(0x44000000, 7) : _Exit(9);
+    return CALL("MPI_Barrier")(0x44000000, 0);
+}
 """
 
 
@@ -60,8 +64,8 @@ def test_the_adapter_passes_on_arguments_and_the_exit_status(cluster, mpich):
 
 
 @pytest.mark.parametrize(("fault", "status"), [("abort", 7), ("crash", 9)])
-def test_one_rank_that_fails_ends_the_job_with_its_status(cluster, mpich, fault, status):
-    srun(cluster, mpich["sif"], MPICH, "python3", "-c", FAULTY, fault, status=status)
+def test_one_rank_that_fails_ends_the_job_with_its_status(cluster, mpich, fault, status, work):
+    srun(cluster, mpich["sif"], MPICH, compiled("faulty", FAULTY, "-ldl"), fault, status=status)
 
 
 def test_the_adapter_passes_on_a_signal(cluster, mpich):

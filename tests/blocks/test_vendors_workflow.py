@@ -41,7 +41,7 @@ def test_the_workflow_is_valid_and_runs_weekly_and_by_hand():
 
 
 def test_it_builds_every_variant_that_the_docs_say_has_met_only_stand_ins(planned):
-    rows = [row.split("|") for row in (CHECKOUT / "docs/variants.md").read_text().splitlines() if "**only with" in row]
+    rows = [row.split("|") for row in (CHECKOUT / "docs/untested.md").read_text().splitlines() if "**only with" in row]
     documented = {row[1].split("`")[1] for row in rows} | {"pv-osmesa"}
     documented |= {f"{name}-{gl}" for name in documented if re.search("mpi|hpcx", name) for gl in ("glvnd", "osmesa")}
     builds = planned(BOTH_LICENCES, "big")

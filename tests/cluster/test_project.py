@@ -91,6 +91,7 @@ def test_a_queued_job_runs_the_project_as_it_was_submitted(cluster, small, recip
     ]
     assert Path(jobs[3]["results"], "listing").read_text().split() == [
         ".imgbuild-job",
+        ".imgbuild-record.json",
         "home",
         "imgbuild.yaml",
         "listing",
@@ -167,7 +168,7 @@ def test_jobs_that_share_results_each_work_in_their_own_directory(login, small, 
     assert written(login.home / "imgbuild/shared") - {f"job-{job}/.imgbuild-job" for job in jobs} == {
         "a",
         "b",
-        *(f"job-{job}/own" for job in jobs),
+        *(f"job-{job}/{name}" for job in jobs for name in ("own", ".imgbuild-record.json")),
     }
 
 
@@ -330,7 +331,7 @@ def test_values_reach_the_command_and_nothing_else(cluster, small, recipe, kind)
     [file] = map(Path, holders)
     assert (file.parent, stat.S_IMODE(file.stat().st_mode)) == (login.home / "imgbuild/variables", 0o600)
     assert file.owner() == USER and secrets["BOTH"] not in file.read_text()
-    submit(login, small[kind], "--follow", "--", "true")
+    submit(login, small[kind], "--keep=0", "--follow", "--", "true")  # Otherwise it stays for `jobs rerun`.
     assert not file.exists()
 
 

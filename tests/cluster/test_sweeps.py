@@ -237,7 +237,7 @@ def test_where_a_user_may_not_mount_images_they_are_unpacked(cluster, make):
     path = f"PATH={write('bin/srun', srun, 0o755).parent.absolute()}:/usr/bin:/bin:{TOOLS}/bin"
     done = run(*cluster(True), path, "SLURM_TMPDIR=/tmp", "salloc", "--ntasks=1", "bash", write("job", script.encode()))
     may_mount = bool(Path("/dev/fuse").stat().st_mode & 2)
-    assert done.stdout == "unpacked" and ("may not use /dev/fuse" in done.stderr) != may_mount
+    assert done.stdout == "unpacked" and ("unpacking the image on" in done.stderr) != may_mount
 
 
 def test_singularity_pulls_onto_the_node_and_runs_the_interactive_line(cluster, make, work):

@@ -22,7 +22,7 @@ SETUP = r"""export DISTRO="it's \\n" PATH=/opt/tools:$PATH LOGS=$HOME/logs OURS=
 @pytest.fixture(scope="module")
 def wrapped(busybox, registry):
     text = f'FROM {busybox}\nCOPY . /opt/\nRUN mkdir /opt/tools\nENTRYPOINT ["/opt/wrapper"]\nCMD ["ls"]'
-    return publish(derive("wrapped", text, {"wrapper": WRAPPER, "setup.sh": SETUP}), registry)
+    return publish(derive("wrapped-twice", text, {"wrapper": WRAPPER, "setup.sh": SETUP}), registry)
 
 
 def recipe(base, more=""):

@@ -138,7 +138,7 @@ def test_a_dockerfile_builds_as_it_is(context, remote_debian, remote_busybox, te
 @pytest.mark.parametrize(
     ("line", "status", "words"),
     [
-        ("RUN --mount=type=ssh true", 2, "would not build as it is written"),
+        ("RUN --security=insecure true", 2, "would not build as it is written"),
         ("ADD http://127.0.0.1:1/a.tar /opt/", 2, "would not build as it is written"),
         ("COPY missing /x", 2, "missing"),
         ("RUN echo the reason; false", 1, "the reason"),

@@ -76,14 +76,16 @@ def tree_in(archive):
 @pytest.mark.parametrize("runtime", ["apptainer", "namespace", pytest.param("enroot", marks=needs_enroot)])
 def test_run_sees_the_whole_image(busybox_root, work, runtime, seed):
     versions, env = Versions(busybox_root, seed), {"IMGBUILD_CACHE": work / "cache", "IMGBUILD_SCRATCH": work}
-    lower = None
+    lowers = set()
     for _ in range(3):
         printed, tree = versions.next()
         assert imgbuild("run", versions.source, "--runtime", runtime, "--", *SHOW, env=env).stdout == printed
         assert tree_in(Path("tree.tar").read_bytes()) == tree
-        [whole] = [path for path in work.glob("cache/converted/*") if path.stat().st_size > 4_000_000]
-        now = whole, [listing(root) for root in work.glob(f"*/tree-*-run-{'?' * 64}/root/data")]
-        assert now == (lower := lower or now)
+        lowers |= {path for path in work.glob("cache/converted/*") if path.stat().st_size > 4_000_000}
+        for root in work.glob(f"*/tree-*-run-{'?' * 64}/root"):
+            with mounted(*lowers) as lower:
+                assert listing(root / "data") == listing(lower / "data")
+    assert len(lowers) == 1
 
 
 WAYS = [

@@ -86,7 +86,7 @@ def copied_by(variant):
 
 def test_the_committed_images_are_few_and_short():
     files = [path for path in (CHECKOUT / "images").rglob("*") if path.is_file()]
-    assert len(files) <= 100 and sum(path.read_bytes().count(b"\n") for path in files) <= 12_000
+    assert len(files) <= 110 and sum(path.read_bytes().count(b"\n") for path in files) <= 12_000
 
 
 def test_a_shared_context_holds_each_file_once_and_check_knows_either_kind(generated):

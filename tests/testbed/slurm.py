@@ -155,6 +155,7 @@ def slurm(*, gpus=False, tmp_in_ram=False, importer=None, slurmd_env=None):
             return [*words, "env", *own, *([ENROOT_DATA] if user else []), f"SLURM_CONF={config}"]
 
         inside.quota = quota
+        inside.node_pids = [directory / f"{name}.pid" for name in NODES]
         inside.disks = [directory / name / "disk" for name in NODES]  # What each node has as /tmp.
         ready = (directory / "munge/socket").exists
         stack.enter_context(daemon("munged", "--foreground", "--force", f"--key-file={key}", *munged, ready=ready))

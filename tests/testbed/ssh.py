@@ -45,6 +45,7 @@ class LoginNode:
             0o755,
         )
         write(directory / "up", "")
+        write(directory / "log", "")
         self.env = {"PATH": f"{directory}/bin:{os.environ['PATH']}"}
 
     @property

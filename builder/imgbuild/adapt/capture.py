@@ -57,22 +57,30 @@ def capture(
 ) -> dict[str, Written]:
     """Add the program's files to `files`, unpack them, and run `script` there. Return what it wrote, by path."""
     added = _add_files(files, program)
+    wanted = Request("", ["/bin/sh", "-c", script], user=(*image.account[:2], ()))
+    with tried(files, wanted, sandboxes, progress, doing="Baking") as (rootfs, result):
+        _check(result)
+        return dict(_read_back(image, rootfs, added))
+
+
+@contextlib.contextmanager
+def tried(
+    files: MergedFiles, wanted: Request, sandboxes: Sequence[Sandbox], progress: Progress, *, doing: str
+) -> Iterator[tuple[Rootfs, Result]]:
+    """Unpack the files and run a command there, again if it has needed a large file that was left out."""
     in_full: set[str] = set()
     for round_number in range(PARTIAL_ROUNDS + 1):
         with local.scratch() as scratch, contextlib.closing(Rootfs(scratch / "root")) as rootfs:
             with progress.task("Unpacking the image") as task:
                 rootfs.unpack(files, in_full if round_number < PARTIAL_ROUNDS else None, task.advance)
-            sandbox, request = _first_working(
-                sandboxes, Request(str(rootfs.directory), (), user=(*image.account[:2], ()))
-            )
-            with progress.task(f"Baking in a sandbox ({sandbox.name})"):
-                result = sandbox.run(request._replace(argv=["/bin/sh", "-c", script]), TIMEOUT_SECONDS)
+            sandbox, request = _first_working(sandboxes, wanted._replace(root=str(rootfs.directory)))
+            with progress.task(f"{doing} in a sandbox ({sandbox.name})"):
+                result = sandbox.run(request._replace(argv=wanted.argv), TIMEOUT_SECONDS)
             if not (missed := rootfs.opened_placeholders()):
-                _check(result)
-                return dict(_read_back(image, rootfs, added))
+                yield rootfs, result
+                return
         in_full |= missed
-        progress.note(f"The start-up files need {', '.join(sorted(missed))}, which was left out for its size")
-    raise AssertionError("the last round unpacks every file in full")
+        progress.note(f"{doing} needs {', '.join(sorted(missed))}, which was left out for its size")
 
 
 def _first_working(sandboxes: Sequence[Sandbox], wanted: Request) -> tuple[Sandbox, Request]:
@@ -96,13 +104,18 @@ def _add_files(files: MergedFiles, program: Program) -> list[str]:
             for path, file in sorted(copy.source.under(copy.to.rstrip("/")).items()):
                 data = file.content.read_bytes() if isinstance(file.content, Path) else file.content
                 added[files.realpath(path)] = copy.mode or 0o644, data
+    add_mount_points(files)
+    entries = [Entry(path.encode(), stat.S_IFREG, mode, size=len(data)) for path, (mode, data) in added.items()]
+    files.tree.apply(entries, [data for _, data in added.values()])
+    return list(added)
+
+
+def add_mount_points(files: MergedFiles) -> None:
     # Something is mounted on these, so they replace any link of the same name.
     directories = [Entry(name, stat.S_IFDIR, 0o755) for name in (b"dev", b"proc", b"sys")]
     if not files.find("/tmp"):
         directories.append(Entry(b"tmp", stat.S_IFDIR, 0o1777))
-    entries = [Entry(path.encode(), stat.S_IFREG, mode, size=len(data)) for path, (mode, data) in added.items()]
-    files.tree.apply(directories + entries, [None for _ in directories] + [data for _, data in added.values()])
-    return list(added)
+    files.tree.apply(directories, [None for _ in directories])
 
 
 def bake_script(image: ExaminedImage, program: Program, *, env: Mapping[str, str], entrypoint: Sequence[str]) -> str:

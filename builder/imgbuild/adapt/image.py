@@ -10,12 +10,14 @@ from imgbuild import plan as p
 from imgbuild.adapt.capture import bake_script, capture
 from imgbuild.adapt.repairs import declared_variables, repair_plan
 from imgbuild.adapt.shell import add_shell
+from imgbuild.adapt.verbs import add_verbs
 from imgbuild.convert.merged import MergedFiles
 from imgbuild.doctor.entrypoint import Entrypoint, read_entrypoint
 from imgbuild.doctor.finding import listed
 from imgbuild.doctor.hazards import HAZARDS
 from imgbuild.doctor.hazards.hazard import Repairs
 from imgbuild.doctor.image import of_image
+from imgbuild.doctor.mpi import verbs
 from imgbuild.doctor.startup import read_startup
 from imgbuild.environment.report import Report, announce, parse_report
 from imgbuild.environment.writable import with_volumes, writable_in
@@ -62,9 +64,12 @@ def adapt_image(
     """Add the repair layer. The result reads from `image` and its `files`, so use it only while those are open."""
     options.check()
     examined, before = of_image(image, files), image.config.runtime
-    shell_files = [] if files.is_file("/bin/sh") else add_shell(files, image.config.platform, image.config.created)
-    if shell_files:
+    added = [] if files.is_file("/bin/sh") else add_shell(files, image.config.platform, image.config.created)
+    if added:
         progress.note("The image has no shell, so it gets this machine's BusyBox")
+    if any(verbs(examined)):
+        added += add_verbs(files, options.sandbox, image.config.created, progress)
+        examined = of_image(image, files)
     startup, found = read_startup(examined), read_entrypoint(examined)
     mode = MODES[options.entrypoint] or ("bake" if any(before.entrypoint) else "strip")
     removed = before.entrypoint if mode != "keep" and any(before.entrypoint) else ()
@@ -98,7 +103,7 @@ def adapt_image(
     # Date the layer no earlier than the start-up files, or doctor would think that they changed after baking.
     read = (node.entry.mtime for event in startup.events if (node := files.find(event.file)))
     after = replace(examined, runtime=replace(runtime, entrypoint=before.entrypoint))
-    repairs = Repairs(after, startup, max([image.config.created, *read]), changed=set(shell_files))
+    repairs = Repairs(after, startup, max([image.config.created, *read]), changed=set(added))
     for path, file in sorted(written.items()):
         repairs.put(path, file.entry(files.at(path), repairs.time), None if file.link else file.content)
     for hazard in HAZARDS:

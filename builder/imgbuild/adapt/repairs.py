@@ -23,7 +23,7 @@ def repair_plan(image: ExaminedImage, startup: Startup, *, entrypoint: p.Entrypo
     warned = {found.id for found in (*gpu.gpu_vars(image), *gpu.driver_files(image)) if found.severity == "warning"}
     wanted = {"defaults": PER_USER not in image.env, "egl_vendor": "egl-vendor" in warned, "gpu": "gpu-vars" in warned}
     wanted["vulkan_icd"] = "vulkan-icd" in warned
-    plan = Recipe(RECIPE).plan("latest", Overrides({name: str(value) for name, value in wanted.items()}))
+    plan = Recipe(RECIPE).plan("latest", Overrides({name: str(value) for name, value in wanted.items()}, fabrics=False))
     declared = declared_variables(plan)
     earlier = bake_options(image)
     # Keep the values that the image's authors, or an earlier recipe, have set.

@@ -19,7 +19,7 @@ from imgbuild.system import limits
 
 # In the order of `--help`. Each is a function in the module of the same name; `list` is spelled `list_`.
 COMMANDS = (
-    "init list show generate build run submit jobs push convert size doctor adapt verify job attach matrix lock "
+    "init list show generate build run submit jobs push convert size doctor adapt verify job module attach matrix lock "
     "cache schema pyxis"
 )
 INTERRUPTED = 130

@@ -29,6 +29,11 @@ class LaunchOptions:
         None
     )
 
+    host_mpi: Annotated[
+        str | None,
+        option("host-mpi", "Use the site's MPI: the one in this directory, or the loaded one.", "PREFIX|auto"),
+    ] = None
+
     def variables(self) -> list[str]:
         """Return the lines of each --env-file, and then --env, whose values win."""
         from imgbuild.launch.given import parse_dotenv
@@ -57,6 +62,7 @@ class LaunchOptions:
             stage_inside=inside(stage, Path.cwd()) if stage else "",
             binds=[parse_bind(text, paths) for text in self.bind or ()],
             env={name: value for name, value in env.items() if value is not None or not TASK_VARIABLE.fullmatch(name)},
+            host_mpi=str(paths.path(self.host_mpi)) if self.host_mpi not in (None, "", "auto") else self.host_mpi or "",
         )
 
 
@@ -76,6 +82,7 @@ class JobOptions(LaunchOptions):
     mpi: Annotated[str | None, option("mpi", "For srun. Default: what the image needs.", "pmix|pmi2|none")] = None
     setup: Annotated[list[str] | None, typer.Option(help="Run this on the host first.", metavar="LINE")] = None
     keep_caches: Annotated[bool, option("keep-caches", "Carry the shader, CUDA and Warp caches on.")] = False
+    allow_tcp: Annotated[bool, option("allow-tcp", "Run even if the image cannot use the nodes' fast network.")] = False
 
     def resources(self) -> "Resources":
         from imgbuild.schedulers.job import Resources
@@ -89,7 +96,8 @@ class JobOptions(LaunchOptions):
         from imgbuild.launch.given import local_paths
         from imgbuild.schedulers.job import Job, parse_options
 
-        launch = replace(self.launch(command, paths), setup=tuple(self.setup or ()), keep_caches=self.keep_caches)
+        launch = replace(self.launch(command, paths), setup=tuple(self.setup or ()))
+        launch = replace(launch, keep_caches=self.keep_caches, allow_tcp=self.allow_tcp)
         if self.workdir:
             launch = replace(launch, workdir=(paths or local_paths()).path(self.workdir), stage_inside="")
         return Job(launch, "", self.resources(), parse_options(others))

@@ -55,10 +55,11 @@ def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[
                 parse_options(others)
             elif hasattr(to, name):
                 to = replace(to, **{name: getattr(to, name) or texts[0]})
-            elif name == "keep_caches":
+            elif isinstance(getattr(asked, name), bool):
                 if texts[0].lower() not in BOOLEANS:
-                    raise bad_input('"keep-caches" takes true or false')
-                asked = replace(asked, keep_caches=asked.keep_caches or BOOLEANS[texts[0].lower()])
+                    raise bad_input(f'"{name.replace("_", "-")}" takes true or false')
+                flag: dict[str, Any] = {name: getattr(asked, name) or BOOLEANS[texts[0].lower()]}
+                asked = replace(asked, **flag)
             else:
                 asked = replace(asked, **{name: _merged(name, texts, getattr(asked, name), found.path.parent)})
         except (Error, ValueError) as error:

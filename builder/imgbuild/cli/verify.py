@@ -7,6 +7,7 @@ import typer
 
 from imgbuild.cli import options
 from imgbuild.cli.options import option
+from imgbuild.cli.site_trial import SiteOptions, try_site
 from imgbuild.cli.variants import Variants
 from imgbuild.errors import FAILED, bad_input
 
@@ -14,6 +15,7 @@ from imgbuild.errors import FAILED, bad_input
 def verify(
     chosen: Variants,
     naming: options.Naming,
+    where: SiteOptions,
     source: options.SourceOrVariant = None,
     output: Annotated[Path, option("output", "Where Apptainer's builds are.", "DIR")] = Path("out"),
     bench: Annotated[str | None, option("bench", "Also time this shell command on each route.", "COMMAND")] = None,
@@ -23,7 +25,7 @@ def verify(
     insecure: options.Insecure = False,
     as_json: options.Json = False,
 ) -> None:
-    """Run an image by every route that this machine has, and compare what each gives.
+    """Run an image by every route that this machine has, and compare what each gives. Or try it on a cluster.
 
     Example: imgbuild verify --variant mpich-glvnd --bench gl-selftest
     """
@@ -38,6 +40,11 @@ def verify(
         srun_words = shlex.split(srun_options)
     except ValueError as error:
         raise bad_input(f"--srun-options: {error}") from error
+    if where.site or where.host:
+        image = _for_submit(source, chosen, naming) + ["--insecure"] * insecure
+        raise typer.Exit(0 if try_site(where, image, chosen, srun_words, as_json=as_json) else FAILED)
+    if where != SiteOptions():
+        raise bad_input("--remote-dir, --runtime, --setup and --host-mpi go with --site or --host")
     settings = Settings(timeout, bench=bench, repeats=repeats, srun_options=srun_words, insecure=insecure)
     plans = chosen.licensed(chosen.plans()) if source is None or chosen.variant or chosen.recipe else []
     if source is None:
@@ -55,3 +62,14 @@ def verify(
         options.print_json([asdict(verdict) for verdict in verdicts])
     if not all(verdict.ok for verdict in verdicts):
         raise typer.Exit(FAILED)
+
+
+def _for_submit(source: str | None, chosen: Variants, naming: options.Naming) -> list[str]:
+    words = [f"--recipe={chosen.recipe}"] if chosen.recipe else []
+    if source is not None:
+        return [source, *words]
+    if len(plans := chosen.plans()) > 1:
+        raise bad_input(f"choose one variant to try on the cluster, not {len(plans)}")
+    given = {"variant": plans[0].variant, "base": chosen.base, "context": chosen.context, **vars(naming)}
+    words += (f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value)
+    return [*words, *(f"--set={setting}" for setting in chosen.settings or ())]

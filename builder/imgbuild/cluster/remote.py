@@ -1,6 +1,7 @@
 """A login node, reached over one connection of the user's own ssh. Without a host, it is this machine."""
 
 import contextlib
+import gzip
 import hashlib
 import os
 import re
@@ -22,7 +23,6 @@ ANSWER = b"\0imgbuild-says\0"  # Before each value, to tell it from what the use
 MASTER_OPTIONS = ("ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=4")
 IDLE_SECONDS = 300
 SCRIPTS = Path(__file__).with_name("scripts")
-READ_SCRIPT = ["-c", 'eval "$(cat)"']
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ class Remote:
 
     def call(self, *words: str, doing: str, login: bool = False) -> list[str]:
         """Call a function of login.sh, and return its answers. `doing` completes "cannot ..." if it fails."""
-        result = process.run(
-            self._command(login=login), stdin=self._script(f"{shell.join(words)} && answer done", login=login)
-        )
+        command, script = self._calling(f"{shell.join(words)} && answer done", login=login)
+        result = process.run(command, stdin=script)
         _, *answers = result.stdout.split(ANSWER)
         # The last answer only says that the function has run, and that no start-up file has taken the shell over.
         if result.status or not answers:
@@ -55,10 +54,9 @@ class Remote:
         return list(map(os.fsdecode, answers[:-1]))
 
     def show(self, *words: str, stdout: IO[bytes] | None = None, login: bool = False) -> int:
-        """Call a function whose output is for the user, and return its exit status."""
-        with tempfile.TemporaryFile() as script:
-            os.pwrite(script.fileno(), self._script(shell.join(words), login=login), 0)
-            return process.on_terminal(self._command(login=login), stdin=script, stdout=stdout)
+        """Call a function whose output is for the user, and return its exit status. Its input ends when we do."""
+        command, script = self._calling(shell.join(words), login=login)
+        return process.on_terminal(command, typed=script, stdout=stdout)
 
     def follow(self, job: str, *arguments: str, to_stderr: bool) -> int:
         """Show a job's log, and return its exit status."""
@@ -80,13 +78,12 @@ class Remote:
         ssh = " ".join("'" + word.replace("'", "''") + "'" for word in self.ssh)
         return ["rsync", f"--rsh={ssh}", *arguments]
 
-    def _command(self, *, login: bool) -> list[str]:
-        return self.command("bash", *(["--noprofile", "-l"] if login and self.host else []), *READ_SCRIPT)
-
-    def _script(self, call: str, *, login: bool) -> bytes:
-        """Arguments travel on the standard input, where no other shell reads them and `ps` does not show them."""
+    def _calling(self, call: str, *, login: bool) -> tuple[list[str], bytes]:
+        """Return a command line and its input. Arguments travel there, where no other shell or `ps` sees them."""
         first = [SCRIPTS / "profile.sh"] if login and self.host else []
-        return os.fsencode(f"{bundle(*first, *self.scripts, SCRIPTS / 'login.sh')}{call}\n")
+        script = gzip.compress(os.fsencode(f"{bundle(*first, *self.scripts, SCRIPTS / 'login.sh')}{call}\n"), 3)
+        read = f'eval "$(head -c {len(script)} | gzip -dc)"'
+        return self.command("bash", *(["--noprofile", "-l"] if first else []), "-c", read), script
 
 
 @contextlib.contextmanager

@@ -15,8 +15,12 @@ USUAL_DIRECTORIES = (
     *("/opt/hpcx/ompi/lib", "/opt/mpi/mpich/lib", "/usr/local/lib", "/opt/conda/lib"),
     *("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64/openmpi/lib", "/usr/lib64/mpich/lib"),
 )
+# Wheels add a digest to the names of the libraries that they bring along.
+NETWORK_LIBRARY = re.compile(
+    r"/(libmpi(ch)?(fort|cxx|_mpifh|_usempi\w*|_cxx|_abi)?|lib[nr]ccl|libtorch_cuda)(-[0-9a-f]+)?\.so[\d.]*$"
+)
 SEARCHED_BYTES = 4 << 20  # The names of a library's dependencies come near its start.
-UCX_PLUGINS = ("openmpi/mca_pml_ucx.so", "openmpi/lib/openmpi*/mca_pml_ucx.so")
+PLUGIN_DIRECTORIES = ("openmpi", "openmpi/lib/openmpi*")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ def likely_libraries(files: Files, variables: str) -> list[str]:
     return [path for directory in (*searched, *USUAL_DIRECTORIES) for path in files.glob(f"{directory}/libmpi*")]
 
 
+def network_libraries(files: Files, variables: str, *, thorough: bool) -> tuple[str, ...]:
+    """Return the real paths of the libraries of every MPI, and of NCCL."""
+    paths = (path for path, _ in files.walk() if ".so" in path) if thorough else likely_libraries(files, variables)
+    real = {files.realpath(path) for path in paths if NETWORK_LIBRARY.search(path) and files.is_file(path)}
+    return tuple(sorted(path for path in real if not re.search(r"[^\w/.+@=-]", path)))
+
+
 def mpis_in(files: Files, variables: str = "", *, thorough: bool = True) -> Iterator[tuple[str, Mpi]]:
     """Yield each MPI's library, the likely ones first. Only a `thorough` search goes on to read every directory."""
     likely = dict.fromkeys(likely_libraries(files, variables))
@@ -49,8 +60,10 @@ def _mpi_of(files: Files, path: str) -> Mpi | None:
         return None
     head = files.read(path, SEARCHED_BYTES)
     directories = {posixpath.dirname(name) for name in (path, files.realpath(path))}
-    plugin = any(files.glob(f"{directory}/{name}") for directory in directories for name in UCX_PLUGINS)
-    transport = "UCX" if plugin or b"libucp.so" in head else "libfabric" if b"libfabric.so" in head else ""
+    places = [f"{directory}/{below}" for directory in directories for below in PLUGIN_DIRECTORIES]
+    plugin = {name: any(files.glob(f"{place}/mca_{name}.so") for place in places) for name in ("pml_ucx", "mtl_ofi")}
+    has = {"UCX": plugin["pml_ucx"] or b"libucp.so" in head, "libfabric": plugin["mtl_ofi"] or b"libfabric.so" in head}
+    transport = " and ".join(name for name, is_there in has.items() if is_there)
     if match[1] != "12":
         return Mpi("Open MPI", "pmix", transport)
     return Mpi("Intel MPI" if b"I_MPI_" in head else "MPICH", "pmix" if b"libpmix.so" in head else "pmi2", transport)

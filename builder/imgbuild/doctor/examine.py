@@ -7,7 +7,7 @@ from imgbuild.doctor.finding import SEVERITIES, Finding
 from imgbuild.doctor.hazards import HAZARDS
 from imgbuild.doctor.homes import home_files, home_packages
 from imgbuild.doctor.image import ExaminedImage
-from imgbuild.doctor.mpi import mpi_launch, mpiexec
+from imgbuild.doctor.mpi import mpi_launch, mpiexec, verbs
 from imgbuild.doctor.packaging import packaging
 from imgbuild.doctor.startup import bashrc_alias, bashrc_env, path_reset, read_startup
 from imgbuild.doctor.values import env_value
@@ -31,6 +31,7 @@ def examine(image: ExaminedImage) -> list[Finding]:
         *gpu.driver_files(image),
         *gpu.gl_shadow(image),
         *gpu.host_glvnd(image),
+        *verbs(image),
         *mpiexec(image),
         *mpi_launch(image),
         *packaging(image),

@@ -1,17 +1,14 @@
-"""The rules mpi-launch and mpiexec: how an image's MPI is started, and which transport it has."""
+"""The rules mpi-launch, mpiexec and verbs: how an image's MPI is started, and which networks it can use."""
 
+import re
 from collections.abc import Iterator
 
 from imgbuild.contents.mpi import mpis_in
-from imgbuild.doctor.finding import ADAPT, Finding
+from imgbuild.doctor.finding import ADAPT, EVERY_RUNTIME, Finding
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.environment import HOME
 
-TRANSPORTS = {
-    "UCX": "It has UCX.",
-    "libfabric": "It has libfabric, and no UCX.",
-    "": "It has no UCX, so between nodes it may use TCP in place of InfiniBand.",
-}
+USES_VERBS = re.compile(r"lib([nr]ccl|ucp|fabric|torch_cuda)(-\w+)?")
 
 
 def mpi_launch(image: ExaminedImage) -> Iterator[Finding]:
@@ -23,7 +20,17 @@ def mpi_launch(image: ExaminedImage) -> Iterator[Finding]:
             fix = f"Pass --mpi={mpi.launch}, or let `imgbuild job` write the script."
             if mpi.launch == "pmi2":  # enroot's PMI hook gives all tasks of a node one rank.
                 fix += " Under pyxis, your own srun also needs --container-env=PMI_RANK,PMI_FD."
-            yield Finding("mpi-launch", "note", f"{message} {TRANSPORTS[mpi.transport]}", fix=fix, evidence=(path,))
+            has = mpi.transport or "neither UCX nor libfabric, so between nodes it may use TCP in place of a fabric"
+            yield Finding("mpi-launch", "note", f"{message} It has {has}.", fix=fix, evidence=(path,))
+
+
+def verbs(image: ExaminedImage) -> Iterator[Finding]:
+    users = [paths[0] for name, paths in sorted(image.libraries.items()) if USES_VERBS.fullmatch(name)]
+    if users and not any("-rdmav" in name for name in image.libraries):
+        lacks = "libibverbs has no providers" if "libibverbs" in image.libraries else "it has no libibverbs"
+        message = f"On InfiniBand the image would use TCP, at a fraction of the bandwidth: {lacks}."
+        fix = f"{ADAPT} installs them, and so does a build from a recipe."
+        yield Finding("verbs", "warning", message, fix=fix, evidence=tuple(users[:3]), runtimes=EVERY_RUNTIME)
 
 
 def mpiexec(image: ExaminedImage) -> Iterator[Finding]:

@@ -37,7 +37,9 @@ def plans_of_file(
             raise bad_input(f"{option}, and {shown(source)} is a project")
         draft = from_project(source, source.parent, whole_directory=named.is_dir())
         recipe = Recipe(source, generated=list(draft.lines(name_for(source.parent))))
-        overrides = (Overrides(base=options.named_base, platform=name, context=context) for name in platforms)
+        overrides = (
+            Overrides(base=options.named_base, platform=name, context=context, fabrics=False) for name in platforms
+        )
         plans = [recipe.plan("latest", override) for override in overrides]
         for warning in plans[0].warnings:
             progress.warn(warning)
@@ -60,7 +62,7 @@ def plans_of_file(
             problems.report()
         draft.keys = {"bake": False, "onbuild": "skip"} | draft.keys
         recipe = Recipe(found.directory / source.name, generated=list(draft.lines(name_for(found.directory))))
-        plans.append(recipe.plan("latest", Overrides(platform=str(platform))))
+        plans.append(recipe.plan("latest", Overrides(platform=str(platform), fabrics=False)))
     for remark in draft.remarks:
         progress.note(str(remark))
     if unused := [name for name in values if name not in draft.vars and not name.lower().endswith("_proxy")]:

@@ -51,6 +51,8 @@ class Launch:
     setup: Sequence[str] = ()  # Shell commands for the host.
     keep_caches: bool = False
     interactive: bool = False
+    host_mpi: str = ""  # The prefix of the site's MPI, or "auto".
+    allow_tcp: bool = False
     # The rest is for `submit`.
     record: Path | None = None  # The directory of the job's record.
     downloads: Path | None = None  # Mounted as ~/.cache.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgbuild.contents.mpi import MPI_LABEL, MPI_WORD, likely_libraries, mpis_in
+from imgbuild.contents.mpi import MPI_LABEL, MPI_WORD, likely_libraries, mpis_in, network_libraries
 from imgbuild.convert.metadata import APPTAINER_ENV, SOURCE_LABEL
 from imgbuild.convert.recorded import labels_of, platform_of
 from imgbuild.convert.stacked import Stacked, open_parts
@@ -45,6 +45,10 @@ class LaunchImage:
     has_shell: bool = True
     accounts: str = ""  # Its /etc/passwd.
     occupied: tuple[str, ...] = ()  # The top-level directories in which it has files.
+    software: tuple[str, ...] = ()  # What it has in /opt.
+    libraries: tuple[
+        str, ...
+    ] = ()  # The real paths of its MPIs' libraries and of NCCL. Only a thorough search finds all.
 
     @property
     def name(self) -> str:
@@ -83,11 +87,18 @@ def with_file(image: LaunchImage, path: Path, *, thorough: bool = False) -> Laun
 def with_files(image: LaunchImage, files: Files, variables: str = "", *, thorough: bool = False) -> LaunchImage:
     occupied = (f"/{name}" for name in files.names("/") if files.names(f"/{name}"))
     image = with_listing(image, files.text("/etc/passwd"), occupied)
-    image = replace(image, has_shell=files.is_file("/bin/sh"))
+    libraries = network_libraries(files, variables, thorough=thorough)
+    image = replace(
+        image, has_shell=files.is_file("/bin/sh"), software=tuple(files.glob("/opt/*")), libraries=libraries
+    )
     for path, found in mpis_in(files, variables, thorough=thorough):
         return replace(image, mpi=image.mpi or found.launch, mpi_library=path)
-    libraries = likely_libraries(files, variables)
-    hints = [files.text("/etc/ld.so.cache"), *libraries, *files.names("/opt"), *files.glob("/usr/bin/mpi*")]
+    hints = [
+        files.text("/etc/ld.so.cache"),
+        *likely_libraries(files, variables),
+        *files.names("/opt"),
+        *files.glob("/usr/bin/mpi*"),
+    ]
     return replace(image, hints_at_mpi=image.hints_at_mpi or any(map(MPI_WORD.search, hints)))
 
 

@@ -41,7 +41,7 @@ def render(launch: Launch, start: Start, scheduler: Path, call: str, *, first: S
         "\n# The rest is the same in every job.\n\n",
         bundle(*first, SCRIPTS / "setup.sh", included=included),
         *(
-            f"IFS= read -r -d '' launch_{name} <<'END'\n{bundle(SCRIPTS / f'{name}.sh')}END\n"
+            f"IFS= read -r -d '' launch_{name} <<'END_OF_SCRIPT'\n{bundle(SCRIPTS / f'{name}.sh')}END_OF_SCRIPT\n"
             for name in ("start", "seed")
         ),
         bundle(scheduler, start.script, included=included),
@@ -68,6 +68,10 @@ def _settings(launch: Launch, start: Start) -> dict[str, object]:
         "top_id": start.top and image.id,
         "removed": start.top and list(image.removed),
         "mpi": image.mpi,
+        "host_mpi": launch.host_mpi,
+        "allow_tcp": launch.allow_tcp,
+        "libraries": list(image.libraries),
+        "software": launch.host_mpi and list(image.software),
         "runtime": list(start.words),
         "workdir": launch.workdir,
         "project": launch.project,

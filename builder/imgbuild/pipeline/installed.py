@@ -29,7 +29,8 @@ def versions_in(records: Records) -> dict[tuple[str, str, str], str]:
 
 def check_installed(engine: Engine, image: str, plan: p.Plan, progress: Progress, *, locked: bool) -> None:
     blocks = {step.origin.block for step in plan.steps}
-    own = [step for step in plan.steps if isinstance(step, p.Packages) and not step.origin.used_at]
+    packages = (step for step in plan.steps if isinstance(step, p.Packages))
+    own = [step for step in packages if not (step.origin.used_at or step.for_fabric)]
     environments, has_mpi = blocks & {"python", "conda"}, bool(blocks & MPI_BLOCKS.keys())
     two_pythons = len(environments) > 1 or (environments and any(map(_python_libraries, own)))
     if not (plan.unpinned or two_pythons or (has_mpi and _may_bring_mpi(plan, own))):
@@ -48,7 +49,8 @@ def check_installed(engine: Engine, image: str, plan: p.Plan, progress: Progress
 
 def _may_bring_mpi(plan: p.Plan, own: Sequence[p.Packages]) -> bool:
     installs = (isinstance(step, p.Run) and not step.origin.used_at and "install" in step.script for step in plan.steps)
-    return bool(own) or any(installs) or any(isinstance(step, p.File) and step.manager for step in plan.every_step)
+    requests = (step for step in plan.every_step if isinstance(step, p.File) and step.manager)
+    return bool(own) or any(installs) or any(step.origin.block != "mpich-conda" for step in requests)
 
 
 def _differences(found: Records, locked: Sequence[str]) -> Iterator[str]:

@@ -46,7 +46,7 @@ def lock(
         current = with_current_commits(plan, progress, offline=False)
         entry = _captured(plan, current, options, progress) if capture else Entry(dict(plan.pins))
         commits = {git_key(step): step.commit for step in current.every_step if isinstance(step, Git)}
-        made[plan] = replace(entry, commits=commits)
+        made[plan] = replace(entry, commits=commits, fabrics=True)
     names = {plan.name for plan in plans}
     for path in locks:
         with changing_lock(path) as entries:  # Another `lock` may have written it during the builds.

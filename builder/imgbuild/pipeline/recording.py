@@ -13,8 +13,9 @@ from imgbuild.contents.records import SCRIPT, Records
 from imgbuild.engines.protocol import Engine
 from imgbuild.errors import Place
 from imgbuild.pipeline.installed import read_records, versions_in
+from imgbuild.plan.verbs import with_verbs
 from imgbuild.progress import Progress
-from imgbuild.recipe.pins import AUTOMATIC, Key, Pinned, key_of_step, with_request
+from imgbuild.recipe.pins import AUTOMATIC, Key, Pinned, key_of_step, may_install_nothing, with_request
 
 RECORDS = f"{environment.HOME}/records"
 HELPER = f"{environment.HOME}/build/records.sh"
@@ -24,8 +25,9 @@ SEPARATOR = "imgbuild-record "
 class Recording:
     def __init__(self, plan: p.Plan) -> None:
         self._keys: list[Key] = []
+        self._conditional: set[Key] = set()
         self._origin = p.Origin(Place(str(plan.recipe)))
-        recording = plan.with_steps(self._recording)
+        recording = with_verbs(plan).with_steps(self._recording)
         stages = dict.fromkeys(stage for stage, _, _ in self._keys if stage)
         collected = (p.CopyFromStage(self._origin, stage, RECORDS, RECORDS) for stage in stages)
         self.plan = replace(recording, steps=(*_listing(self._origin, "base"), *recording.steps, *collected))
@@ -39,6 +41,7 @@ class Recording:
                 continue
             number = len(self._keys)
             self._keys.append(key)
+            self._conditional |= {key} if may_install_nothing(step) else set()
             if isinstance(step, p.File):
                 yield with_request(step, record=f"{RECORDS}/{number}")
                 continue
@@ -65,7 +68,8 @@ class Recording:
                 known |= {(key[1], *_name_and_version(key[1], pin)) for pin in lines}
                 continue
             if not (after := sorted(packages_in(Records(record)), key=lambda one: one.name)):
-                progress.warn("the base has neither dpkg nor rpm, and the lock pins no other system packages")
+                if key not in self._conditional:
+                    progress.warn("the base has neither dpkg nor rpm, and the lock pins no other system packages")
                 continue
             earlier = {(package.name, package.version) for package in packages_in(Records(before))}
             new = [one for one in after if (one.name, one.version) not in earlier]

@@ -6,7 +6,7 @@ Renderers, engines and the build read plans and know nothing of YAML. Paths insi
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -40,6 +40,7 @@ class Packages(_Written):
     names: tuple[tuple[str, tuple[str, ...]], ...]  # Package names by manager; the manager "any" fits every base.
     automatic: tuple[str, ...] = ()  # Those that a lock file has added, and that apt must take for dependencies.
     listed_in: str = ""  # A file in the image, with lines of LIBRARY PACKAGE. Those that it lacks are installed too.
+    for_fabric: bool = False  # They are installed only if the image needs the verbs libraries, and lacks them.
 
     @property
     def for_apt(self) -> list[str]:
@@ -290,6 +291,10 @@ class Plan:
     """Dependency groups that only this run has asked for."""
     skips_triggers: bool = False
     """Whether the ONBUILD instructions of its bases are left out."""
+    verbs: bool = False
+    """Whether it gets the verbs libraries if its software needs them. `with_verbs` makes that a step."""
+    without_fabrics: Callable[[], "Plan"] | None = field(default=None, compare=False, repr=False)
+    """Resolves the variant as a lock file has it that was written before images got a fabric's libraries."""
 
     @property
     def keeps_entrypoints_variables(self) -> bool:

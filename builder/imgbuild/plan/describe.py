@@ -42,6 +42,7 @@ def describe(plan: p.Plan, portable: bool = False) -> dict[str, Any]:
         "bake": bake if plan.bake.enabled else False,
         "checks": checks,
         **({"onbuild": "skip"} if plan.skips_triggers else {}),
+        **_given(verbs=plan.verbs),
     }
 
 
@@ -96,7 +97,8 @@ def _step(step: p.Step, portable: bool) -> dict[str, Any]:
     match step:
         case p.Packages():
             names = {manager: list(names) for manager, names in step.names}
-            return {"packages": names["any"] if list(names) == ["any"] else names} | _given(listed_in=step.listed_in)
+            more = _given(listed_in=step.listed_in, for_fabric=step.for_fabric)
+            return {"packages": names["any"] if list(names) == ["any"] else names} | more
         case p.Fetch():
             how = {"unpack": True, "strip": step.strip} if step.unpack else {"mode": f"{step.mode:04o}"}
             url = without_credentials(step.url) if portable else step.url

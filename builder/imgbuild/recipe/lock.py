@@ -1,9 +1,9 @@
 """imgbuild.lock, which is JSON:
 
-    {"version": 3, "variants": {"NAME:VARIANT": {PLATFORM: ENTRY}}}
+    {"version": 4, "variants": {"NAME:VARIANT": {PLATFORM: ENTRY}}}
 
-`Entry` describes an ENTRY. Version 2 has none of its fields after `baking`, and version 1 none after `environment`.
-What they lack is read as null.
+`Entry` describes an ENTRY. Version 3 has none of its fields after `time`, version 2 none after `baking`, and
+version 1 none after `environment`. What they lack is read as null.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from imgbuild.system import atomic
 
 NAME = "imgbuild.lock"
 MAX_BYTES = 256 << 20
-VERSION = 3
+VERSION = 4
 RELOCK = "Run `imgbuild lock` with the same --set, --base and --platform, and commit the file."
 
 
@@ -46,6 +46,7 @@ class Entry:
     packages: list[Pinned] | None = None
     others: list[str] | None = None  # What `run` steps have installed, as "MANAGER PREFIX NAME VERSION".
     time: str | None = None  # When the packages were pinned, as snapshot archives write it.
+    fabrics: bool | None = None  # True if it describes an image that gets the libraries for a cluster's network.
 
 
 Lock = dict[str, dict[str, Entry]]
@@ -148,6 +149,8 @@ def apply_lock(
     for plan in plans:
         path = lock_path(plan)
         if entry := locks[path].get(key_of(plan), {}).get(str(plan.platform)):
+            if not entry.fabrics and plan.without_fabrics:
+                plan = plan.without_fabrics()
             if bootstrap:
                 plan = with_commits(plan, entry.commits or {})
                 plan = with_pins(plan, [found for found in entry.packages or () if found.key[1] != SYSTEM], ())

@@ -230,6 +230,7 @@ class Section(Model):
     entrypoint: Words | None = None
     cmd: Words | None = None
     onbuild: Scalar | None = None
+    verbs: Scalar | None = None
     bake: Annotated[Bake, _short_for("enabled", Bake | Plain)] | None = None
     checks: Checks = []
 
@@ -254,6 +255,8 @@ class Site(Model):
     partition: Scalar | None = None
     array: Scalar | None = None
     mpi: Scalar | None = None
+    host_mpi: Scalar | None = Field(None, alias="host-mpi")
+    allow_tcp: Scalar | None = Field(None, alias="allow-tcp")
     home: Scalar | None = None
     stage: Scalar | None = None
     results: Scalar | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from imgbuild import environment
 from imgbuild import plan as p
 from imgbuild.plan.describe import fingerprint, without_credentials
+from imgbuild.plan.verbs import with_verbs
 
 AUTOMATIC = " auto"  # After an apt pin: only another package has asked for it.
 SYSTEM = "apt"  # In a key, for whichever manager the base turns out to have.
@@ -53,7 +54,7 @@ def may_install_nothing(step: p.Step) -> bool:
     """Whether only a build can tell that it needs any package."""
     if isinstance(step, p.File):
         return bool(json.loads(step.content).get("optional"))
-    return isinstance(step, p.Packages) and bool(step.listed_in)
+    return isinstance(step, p.Packages) and bool(step.listed_in or step.for_fabric)
 
 
 def git_key(step: p.Git) -> str:
@@ -87,7 +88,7 @@ def with_pins(plan: p.Plan, packages: Sequence[Pinned], others: Sequence[str]) -
             elif isinstance(step, p.File):
                 yield with_request(step, pins=pins[key].pins)
 
-    return replace(plan.with_steps(pinned), unpinned=tuple(others))
+    return replace(with_verbs(plan).with_steps(pinned), unpinned=tuple(others))
 
 
 def _with_versions(step: p.Packages, pinned: Pinned) -> p.Packages:

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ class Overrides:
     """Returns a base's config, for expressions that read `base`."""
     groups: Sequence[str] = ()
     """Dependency groups of the project, beyond those that the recipe names."""
+    fabrics: bool = True
+    """Whether the image gets the libraries for a cluster's network without asking for them."""
 
 
 class Recipe:
@@ -105,7 +107,7 @@ class Recipe:
                 raise bad_input(f'the variant "{variant}" has no "base"', chosen.at, "Try base: debian:trixie-slim")
             return bases.name(without_base.text(node), node.at)
 
-        names = {"name": self.name, "arch": platform.architecture}
+        names = {"name": self.name, "arch": platform.architecture, "fabrics": overrides.fabrics}
         without_base = _scope(names, chosen, overridden=overrides.vars)
         scope = _scope(names | {"base": bases.facts(base_name)}, chosen, overridden=overrides.vars)
         top = Frame(scope, SourceDirectory(beside, (overrides.context or beside).resolve(), self.name))
@@ -126,6 +128,8 @@ class Recipe:
             cmd = None if (node := chosen.last("cmd")) is None else values.command(scope, node)
         with resolver.problems.collecting():
             bake = _bake(chosen.last("bake"), scope)
+        with resolver.problems.collecting():
+            verbs = values.flag(scope, chosen.last("verbs"), default=overrides.fabrics)
         if (onbuild := chosen.last("onbuild")) is not None and scope.text(onbuild) != "skip":
             resolver.problems.add(bad_input('"onbuild" can only be skip', onbuild.at))
         resolver.problems.report()
@@ -139,6 +143,7 @@ class Recipe:
         else:
             params = {f"{block}.{name}": given.value for block in used for name, given in settings[block].items()}
             own_steps, own_keys = resolver.own_parts, [base, entrypoint, cmd, astuple(bake), _without_licences(params)]
+        own_keys += [] if chosen.last("verbs") is None else [verbs]
         return plan.Plan(
             name=self.name,
             variant=variant,
@@ -161,6 +166,8 @@ class Recipe:
             says_entrypoint=chosen.last("entrypoint") is not None,
             groups=tuple(overrides.groups),
             skips_triggers=onbuild is not None,
+            verbs=verbs and "mpi" not in used,  # That block installs them.
+            without_fabrics=lambda: self.plan(variant, replace(overrides, fabrics=False)),
         )
 
 

@@ -14,6 +14,7 @@ from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.errors import Place
 from imgbuild.oci.image import RuntimeConfig
+from imgbuild.plan.verbs import with_verbs
 from imgbuild.render import copies, plain
 from imgbuild.render.instructions import ROOT, Command, ContextFile, Copy, Exec, Program, Shell
 from imgbuild.render.stage import BUILD_DIRECTORY, HOST_SECRET, STEP, BuildInputs, Shared, StageWriter, script_file
@@ -25,7 +26,7 @@ MODULE_FUNCTION = "/etc/profile.d/modules.sh"
 
 
 def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
-    shared = Shared(plan, inputs)
+    shared = Shared(plan := with_verbs(plan), inputs)
     image = _StageLowering(shared, None, ended={}).add_steps(plan.steps)
     if inputs.base:
         image.keep_from_base(inputs.base)
@@ -166,13 +167,13 @@ class _StageLowering(StageWriter):
 
     def _packages(self, step: p.Packages) -> None:
         marking = [plain.rows(["apt-mark", "-qq", "auto", *step.automatic])] if step.automatic else []
-        if not (self.inputs.private or step.listed_in) and (commands := plain.package_commands(step, self._base)):
+        listed = ["--listed-in", step.listed_in] if step.listed_in else ["--for-fabric"] if step.for_fabric else []
+        if not (self.inputs.private or listed) and (commands := plain.package_commands(step, self._base)):
             self.system(step.origin, *commands, *marking)
         else:
             words = [word for manager, names in step.names for word in (f"--{manager}", *names) if word != "--any"]
-            listed = ["--listed-in", step.listed_in] if step.listed_in else []
             command = plain.rows([self.helper(step.origin, "install-packages.sh"), *listed, *words])
-            self.system(step.origin, command, *marking, installs_packages=True)
+            self.system(step.origin, command, *([] if step.for_fabric else marking), installs_packages=True)
 
     def _run(self, step: p.Run) -> None:
         origin, stock = step.origin, plain.is_stock(self._base)

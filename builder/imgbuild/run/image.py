@@ -40,10 +40,10 @@ class RunImage(contextlib.ExitStack):
             self._parts[kind] = self.enter_context(self._conversion.parts(self.source, kind, self._progress))
         return self._parts[kind]
 
-    def converted(self, kind: str) -> LaunchImage:
+    def converted(self, kind: str, *, thorough: bool = False) -> LaunchImage:
         """Return what a Launch must know about those files."""
         parts = self.parts(kind)
-        image = with_file(LaunchImage(kind, parts.lower, parts.top), parts.lower)
+        image = with_file(LaunchImage(kind, parts.lower, parts.top), parts.lower, thorough=thorough)
         image.require_shell()
         return image
 

@@ -48,6 +48,9 @@ def run(launch: Launch, source: Source, conversion: Conversion, progress: Progre
         gpu = script.usable_gpu()
         names = _preferred(held) if runtime == "auto" else [runtimes.LOCAL_ALIASES.get(runtime, runtime)]
         name, image, start = _first_that_works(names, held, gpu)
+        if launch.host_mpi:
+            read = held.converted(image.kind if image.kind != "engine" else "sqsh", thorough=True)
+            image = replace(image, mpi=None, libraries=read.libraries, software=read.software)
         cache.prune(cache.limit(), cache.STARTED)
         local.prune(cache.limit(), cache.STARTED)
         if start.lacks:

@@ -45,18 +45,23 @@ def with_image_needs(job: Job, mpi: str | None, progress: Progress, platform: st
     launch, counts = job.launch, [job.resources.nodes, job.resources.ntasks]
     counts += (value for name, value in job.options if name in ("-n", "-N") or name.startswith("--ntasks-per-"))
     multitask = bool(set(counts) - {None, "1"})
-    image = inspect(launch.image, progress, needs_mpi=multitask and mpi is None, platform=parse_platform(platform))
-    about_mpi = _mpi_warning(launch.command, image, mpi) if multitask else None
+    is_own = not launch.host_mpi  # Otherwise the node finds out how the MPI starts.
+    needs_mpi, thorough = multitask and is_own and mpi is None, multitask or not is_own
+    image = inspect(launch.image, progress, needs_mpi=needs_mpi, thorough=thorough, platform=parse_platform(platform))
+    image = image if is_own else replace(image, mpi=None, hints_at_mpi=False)
+    about_mpi = _mpi_warning(launch.command, image, mpi or (None if is_own else "none")) if multitask else None
     for warning in filter(None, [about_mpi, _variable_warning(launch)]):
         progress.warn(warning)
     return replace(job, launch=replace(launch, image=replace(image, mpi=mpi or image.mpi)))
 
 
-def inspect(image: LaunchImage, progress: Progress, *, needs_mpi: bool, platform: Platform) -> LaunchImage:
+def inspect(
+    image: LaunchImage, progress: Progress, *, needs_mpi: bool, thorough: bool, platform: Platform
+) -> LaunchImage:
     """If `needs_mpi`, an unreadable image is an error, since a wrong --mpi would fail silently."""
     try:
         if not isinstance(image.location, Reference):
-            return with_file(image, Path(image.location), thorough=needs_mpi)
+            return with_file(image, Path(image.location), thorough=thorough)
         from imgbuild.registry.repository import Repository
 
         repository = Repository(image.location)

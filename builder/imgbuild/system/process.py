@@ -166,9 +166,16 @@ def follow(
     return Result(child.returncode, b"".join(tail))
 
 
-def on_terminal(argv: Sequence[str], **streams: IO[bytes] | None) -> int:
-    """Run a program that shares our terminal and, by default, our input and output. Return its exit status."""
+def on_terminal(argv: Sequence[str], *, typed: bytes | None = None, **streams: Any) -> int:
+    """Run a program that shares our terminal and, by default, our input and output. Return its exit status.
+
+    With `typed`, it reads that instead, from an input that stays open as long as we do.
+    """
+    streams |= {} if typed is None else {"stdin": subprocess.PIPE, "bufsize": 0}
     with _spawn(argv, None, _ALL, start_new_session=False, **streams) as child:
+        with contextlib.suppress(BrokenPipeError):
+            while typed and child.stdin:
+                typed = typed[child.stdin.write(typed) :]
         status = child.wait()
     return status if status >= 0 else 128 - status
 

@@ -12,6 +12,7 @@ from imgbuild.launch import Launch
 from imgbuild.launch.image import LaunchImage
 from imgbuild.oci.platform import native
 from imgbuild.progress import SILENT
+from imgbuild.recipe.blocks import bundled_directory
 from imgbuild.runtimes import Unavailable, pyxis
 from imgbuild.schedulers import slurm
 from imgbuild.schedulers.job import Job, Resources
@@ -27,12 +28,16 @@ ONE_WORLD = ["rank 0 of 2", "rank 1 of 2"]
 COPY_SECONDS = 60  # For each GB, to copy the image to the node and to unpack it there.
 
 
+def selftest_source() -> str:
+    return (bundled_directory() / "blocks/mpi/mpi-selftest.c").read_text()
+
+
 def has_mpi(image: TestedImage) -> bool:
     return any(_inspected(file, kind).mpi not in (None, "none") for kind, file in image.files.items())
 
 
 def _inspected(file: Path, kind: str) -> LaunchImage:
-    return inspect(LaunchImage(kind, file.absolute()), SILENT, needs_mpi=False, platform=native())
+    return inspect(LaunchImage(kind, file.absolute()), SILENT, needs_mpi=False, thorough=False, platform=native())
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ def check_world(route: str, image: TestedImage, options: Sequence[str], timeout:
     with job(RUNTIMES[route], image, options, timeout, tasks=2) as prepared:
         found = prepared.job.launch.image
         limit = timeout + slurm.QUEUE_SECONDS + COPY_SECONDS * image.file(found.kind).stat().st_size / 1e9
-        script = prepared.script(["/bin/sh", "-c", SCRIPT.read_text(), "sh", found.mpi_library])
+        script = prepared.script(["/bin/sh", "-c", SCRIPT.read_text(), "sh", found.mpi_library, selftest_source()])
         result = process.run([*prepared.salloc, *script], env=prepared.env, timeout=limit)
     if "imgbuild-has-no-program" in result.text:
         raise Unavailable("the image has neither mpi-selftest, mpicc nor Python to call MPI with")

@@ -15,7 +15,7 @@ ALIAS = os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/")
 REQUEST = json.loads(Path(sys.argv[1]).read_text())
 
 
-async def solve(rattler, specs, channels=("conda-forge",)):
+async def solve(rattler, specs, channels=("conda-forge",), constraints=()):
     config = rattler.ChannelConfig(f"{ALIAS}/") if ALIAS else rattler.ChannelConfig()
     # What counts is the cluster, not the driver and processor of the machine that builds.
     os.environ["CONDA_OVERRIDE_CUDA"] = REQUEST["cuda"]
@@ -23,9 +23,8 @@ async def solve(rattler, specs, channels=("conda-forge",)):
     machine = [package for package in detected if package.into_generic().name.normalized != "__archspec"]
     priority = getattr(rattler.ChannelPriority, "Flexible", rattler.ChannelPriority.Strict)  # conda's default
     sources = [rattler.Channel(name, config) for name in dict.fromkeys(channels)]
-    return await rattler.solve(
-        sources, list(map(rattler.MatchSpec, specs)), virtual_packages=machine, channel_priority=priority
-    )
+    specs, limits = ([rattler.MatchSpec(text) for text in texts] for texts in (specs, constraints))
+    return await rattler.solve(sources, specs, constraints=limits, virtual_packages=machine, channel_priority=priority)
 
 
 async def install(rattler, records, prefix):
@@ -70,7 +69,8 @@ async def main():
         records = await from_pixi(rattler, pixi["manifest"], pixi["environment"], pixi["lock"])
     else:
         named = [spec.rpartition("::")[0] for spec in REQUEST["specs"] if "::" in spec]
-        records = await solve(rattler, REQUEST.get("pins") or REQUEST["specs"], [*REQUEST["channels"], *named])
+        specs, channels = REQUEST.get("pins") or REQUEST["specs"], [*REQUEST["channels"], *named]
+        records = await solve(rattler, specs, channels, REQUEST.get("constraints", ()))
     await install(rattler, records, REQUEST["prefix"])
     if NOTE.exists():  # Installing makes the environment exactly these records, whatever it was.
         NOTE.write_text("any")

@@ -8,11 +8,12 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
-#include <pmix.h>
 #include <pthread.h>
 #include <search.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,6 +22,23 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+/* What this needs of the PMIx Standard's ABI. The macros in libpmix's headers differ between its releases. */
+enum { PMIX_SUCCESS = 0, PMIX_BOOL = 1, PMIX_STRING = 3, PMIX_GLOBAL = 3 };
+#define PMIX_RANK_WILDCARD (UINT32_MAX - 1)
+typedef struct { char nspace[256]; uint32_t rank; } pmix_proc_t;
+typedef struct { uint16_t type; union { bool flag; char *string; uint32_t uint32; void *room[3]; } data; } pmix_value_t;
+typedef struct { char key[512]; uint32_t flags; pmix_value_t value; } pmix_info_t;
+int PMIx_Init(pmix_proc_t *, pmix_info_t *, size_t);
+int PMIx_Finalize(const pmix_info_t *, size_t);
+int PMIx_Abort(int, const char *, pmix_proc_t *, size_t);
+int PMIx_Put(uint8_t, const char *, pmix_value_t *);
+int PMIx_Commit(void);
+int PMIx_Fence(const pmix_proc_t *, size_t, const pmix_info_t *, size_t);
+int PMIx_Get(const pmix_proc_t *, const char *, const pmix_info_t *, size_t, pmix_value_t **);
+const char *PMIx_Error_string(int);
+
+static const pmix_info_t collect = {.key = "pmix.collect", .value = {PMIX_BOOL, {.flag = true}}};
+static const pmix_info_t optional = {.key = "pmix.optional", .value = {PMIX_BOOL, {.flag = true}}};
 static pmix_proc_t self, job;
 static unsigned size;
 static int channel;
@@ -38,7 +56,7 @@ static _Noreturn void end_job(int status, const char *why)
     _exit(status);
 }
 
-static void check(pmix_status_t status, const char *call)
+static void check(int status, const char *call)
 {
     char why[200];
 
@@ -68,9 +86,7 @@ static void remember(const char *pair)
 static void barrier(void)
 {
     static unsigned round;
-    pmix_key_t key;
-    pmix_info_t collect;
-    bool yes = true;
+    char key[32];
 
     snprintf(key, sizeof key, "imgbuild.pmi.%u", round++);
     fputc('\n', new_pairs); /* PMIx would turn an empty string into none. */
@@ -81,7 +97,6 @@ static void barrier(void)
     free(unpublished);
     new_pairs = open_memstream(&unpublished, &unpublished_length);
 
-    PMIX_INFO_LOAD(&collect, PMIX_COLLECT_DATA, &yes, PMIX_BOOL);
     check(PMIx_Fence(&job, 1, &collect, 1), "PMIx_Fence");
     for (pmix_proc_t peer = self; (peer.rank = (peer.rank + 1) % size) != self.rank;) {
         pmix_value_t *theirs;
@@ -92,7 +107,8 @@ static void barrier(void)
             end_job(1, "PMIx changed the type of a value");
         for (char *pair = strtok_r(theirs->data.string, "\n", &rest); pair; pair = strtok_r(NULL, "\n", &rest))
             remember(pair);
-        PMIX_VALUE_RELEASE(theirs);
+        free(theirs->data.string);
+        free(theirs);
     }
 }
 
@@ -173,18 +189,16 @@ static void *serve(void *unused)
 static void join_job(void)
 {
     pmix_value_t *value;
-    pmix_info_t optional;
-    bool yes = true;
     char *pair;
 
     if (PMIx_Init(&self, NULL, 0) != PMIX_SUCCESS)
         end_job(1, "cannot reach the PMIx server; under pyxis, try srun --no-container-remap-root");
-    PMIX_LOAD_PROCID(&job, self.nspace, PMIX_RANK_WILDCARD);
-    check(PMIx_Get(&job, PMIX_JOB_SIZE, NULL, 0, &value), "PMIx_Get");
+    job = self;
+    job.rank = PMIX_RANK_WILDCARD;
+    check(PMIx_Get(&job, "pmix.job.size", NULL, 0, &value), "PMIx_Get");
     size = value->data.uint32;
     /* Which ranks share a node. Without it, MPICH compares host names. */
-    PMIX_INFO_LOAD(&optional, PMIX_OPTIONAL, &yes, PMIX_BOOL);
-    if (PMIx_Get(&job, PMIX_ANL_MAP, &optional, 1, &value) == PMIX_SUCCESS && value->type == PMIX_STRING &&
+    if (PMIx_Get(&job, "pmix.anlmap", &optional, 1, &value) == PMIX_SUCCESS && value->type == PMIX_STRING &&
         strlen(value->data.string) < 900 && asprintf(&pair, "PMI_process_mapping=%s", value->data.string) > 0)
         remember(pair);
     new_pairs = open_memstream(&unpublished, &unpublished_length);
@@ -209,6 +223,7 @@ static pid_t start(char **command, const sigset_t *mask)
     export("PMI_FD", ends[1]);
     export("PMI_RANK", self.rank);
     export("PMI_SIZE", size);
+    export("MPIR_CVAR_PMI_VERSION", 1); /* MPICH 5 would see PMIx's variables, and abort. */
     pid_t child = fork();
     if (child < 0)
         end_job(1, strerror(errno));

@@ -8,6 +8,7 @@
 #                                becomes the runtime. MOUNTS is SOURCE:TARGET:MODE,... with parents first
 source ./launch.sh
 source ./caches.sh
+source ./ports.sh
 
 runtime_find() { :; }
 runtime_image() { place_image "$@"; }
@@ -32,6 +33,8 @@ write_start() {
             assignments imgbuild_ "home=$job_home_inside" "workdir=$job_workdir_inside/$launch_subdirectory" \
                 "caches=$job_caches" "first_node=$job_first_node" "is_job=$launch_is_job" "image=${id:-$launch_image}" \
                 "required_id=$launch_required_id" "home_is_own=$launch_home_is_own" \
+                "host_mpi=$job_mpi_library" "has_peers=$job_has_peers" "allow_tcp=$launch_allow_tcp" \
+                "ports=${job_has_peers:+$(active_ports)}" "library_directories=$(IFS=: && echo "${launch_libraries[*]%/*}")" \
                 "shield=$([[ -z $launch_is_plugin || $job_reach == cgroup ]] || echo "$launch_resume_signal")"
     } >"$1/settings" || return
     {

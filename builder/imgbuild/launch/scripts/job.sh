@@ -3,6 +3,7 @@
 source ./launch.sh
 source ./numbers.sh
 source ./mounts.sh
+source ./host-mpi.sh
 source ./project.sh
 source ./sweep.sh
 
@@ -32,7 +33,7 @@ plan_job() {
     job_home_inside=${launch_home_inside:-$(place_for "$job_home" /home/job)}
     job_caches=${launch_caches:+${SCRATCH:-${XDG_CACHE_HOME:-$HOME/.cache}}/imgbuild-caches/$launch_caches.tar}
     apply_sweep "${task:-0}"
-    plan_values && plan_mounts
+    plan_values && plan_host_mpi && plan_mounts
 }
 
 # is_free DIRECTORY ID: whether it is that job's, or holds nothing.

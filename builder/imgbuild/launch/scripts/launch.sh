@@ -10,6 +10,8 @@ declare launch_top          # A squashfs that goes over it, if it is only the lo
 declare launch_top_id       # and the ID of the image that the two make up.
 declare launch_by_digest    # What a name in a registry stood for when the script was written.
 declare launch_mpi          # The value for srun's --mpi.
+declare launch_host_mpi     # The prefix of the site's MPI, or "auto".
+declare launch_allow_tcp
 declare launch_is_interactive
 declare launch_required_id  # If not empty, an image with another ID does not start.
 declare launch_token        # Tells this job from another with the same number.
@@ -44,6 +46,8 @@ declare -a launch_runtime   # Words for the runtime's script.
 declare -a launch_binds     # SOURCE TARGET MODE, for each.
 declare -a launch_writable  # The image's directories that are mounted from a copy.
 declare -a launch_occupied  # The top-level directories in which the image has files.
+declare -a launch_libraries # The real paths of its MPI's libraries and of NCCL, as far as they are known.
+declare -a launch_software  # What it has in /opt.
 declare -a launch_context   # NAME=VALUE, which a command on this machine gets without --env.
 declare -a launch_values    # NAME=VALUE.
 declare -a launch_inherited # Names, whose values come from the job's environment,
@@ -61,8 +65,18 @@ declare job_first_node    # Its name or address, in a job of several tasks.
 declare job_reach         # Who gets the scheduler's signals: the "task", its "descendants" too, or its whole "cgroup".
 declare job_swept         # This task's values, as the members of a JSON object.
 declare job_signals       # Those that the script has got, each after a space.
+declare job_has_peers     # Not empty if it has several nodes.
+declare job_mpi           # The value for srun's --mpi.
 declare -a job_mounts     # SOURCE TARGET MODE, parents first. A mode that ends in ? may lack its source.
 declare -a job_values     # NAME=VALUE, for all that --env names.
 declare -a job_dropped    # The host's variables that the command does not get.
+
+# What plan_host_mpi finds. Apart from the first and the mounts' sources, each path is the container's.
+declare job_mpi_library job_mpi_family
+declare -a job_mpi_mounts job_mpi_values
+declare -a job_mpi_parts   # The name of each of the MPI's libraries, and what its stub loads. The main one is first.
+declare -a job_mpi_core    # What every stub loads too.
+declare -a job_mpi_plugins
+declare -a job_mpi_links   # A name below /job_mpi and its target, for each.
 
 say() { printf 'job: %s\n' "$*" >&2; }

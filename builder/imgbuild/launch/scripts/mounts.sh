@@ -72,7 +72,7 @@ plan_mounts() {
         fi
         table+=("${launch_binds[i]}" "$target" "${launch_binds[i + 2]}")
     done
-    job_mounts=("${table[@]}")
+    job_mounts=("${job_mpi_mounts[@]}" "${table[@]}")
     plan_variables
     table=("${job_mounts[@]}") job_mounts=()
     while IFS= read -r -d '' i; do job_mounts+=("${table[@]:i:3}"); done < <(parents_first "${table[@]}")

@@ -6,6 +6,7 @@
 source ./launch.sh
 source ./caches.sh
 source ./container.sh
+source ./host-mpi.sh
 source ./mounts.sh
 source ./results.sh
 
@@ -64,6 +65,7 @@ prepare_node() {
         [[ -d $directory && -O $directory && ! -L $directory ]] || { directory=$disk/per-user && mkdir "$directory"; }
         ln -s "$directory" "$job_work/per-user" || return
     fi
+    write_host_mpi "$job_work/mpi" || return
     link_sources "$job_work/mounts" "${job_mounts[@]}" && make_mount_points "${job_mounts[@]}" && write_start "$job_work/start" &&
         restore "$job_results" "$job_results/.imgbuild-copies/$job_id.$1" "$disk/tmp_log" && runtime_prepare "$job_work"
 }

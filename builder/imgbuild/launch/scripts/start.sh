@@ -3,6 +3,7 @@
 
 imgbuild_home='' imgbuild_workdir='' imgbuild_caches='' imgbuild_first_node=''
 imgbuild_shield='' imgbuild_is_job='' imgbuild_home_is_own='' imgbuild_image='' imgbuild_required_id=''
+imgbuild_host_mpi='' imgbuild_has_peers=''
 # shellcheck source=/dev/null
 . /.imgbuild-start/settings
 
@@ -27,6 +28,11 @@ if [ -n "$imgbuild_is_job" ] && [ "${SLURM_PROCID:-0}" = 0 ]; then
     echo "job: the image ID is $imgbuild_image" >&2
 fi
 
+if [ -n "$imgbuild_host_mpi" ]; then
+    unset OPAL_PREFIX PMIX_INSTALL_PREFIX I_MPI_ROOT FI_PROVIDER_PATH
+    # shellcheck source=/dev/null
+    . /job_mpi/values
+fi
 . ../../environment/scripts/mpiexec.sh
 . ./ranks.sh
 . ./repairs.sh
@@ -55,9 +61,20 @@ done
 
 cd "$imgbuild_workdir" || exit
 [ "$#" -gt 0 ] || set -- "$(command -v bash || echo /bin/sh)"
-. ./glvnd.sh
+imgbuild_value=${LD_LIBRARY_PATH-}
 # shellcheck source=/dev/null
 . /.imgbuild-start/values
+# Apptainer has the GPU's driver there, which the user's own LD_LIBRARY_PATH must not hide.
+case :${LD_LIBRARY_PATH-}:=:$imgbuild_value: in *:/.singularity.d/libs:*=*) ;; *=*:/.singularity.d/libs:*)
+    export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"
+    ;;
+esac
+. ./glvnd.sh
+. ./loader.sh
+. ./confirm-mpi.sh
+. ./network.sh
+[ -z "$imgbuild_host_mpi" ] || imgbuild_use_host_mpi "$@"
+if [ -n "$imgbuild_has_peers" ]; then imgbuild_value=$(imgbuild_check_network) || exit && eval "$imgbuild_value"; fi
 # For `jobs shell`.
 if [ -d /.imgbuild-running ] && [ "${SLURM_LOCALID:-0}" = 0 ]; then
     (unset PMI_FD PMI_RANK PMI_SIZE PMIX_RANK PMIX_NAMESPACE && export PWD && export -p) >/.imgbuild-running/variables &&

@@ -47,9 +47,10 @@ follow() {
     local id task state reason code comment output error
     local -A shown logs ended
     [[ -z $2 ]] || export SLURM_CLUSTERS=$2
-    while kill -0 "$PPID" 2>/dev/null; do
+    while :; do
         # The controller is asked less often as time goes by, down to once a minute, and when a log says that a task ends.
         for ((tick = 0; tick < pause; tick++)); do
+            ! read -r -t 0 || exit # The input has ended, so nobody is reading. ssh's shared login would keep us.
             if [[ -z $active ]]; then :; elif ((SECONDS < 10 || ending)); then sleep 0.05; else sleep 0.25; fi
             for log in "${!logs[@]}"; do
                 [[ $(wc -c 2>/dev/null <"$log" || echo 0) != "${shown[$log]}" ]] || continue

@@ -50,7 +50,7 @@ run_task() {
 pass_to_command() { if [[ $3 == TERM ]]; then pass_on "$1" "$2" "${launch_resume_signal:-TERM}"; else pass_on "$@"; fi; }
 
 start_tasks() {
-    local options=(${launch_mpi:+"--mpi=$launch_mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
+    local options=(${job_mpi:+"--mpi=$job_mpi"} ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
     if [[ $1 == seed ]]; then
         once_on_each_node tasks_step "$@"
     elif [[ -n $launch_is_interactive ]]; then
@@ -124,6 +124,7 @@ slurm_job() {
     may_resume || return
     ! has_gpus || gpus=yes
     ((${SLURM_NTASKS:-2} == 1)) || job_first_node=$(first_node "$SLURM_JOB_NODELIST")
+    ((SLURM_JOB_NUM_NODES == 1)) || job_has_peers=yes
     [[ -n $launch_is_plugin && -z $launch_resume ]] || job_reach=$(signal_reach)
     if [[ -n ${SLURM_ARRAY_JOB_ID-} && -z $launch_immutable ]]; then
         launch_image=$(array_image "$launch_image" "$launch_is_file" "$launch_by_digest") ||

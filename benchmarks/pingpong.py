@@ -1,0 +1,45 @@
+"""Times PingPong under --host-mpi, beside the same program and MPI outside the container, for docs/performance.md."""
+
+import re
+import statistics
+
+from convert import describe_machine, table
+from testbed.machine import CHECKOUT, clean_up, imgbuild, imgbuild_json, new_directory, prepared, run, write
+from testbed.site_mpi import install_mpi
+from testbed.slurm import slurm, submit
+
+PAIRS = 20
+
+
+def figures(job):
+    return [float(number) for number in re.search(r"pingpong (\S+) us (\S+) MB/s", job.output).groups()]
+
+
+def main():
+    with prepared(), slurm() as cluster:
+        describe_machine()
+        directory, prefix, rows = new_directory("pingpong"), install_mpi("mpich 5.0"), []
+        recipe = write(directory / "imgbuild.yaml", "name: mpi\nbase: debian:trixie-slim\nsteps: [use: mpich]")
+        [built] = imgbuild_json("build", "--recipe", recipe, "--bootstrap", "--engine=builtin", "--format=sif")
+        program, source = directory / "mpi-selftest", CHECKOUT / "recipes/blocks/mpi/mpi-selftest.c"
+        run(prefix / "bin/mpicc", "-O2", f"-Wl,-rpath,{prefix}/lib", "-o", program, source, env={"MPICH_CC": "gcc"})
+        for nodes, way in ((1, "shared memory"), (2, "TCP on loopback")):
+            size = [f"--nodes={nodes}", "--ntasks=2"]
+            options = [*size, f"--host-mpi={prefix}", f"--bind={program}", f"--results={directory}/%j"]
+            inside = imgbuild("job", built["sif"], *options, "--", program, "--pingpong").stdout
+            outside = f"#!/bin/sh\nsrun --mpi=pmi2 {program} --pingpong"
+            pairs = [
+                [figures(submit(cluster, text, *size, user=True)) for text in (inside, outside)] for _ in range(PAIRS)
+            ]
+            for column, name in enumerate(("latency, us", "bandwidth, MB/s")):
+                medians = [statistics.median(pair[side][column] for pair in pairs) for side in (0, 1)]
+                ratio = statistics.median(one[column] / other[column] for one, other in pairs)
+                rows.append([way, name, *(f"{median:g}" for median in medians), f"{ratio:.3f}"])
+        table("PingPong with conda-forge's MPICH 5", ["through", "", "in the container", "outside", "ratio"], *rows)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    finally:
+        clean_up()
