@@ -26,6 +26,7 @@ from testbed.runtimes import listing, mounted
 from testbed.services import docker_daemon
 
 pytestmark = pytest.mark.usefixtures("work")
+SEEDS = int(os.environ.get("SEEDS", 100))  # SEEDS=2000 takes 45 minutes on two cores.
 FILES = ["a", "b.txt", "B.TXT", ".env.d", "lib.so", "lib.so.1", "x.keep", "my file", "é.py"]
 DIRECTORIES = ["src", "data", "SRC", ".git", "d.txt"]
 PATTERNS = [*FILES, *DIRECTORIES, "*", "**", "*.txt", "lib*", "[^a]*", "?", "[a-c]*", "**.so", ".*"]
@@ -192,7 +193,7 @@ def differences(shown, *options):
     return shown + "\n".join(wrong) if wrong else None
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(25, 2000, 25))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(25, SEEDS, 25))])
 def test_the_same_image_or_a_refusal_by_both(newer_docker, first, work, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", newer_docker["DOCKER_HOST"])
     wrong = []

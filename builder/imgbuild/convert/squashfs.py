@@ -41,7 +41,13 @@ DOTS_SIZE = 3  # The kernel makes up "." and "..", and counts these bytes for th
 TYPES = {stat.S_IFDIR: 1, stat.S_IFREG: 2, stat.S_IFLNK: 3, stat.S_IFBLK: 4, stat.S_IFCHR: 5, stat.S_IFIFO: 6}
 EXTENDED = 7  # Added to a type for the longer inode, which has room for xattrs, link counts and 64-bit sizes.
 XATTR_PREFIXES = (b"user.", b"trusted.", b"security.")
-BUILDER_XATTRS = (b"trusted.overlay.", b"user.overlay.", b"user.fuseoverlayfs.", b"security.selinux")
+BUILDER_XATTRS = (
+    b"user.imgbuild-acl.",
+    b"trusted.overlay.",
+    b"user.overlay.",
+    b"user.fuseoverlayfs.",
+    b"security.selinux",
+)
 
 # magic, inodes, time, block size, fragments, compressor, log2 of the block size, flags, ids, major and minor version,
 # root inode, bytes used, then the positions of the id, xattr, inode, directory, fragment and export tables
