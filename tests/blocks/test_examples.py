@@ -43,7 +43,7 @@ def test_a_mujoco_project_renders_and_an_edit_installs_nothing(example, python_b
     code.write_text(code.read_text().replace("0.25", "0.5"))
     nowhere = dict.fromkeys(("http_proxy", "https_proxy"), "http://127.0.0.1:9")
     second = imgbuild(*RUN, "--base", python_base, "--", "pendulum", "frame.png", env=nowhere)
-    assert "after 0.50 s" in second.stdout and not re.search("pip-dependencies|packages|osmesa", running(second.stderr))
+    assert "after 0.50 s" in second.stdout and not re.search("pip-dependencies|packages:|osmesa", running(second.stderr))
 
     sizes = imgbuild_json("size", "--base", python_base)
     by_name = {package["name"]: package for package in sizes["packages"]}

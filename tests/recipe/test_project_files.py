@@ -220,3 +220,11 @@ def test_init_names_the_packages_that_cmake_looks_for():
     write("CMakeLists.txt", text)
     assert "it looks for Rare" in imgbuild("init", "--from", ".").stderr
     assert "build_packages: [libhdf5-dev, libfftw3-dev]" in Path("imgbuild.yaml").read_text()
+
+
+@pytest.mark.parametrize(("block", "name"), [("python", "poetry.lock"), ("python", "uv.lock"), ("conda", "pixi.toml")])
+def test_an_empty_lock_is_not_taken_for_none(block, name):
+    write("pyproject.toml", PYPROJECT)
+    write(name, "")
+    recipe(f"{{use: {block}, with: {{project: .}}}}")
+    assert f"{name} is empty" in imgbuild("show", status=2).stderr

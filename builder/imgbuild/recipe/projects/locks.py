@@ -67,10 +67,17 @@ def workspace_members(toml: Toml) -> list[Path]:
 
 def pixi_manifest(directory: Path) -> tuple[Toml, dict[str, Any]] | None:
     """Return pixi's manifest, and its table."""
+    _refuse_empty(directory / "pixi.toml")
     if (own := Toml(directory / "pixi.toml")).text:
         return own, own.data
     table = (pyproject := Toml(directory / "pyproject.toml")).get("tool/pixi", {})
     return (pyproject, table) if table else None
+
+
+def _refuse_empty(file: Path) -> None:
+    """It would count as missing, and so pin nothing."""
+    if file.is_file() and not file.stat().st_size:
+        raise bad_input(f"{shown(file)} is empty", advice="Write it again, or remove it.")
 
 
 def kind_of(file: Path, at: Place) -> str:
@@ -91,6 +98,7 @@ def refuse_unfollowed(directory: Path, at: Place) -> None:
 
 
 def read_lock(kind: str, file: Path, project: Toml, name: str) -> Lock:
+    _refuse_empty(file)
     if kind == "pixi":
         return _pixi(file)
     toml = Toml(file, MAX_LOCK_BYTES)
