@@ -43,7 +43,9 @@ def test_a_mujoco_project_renders_and_an_edit_installs_nothing(example, python_b
     code.write_text(code.read_text().replace("0.25", "0.5"))
     nowhere = dict.fromkeys(("http_proxy", "https_proxy"), "http://127.0.0.1:9")
     second = imgbuild(*RUN, "--base", python_base, "--", "pendulum", "frame.png", env=nowhere)
-    assert "after 0.50 s" in second.stdout and not re.search("pip-dependencies|packages:|osmesa", running(second.stderr))
+    assert "after 0.50 s" in second.stdout and not re.search(
+        "pip-dependencies|packages:|osmesa", running(second.stderr)
+    )
 
     sizes = imgbuild_json("size", "--base", python_base)
     by_name = {package["name"]: package for package in sizes["packages"]}
@@ -67,4 +69,6 @@ def test_an_mpi_code_is_built_with_cmake_and_its_compilers_stay_out(example, rem
     assert done.stdout == "pi is 3.141593, from 2 ranks\n" and leftovers(built["sqsh"]) == []
     assert Path(built["sqsh"]).stat().st_size < 100e6
     names = {package["name"] for package in imgbuild_json("size", built["sqsh"])["packages"]}
-    assert "libucx0" in names and not [name for name in names if re.match("libllvm|libamd|cmake", name)]
+    assert {"mpich", "ucx", "libfabric1"} <= names and not [
+        name for name in names if re.match("libllvm|libamd|cmake|libmpich|patchelf", name)
+    ]

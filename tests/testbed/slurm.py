@@ -134,6 +134,9 @@ def slurm(*, gpus=False, tmp_in_ram=False, importer=None, slurmd_env=None):
     host, gres = socket.gethostname().split(".")[0], "Gres=gpu:1" if gpus else ""
     text = CONFIG.format(host=host, directory=directory, first_job=first_job, gres=gres)
     config = write(directory / "slurm.conf", text + (WITH_GPUS if gpus else ""))
+    # Slurm 24 would otherwise want the machine's control groups.
+    if int(re.search(r"\d+", run("slurmd", "-V").stdout)[0]) >= 24:
+        write(directory / "cgroup.conf", "CgroupPlugin=disabled\n")
     if gpus:
         os.mknod(directory / "gpu0", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)  # noqa: PTH116
         write(directory / "gres.conf", f"Name=gpu File={directory}/gpu0 Flags=nvidia_gpu_env\n")

@@ -35,3 +35,8 @@ find conda conda/lib conda/share -mindepth 1 -maxdepth 1 -type d \
     ! -regex 'conda/\(conda-meta\|etc\|share\|share/pmix\|lib\|lib/\(ucx\|libibverbs\|pmix\)\)' -prune -exec rm -rf {} +
 find conda/lib -type f -name '*.so*' -size +300k -exec strip --strip-unneeded {} +
 install -D -t conda/bin /src/ucx_info
+
+# `size` and SBOMs read these records, so those of packages that have gone go too.
+for record in conda/conda-meta/*.json; do
+    [[ $record == */mpich-* ]] || grep -qFf <(cd conda && find lib -type f) "$record" || rm "$record"
+done
