@@ -64,17 +64,20 @@ def from_the_archive(remote_debian, registry):
     return json.loads(done.stdout)[0]
 
 
+@pytest.mark.heavy
 def test_docker_runs_what_a_login_node_has_pushed(from_the_archive):
     run("docker", "pull", image := f"{from_the_archive['image']}@{from_the_archive['digest']}")
     assert ranks(docker_run(image, "mpiexec", "-n", "2", "mpi-selftest").stdout) == TWO_RANKS
 
 
+@pytest.mark.heavy
 def test_apptainer_runs_what_a_login_node_has_built(from_the_archive):
     done = apptainer("exec", from_the_archive["sif"], "mpiexec", "-n", "2", "mpi-selftest", user=LOGIN_USER)
     assert ranks(done.stdout) == TWO_RANKS
 
 
 @needs_enroot
+@pytest.mark.heavy
 def test_enroot_runs_what_a_login_node_has_built(from_the_archive):
     with enroot_container(from_the_archive["sqsh"], user=LOGIN_USER) as start:
         assert ranks(start("mpiexec", "-n", "2", "mpi-selftest").stdout) == TWO_RANKS

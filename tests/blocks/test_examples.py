@@ -55,6 +55,7 @@ def test_a_mujoco_project_renders_and_an_edit_installs_nothing(example, python_b
     )
 
 
+@pytest.mark.heavy
 def test_a_conda_project_has_its_pip_section_and_its_variables(example, python_base):
     example("conda")
     done = imgbuild(*RUN, "--base", python_base, "--", "python", "/app/orbit.py")

@@ -30,7 +30,7 @@ def recipe(base, more=""):
     write("imgbuild.yaml", f"name: unwrapped\nbase: {base}\nsteps: {steps}\n{more}")
 
 
-@pytest.mark.parametrize("engine", ["builtin", "docker", "buildah", "apptainer"])
+@pytest.mark.parametrize("engine", ["builtin", "docker", pytest.param("buildah", marks=pytest.mark.heavy), "apptainer"])
 def test_its_variables_are_kept_and_nothing_that_it_writes(wrapped, engine):
     recipe(wrapped)
     done = imgbuild("build", f"--engine={engine}", "--format=sif", "--json", user=engine == "apptainer")

@@ -151,6 +151,7 @@ def test_a_dockerfile_that_would_differ_or_that_fails_is_named_by_its_line(remot
     assert not Path("out").exists()
 
 
+@pytest.mark.heavy
 def test_stages_and_owners_mean_the_same_in_a_definition_file(remote_debian, remote_busybox):
     steps = [
         {"copy": {"stage": "tools", "from": "/out", "to": "/opt/tool", "owner": "1500:0"}},

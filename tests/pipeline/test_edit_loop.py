@@ -26,7 +26,7 @@ def steps_in(said):
     return re.findall(r"(?m)^ +(cached|running|because) +(?:imgbuild.yaml:(\d+) .*|(.*))$", said)
 
 
-@each_engine
+@pytest.mark.parametrize("engine", ["builtin", "docker", pytest.param("buildah", marks=pytest.mark.heavy)])
 def test_progress_says_what_ran_and_why_and_a_passed_check_is_not_repeated(remote_busybox, engine):
     recipe = write("imgbuild.yaml", RECIPE.replace("BASE", remote_busybox).replace("ENGINE", engine))
 

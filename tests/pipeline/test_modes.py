@@ -33,7 +33,7 @@ def modes(*paths, file="out/modes-latest.sif"):
         return [f"{(root / path).stat().st_mode & 0o777:o}" for path in paths]
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy), "builtin"])
 def test_another_user_runs_the_bases_programs_and_writes_but_reads_no_credential(closed, engine):
     recipe(closed, "checks: [{run: tool, expect: tool}]")
     options = ["build", "--engine", engine, "--format", "sif"]

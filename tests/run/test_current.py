@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("work")
 BUILTIN = ("--engine=builtin", "--runtime=namespace")
 
 
-@pytest.mark.parametrize("engine", ["builtin", "docker", "buildah"])
+@pytest.mark.parametrize("engine", ["builtin", "docker", pytest.param("buildah", marks=pytest.mark.heavy)])
 def test_a_variant_is_built_only_when_it_is_out_of_date(remote_busybox, engine, work):
     user = LOGIN_USER if engine == "builtin" else False
     steps = "[copy: {from: text, to: /}, env: {WORD: '${{ vars.word }}'}]"

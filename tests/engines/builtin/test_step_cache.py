@@ -57,7 +57,9 @@ def finish(process):
     assert process.wait(300) == 0, process.stderr.read().decode()
 
 
-@pytest.mark.parametrize("overlays", [True, False], ids=["with overlays", "without overlays"])
+@pytest.mark.parametrize(
+    "overlays", [True, pytest.param(False, marks=pytest.mark.heavy)], ids=["with overlays", "without overlays"]
+)
 def test_a_build_that_is_killed_at_any_moment_leaves_a_cache_that_gives_the_right_image(remote_busybox, env, overlays):
     write("imgbuild.yaml", STEPS.replace("BASE", remote_busybox))
     with contextlib.ExitStack() as stack:
