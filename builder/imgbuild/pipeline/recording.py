@@ -74,7 +74,8 @@ class Recording:
             earlier = {(package.name, package.version) for package in packages_in(Records(before))}
             new = [one for one in after if (one.name, one.version) not in earlier]
             manager = "rpm" if any(one.manager == "rpm" for one in new) else "apt"
-            pins.setdefault((key[0], manager, key[2]), []).extend(map(_pin, new))
+            if new or key not in self._conditional:
+                pins.setdefault((key[0], manager, key[2]), []).extend(map(_pin, new))
             known |= {(one.manager, one.name.partition(":")[0], one.version) for one in new}
         base, now = versions_in(Records(records["base"])), versions_in(read_records(engine, image))
         others = [

@@ -3,6 +3,7 @@
 # no script can bring the image's back. confirm-mpi.sh completes this in the container, where /job_mpi has:
 #
 #   lib/        the stubs, under every name that a program may ask for
+#   providers/  a stub for each of libfabric's that loads on the host. Another might find its libraries in the image
 #   plugins.so  a stub that loads every plugin, for the check
 #   all/        a link to each library that the site's MPI needs. Those that the image lacks are linked into tasks/PID/
 #   verbs/      links to the host's own verbs libraries and their providers
@@ -65,7 +66,7 @@ plan_libraries() {
             job_mpi_links+=("verbs/$name" "$inside")
         elif [[ $kind == plugin ]]; then
             job_mpi_plugins+=("$inside") variable=''
-            [[ $name != *-fi.so* ]] || variable=FI_PROVIDER_PATH
+            [[ $name != *-fi.so* ]] || { job_mpi_providers+=("$inside") && add_to_path FI_PROVIDER_PATH /job_mpi/providers; }
             [[ $inside != /job_mpi/*/openmpi*/mca_* ]] || variable=OMPI_MCA_mca_base_component_path
             [[ $inside != /job_mpi/*/pmix/* ]] || variable=PMIX_MCA_mca_base_component_path
             [[ -z $variable ]] || add_to_path "$variable" "${inside%/*}"
@@ -137,13 +138,14 @@ plan_covers() {
 write_host_mpi() {
     local i name needed
     [[ -n $launch_host_mpi ]] || return 0
-    mkdir -p "$1"/{lib,all,verbs,tasks} && assignments 'export ' "${job_mpi_values[@]}" >"$1/values" || return
+    mkdir -p "$1"/{lib,all,verbs,providers,tasks} && assignments 'export ' "${job_mpi_values[@]}" >"$1/values" || return
     for ((i = 0; i < ${#job_mpi_parts[@]}; i += 2)); do
         name=${job_mpi_parts[i]} needed=("${job_mpi_parts[i + 1]}")
         [[ ${needed[0]} != /* ]] || needed+=("${job_mpi_parts[1]}" "${job_mpi_core[@]}")
         stub_library "$job_mpi_library" "${needed[@]}" >"$1/lib/$name" || return
         [[ $name != *.12 ]] || ln -s "$name" "$1/lib/libmpich${name#libmpi}"
     done
+    for name in "${job_mpi_providers[@]}"; do stub_library "$job_mpi_library" "$name" >"$1/providers/${name##*/}" || return; done
     ln -s "${job_mpi_parts[0]}" "$1/lib/libmpi.so" || return
     stub_library "$job_mpi_library" "/job_mpi/lib/${job_mpi_parts[0]}" "${job_mpi_plugins[@]}" >"$1/plugins.so" || return
     for ((i = 0; i < ${#job_mpi_links[@]}; i += 2)); do ln -sf "${job_mpi_links[i + 1]}" "$1/${job_mpi_links[i]}" || return; done

@@ -76,7 +76,7 @@ declare job_mpi_library job_mpi_family
 declare -a job_mpi_mounts job_mpi_values
 declare -a job_mpi_parts   # The name of each of the MPI's libraries, and what its stub loads. The main one is first.
 declare -a job_mpi_core    # What every stub loads too.
-declare -a job_mpi_plugins
+declare -a job_mpi_plugins job_mpi_providers
 declare -a job_mpi_links   # A name below /job_mpi and its target, for each.
 
 say() { printf 'job: %s\n' "$*" >&2; }
