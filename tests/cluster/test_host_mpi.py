@@ -78,6 +78,12 @@ def test_the_loaded_mpi_and_a_provider_that_only_the_host_has_reach_two_nodes(cl
     assert has_only_mpi_of(done.output, prefix) and done.output.count("provider 0\n") == 2, done.output
 
 
+def test_ranks_in_separate_user_namespaces_exchange_large_messages(cluster, bundled, site_mpi):
+    options = ["--nodes=1", "--ntasks=2", f"--host-mpi={site_mpi(MPICH)}"]
+    done = job(cluster, bundled("mpich")["sif"], *options, "--", "mpi-selftest", "--pingpong")
+    assert done.status == 0 and "MB/s MPICH Version:      5.0" in done.output, done.output
+
+
 def test_mpich_5_starts_through_the_adapter_and_not_without_it(cluster, bundled, site_mpi, maps):
     argv = [bundled("mpich")["sif"], *TWO_NODES, f"--host-mpi={site_mpi(MPICH)}", "--mpi=pmix", "--"]
     done = job(cluster, *argv, "/opt/launchers/mpich.sh", maps())

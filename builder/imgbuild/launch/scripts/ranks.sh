@@ -27,3 +27,10 @@ if [ -n "${PMIX_RANK-}" ]; then
         *,none,*) export PMIX_MCA_psec=none ;;
     esac
 fi
+
+# An Apptainer that is not setuid gives each task a user namespace, from which it may not read another's memory.
+if [ "${SLURM_STEP_NUM_TASKS:-1}" -gt 1 ] && [ -n "${SINGULARITY_CONTAINER-}" ] &&
+    read -r _ _ imgbuild_value </proc/self/uid_map && [ "$imgbuild_value" != 4294967295 ]; then
+    export MPIR_CVAR_CH4_CMA_ENABLE=0 MV2_SMP_USE_CMA=0 I_MPI_SHM_CMA=0 FI_SHM_DISABLE_CMA=1 UCX_POSIX_USE_PROC_LINK=n
+    export OMPI_MCA_btl_vader_single_copy_mechanism=none PSM2_KASSIST_MODE=none PSM3_KASSIST_MODE=none
+fi
