@@ -58,7 +58,8 @@ def mpis_in(files: Files, variables: str = "", *, thorough: bool = True) -> Iter
 def _mpi_of(files: Files, path: str) -> Mpi | None:
     if not (match := re.search(r"/libmpi(?:ch)?\.so\.(12|20|40)$", path)) or not files.is_file(path):
         return None
-    head = files.read(path, SEARCHED_BYTES)
+    if b"libc.so" not in (head := files.read(path, SEARCHED_BYTES)):  # patchelf moves those names to its end.
+        head = files.read(path, 16 * SEARCHED_BYTES)
     directories = {posixpath.dirname(name) for name in (path, files.realpath(path))}
     places = [f"{directory}/{below}" for directory in directories for below in PLUGIN_DIRECTORIES]
     plugin = {name: any(files.glob(f"{place}/mca_{name}.so") for place in places) for name in ("pml_ucx", "mtl_ofi")}

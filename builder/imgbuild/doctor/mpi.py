@@ -20,7 +20,7 @@ def mpi_launch(image: ExaminedImage) -> Iterator[Finding]:
             fix = f"Pass --mpi={mpi.launch}, or let `imgbuild job` write the script."
             if mpi.launch == "pmi2":  # enroot's PMI hook gives all tasks of a node one rank.
                 fix += " Under pyxis, your own srun also needs --container-env=PMI_RANK,PMI_FD."
-            has = mpi.transport or "neither UCX nor libfabric, so between nodes it may use TCP in place of a fabric"
+            has = mpi.transport or "no UCX and no libfabric, so between nodes it may use TCP in place of a fabric"
             yield Finding("mpi-launch", "note", f"{message} It has {has}.", fix=fix, evidence=(path,))
 
 

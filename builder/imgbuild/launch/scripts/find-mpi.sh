@@ -15,9 +15,9 @@ loaded_prefixes() {
 
 # mpi_library PREFIX: prints the path of the MPI's main library, if there is one. The image's own family comes first.
 mpi_library() {
-    local names=(libmpi.so.12 libmpich.so.12 libmpi.so.40) name path
-    [[ ${launch_libraries[*]} != *.so.40* ]] || names=(libmpi.so.40 "${names[@]}")
-    for name in "${names[@]}"; do
+    local sonames=(libmpi.so.12 libmpich.so.12 libmpi.so.40) name path
+    [[ ${launch_libraries[*]} != *.so.40* ]] || sonames=(libmpi.so.40 "${sonames[@]}")
+    for name in "${sonames[@]}"; do
         for path in "$1"/{lib-abi-mpich,lib,lib64,lib/release,lib/*-linux-gnu,.}/"$name"; do
             [[ ! -e $path && ! -L $path ]] || { echo "${path/\/.\///}" && return; }
         done

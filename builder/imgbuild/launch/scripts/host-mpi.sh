@@ -136,13 +136,13 @@ plan_covers() {
 
 # write_host_mpi DIRECTORY: on each node.
 write_host_mpi() {
-    local i name needed
+    local i name loaded
     [[ -n $launch_host_mpi ]] || return 0
     mkdir -p "$1"/{lib,all,verbs,providers,tasks} && assignments 'export ' "${job_mpi_values[@]}" >"$1/values" || return
     for ((i = 0; i < ${#job_mpi_parts[@]}; i += 2)); do
-        name=${job_mpi_parts[i]} needed=("${job_mpi_parts[i + 1]}")
-        [[ ${needed[0]} != /* ]] || needed+=("${job_mpi_parts[1]}" "${job_mpi_core[@]}")
-        stub_library "$job_mpi_library" "${needed[@]}" >"$1/lib/$name" || return
+        name=${job_mpi_parts[i]} loaded=("${job_mpi_parts[i + 1]}")
+        [[ ${loaded[0]} != /* ]] || loaded+=("${job_mpi_parts[1]}" "${job_mpi_core[@]}")
+        stub_library "$job_mpi_library" "${loaded[@]}" >"$1/lib/$name" || return
         [[ $name != *.12 ]] || ln -s "$name" "$1/lib/libmpich${name#libmpi}"
     done
     for name in "${job_mpi_providers[@]}"; do stub_library "$job_mpi_library" "$name" >"$1/providers/${name##*/}" || return; done
