@@ -1,12 +1,12 @@
 description: MPICH with UCX and libfabric, for srun --mpi=pmi2, and through its launcher for --mpi=pmix
 
 params:
+  compilers: {type: bool, default: false, description: Keep mpicc and the compilers in the image}
   source:
     default: ${{ "conda-forge" if fabrics else "system" }}
     choices: [conda-forge, system]
     description: Debian's own has no libfabric, and its library has another name than upstream's
   version: {default: 4.3.2, description: "Of conda-forge's MPICH"}
-  compilers: {type: bool, default: false, description: Keep mpicc and the compilers in the image}
   imb: {type: bool, default: false, description: "Add Intel's build of IMB-MPI1, on amd64"}
   osu: {type: bool, default: false, description: "Add the OSU micro-benchmarks, built from source"}
   rattler: {default: 0.30.0, description: "The release of py-rattler, which installs it"}

@@ -60,7 +60,7 @@ def test_verify_starts_two_tasks_and_fails_unless_they_form_one_world(cluster, b
     wrong = derive("mislabelled", f"FROM {built['image']}\nLABEL imgbuild.srun-mpi=pmix")
     imgbuild("convert", f"docker-daemon:{wrong}", "--sif", "wrong.sif")
     ok, routes = worlds(cluster, "wrong.sif")
-    assert not ok and "rank 0 of 1 and rank 0 of 1" in routes["two MPI tasks, apptainer"]["findings"][0]["message"]
+    assert not ok and "do not form one MPI world" in routes["two MPI tasks, apptainer"]["findings"][0]["message"]
 
 
 @pytest.mark.heavy

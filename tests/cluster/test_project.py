@@ -292,9 +292,13 @@ def test_a_dry_run_says_what_would_be_sent_and_changes_nothing(login, cluster, b
         write(name, text)
     argv = ["--engine=docker", "--stage=data", "--env-file=.env", "--gpus=2", "--", "sh", "train.sh", "--out=old.ckpt"]
     cache = {"IMGBUILD_CACHE": work.with_suffix(".cache")}
-    before = [listing(path) for path in (work, login.home)], run(*cluster(), "squeue", "--states=all").stdout
+
+    def jobs():
+        return set(run(*cluster(), "squeue", "--states=all", "--format=%i").stdout.split())
+
+    before, known = [listing(path) for path in (work, login.home)], jobs()
     done, facts = submit(login, "--dry-run", *argv, env=cache), queued(login, "--dry-run", *argv, env=cache)
-    assert before == ([listing(path) for path in (work, login.home)], run(*cluster(), "squeue", "--states=all").stdout)
+    assert before == [listing(path) for path in (work, login.home)] and jobs() <= known  # Slurm forgets old ones.
     assert not [path for path in cache["IMGBUILD_CACHE"].rglob("*") if path.is_file()]
     assert run("docker", "image", "inspect", "localhost/dry:latest", status=None).returncode
     assert all(

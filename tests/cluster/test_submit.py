@@ -195,7 +195,7 @@ def test_the_other_sides_words_are_shown(login, cluster, busybox_root):
     assert "cannot connect to nobody" in failed.stderr and "Connection refused" in failed.stderr
 
     programs = new_directory("programs")
-    for program in ("sh", "bash", "cat", "sbatch"):
+    for program in ("sh", "bash", "cat", "head", "gzip", "sbatch"):
         (programs / program).symlink_to(shutil.which(program))
     bare = LoginNode(cluster, PATH=programs)
     write(bare.home / ".bash_profile", f"PATH={programs}")

@@ -236,8 +236,8 @@ def test_where_a_user_may_not_mount_images_they_are_unpacked(cluster, make):
     srun = '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nSLURM_NODEID=0 SLURMD_NODENAME=here exec "$@"\n'
     path = f"PATH={write('bin/srun', srun, 0o755).parent.absolute()}:/usr/bin:/bin:{TOOLS}/bin"
     done = run(*cluster(True), path, "SLURM_TMPDIR=/tmp", "salloc", "--ntasks=1", "bash", write("job", script.encode()))
-    may_mount = bool(Path("/dev/fuse").stat().st_mode & 2)
-    assert done.stdout == "unpacked" and ("unpacking the image on" in done.stderr) != may_mount
+    # Left to itself, Apptainer would unpack it again for every task, and say so.
+    assert done.stdout == "unpacked" and "temporary sandbox" not in done.stderr and "every task" not in done.stderr
 
 
 def test_singularity_pulls_onto_the_node_and_runs_the_interactive_line(cluster, make, work):

@@ -56,7 +56,7 @@ NOT_PLAIN = [
 
 
 def generated(steps):
-    recipe = write("imgbuild.yaml", f"name: demo\nbase: debian:trixie-slim\nsteps: {steps}")
+    recipe = write("imgbuild.yaml", f"name: demo\nbase: debian:trixie-slim\nverbs: false\nsteps: {steps}")
     generate(Recipe(recipe).plan("latest"), Path("out"))
     return Path("out/Dockerfile").read_text(), Path("out/Singularity.def").read_text()
 
