@@ -120,7 +120,7 @@ def test_a_large_file_is_unpacked_only_if_the_start_up_reads_it(busybox):
     dockerfile = "COPY tree/ /\nRUN for f in a b; do yes $f | head -c 40000000 >/$f; done"
     image = vendor("large", busybox, dockerfile, {"root/.profile": "export LETTER=$(head -c 1 /a)"})
     said = imgbuild("adapt", f"docker-daemon:{image}", "--tag", "localhost/adapted/large:1").stderr
-    assert "need /a, which" in said and "LETTER=a" in docker_config("localhost/adapted/large:1")["Env"]
+    assert "needs /a, which" in said and "LETTER=a" in docker_config("localhost/adapted/large:1")["Env"]
 
 
 def test_a_link_that_a_script_plants_does_not_bring_a_file_of_the_host(busybox, work):

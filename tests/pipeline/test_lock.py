@@ -66,7 +66,7 @@ def test_a_lock_of_version_1_stays_valid_and_other_versions_are_refused():
     assert "imgbuild.lock pins no packages" in imgbuild("generate", "--locked", "--platform", "amd64").stderr
     text = Path("images/latest/Dockerfile").read_text()
     assert r'ENV TOOL="\$ORIGIN/\"x\""' in text and "Apptainer: LINES" in text and "@sha256:1111" in text
-    for wrong, words in (('{"version": 4}', "format version 4"), ("<<<<<<<", "imgbuild.lock:1"), ("[]", "malformed")):
+    for wrong, words in (('{"version": 5}', "format version 5"), ("<<<<<<<", "imgbuild.lock:1"), ("[]", "malformed")):
         write("imgbuild.lock", wrong)
         assert words in imgbuild("generate", status=2).stderr
 

@@ -64,7 +64,7 @@ def test_edited_comments_rebuild_and_publish_nothing(remote_busybox, registry, u
 def test_a_lock_tells_an_upgrade_from_the_users_change(remote_busybox, upgrade):
     recipe = write("imgbuild.yaml", f"name: app\nbase: {remote_busybox}\nsteps: {STEPS}")
     imgbuild("lock", "--engine", "docker")
-    assert json.loads(Path("imgbuild.lock").read_text())["version"] == 3
+    assert json.loads(Path("imgbuild.lock").read_text())["version"] == 4
     build = ["build", "--locked", "--engine", "docker"]
     more = "\nsteps:\n  - file: {path: /etc/profile.d/new.sh, content: export NEW=1}\n"
     newer = upgrade("recipes/blocks/cluster-defaults.yaml", lambda text: text.replace("\nsteps:\n", more))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from imgbuild.errors import hidden
-from imgbuild.plan import Origin
+from imgbuild.plan import Origin, verbs
 from imgbuild.progress import Progress
 from imgbuild.render.instructions import Copy, Exec, Program
 
@@ -30,7 +30,9 @@ class StepLog:
         self._unreported: dict[str, list[Origin | None]] = {}
         for stage in program.used_stages():
             origins = (found.origin for found in stage.instructions if isinstance(found, Copy | Exec))
-            self._unreported[stage.name] = [origin for origin, _ in itertools.groupby(origins)]
+            # That step is in every recipe's build, and seldom does anything.
+            listed = (origin for origin in origins if not origin or origin.at.source != verbs.LABEL)
+            self._unreported[stage.name] = [origin for origin, _ in itertools.groupby(listed)]
 
     def running(self, stage: str, origin: Origin | None) -> None:
         """Report a step that runs. Those before it that have not been reported came from the cache."""
