@@ -35,7 +35,13 @@ wrapped_command() {
     if [[ $runtime == */enroot ]]; then
         if [[ $gpu == nvidia ]]; then dropped+=(NVIDIA_VISIBLE_DEVICES=all); else dropped+=(NVIDIA_VISIBLE_DEVICES=void); fi
         for word in "${!mounts[@]}"; do words+=(--mount "${word// /\\040}:${word// /\\040}:x-create=dir,rbind"); done
-        for name in $(compgen -e) NVIDIA_VISIBLE_DEVICES; do [[ $name == @(PATH|_|ENROOT_*) || " ${dropped[*]} " == *" $name "* ]] || words+=(--env "$name"); done
+        for name in $(compgen -e) NVIDIA_VISIBLE_DEVICES; do
+            [[ $name != *[[:upper:]]* ]] || [[ $name == @(PATH|ENROOT_*) || " ${dropped[*]} " == *" $name "* ]] || words+=(--env "$name")
+        done
+        # enroot's own variables are in lower case, and would replace those that it is given only by name.
+        while IFS= read -r -d '' word; do
+            [[ ${word%%=*} != +([[:lower:]_0-9]) || $word == _=* ]] || words+=(--env "$word")
+        done <"/proc/$$/environ"
         words=(start --rc "${image%/*}/skip-entrypoint.sh" "${words[@]}")
     else
         for word in "${!mounts[@]}"; do words+=(--bind "$word"); done
