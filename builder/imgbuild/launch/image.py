@@ -46,9 +46,8 @@ class LaunchImage:
     accounts: str = ""  # Its /etc/passwd.
     occupied: tuple[str, ...] = ()  # The top-level directories in which it has files.
     software: tuple[str, ...] = ()  # What it has in /opt.
-    libraries: tuple[
-        str, ...
-    ] = ()  # The real paths of its MPIs' libraries and of NCCL. Only a thorough search finds all.
+    # The real paths of its MPIs' libraries and of NCCL. Only a thorough search finds all.
+    libraries: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
