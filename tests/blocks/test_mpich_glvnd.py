@@ -85,9 +85,10 @@ def test_the_same_build_again_rebuilds_and_recompresses_nothing(job):
 
 @pytest.mark.heavy
 def test_the_committed_dockerfile_builds_without_imgbuild(debian):
-    # Behind a proxy, pip needs this machine's certificates.
+    # Behind a proxy, pip and conda need this machine's certificates.
     certificates = {"host.pem": Path(certificate_bundle()).read_bytes()}
-    base = derive("trusting", f"FROM {debian}\nCOPY host.pem /\nENV PIP_CERT=/host.pem", certificates)
+    text = f"FROM {debian}\nCOPY host.pem /\nENV PIP_CERT=/host.pem SSL_CERT_FILE=/host.pem"
+    base = derive("trusting", text, certificates)
     options = ["--file", CHECKOUT / "images/mpich-glvnd/Dockerfile", "--build-arg", f"BASE={base}"]
     image = docker_build(CHECKOUT / "images", "localhost/hpc:plain", *options)
     assert selftests_pass(lambda *command: docker_run(image, *command))
@@ -100,7 +101,8 @@ def test_the_committed_definition_file_builds_without_imgbuild(remote_debian, wo
     definition.write_text(re.sub(r"(?m)^From: .*", f"From: {remote_debian}", definition.read_text()))
     run("chmod", "-R", "a+rX", "images")
     sif = work / "hpc.sif"
-    proxy = {"APPTAINERENV_PIP_CERT": shutil.copy(certificate_bundle(), work / "certificates.pem")}
+    certificates = shutil.copy(certificate_bundle(), work / "certificates.pem")
+    proxy = {f"APPTAINERENV_{name}": certificates for name in ("PIP_CERT", "SSL_CERT_FILE")}
     words = ["apptainer", "build", "--fakeroot", "--no-https", sif, "mpich-glvnd/Singularity.def"]
     run(*words, cwd="images", user=True, env=proxy)
     assert selftests_pass(lambda *command: apptainer("exec", sif, *command))

@@ -151,8 +151,8 @@ def test_autotools_builds_a_repository_and_the_image_gets_its_libraries(remote_d
     git(source := repository(files), "tag", "v1")
     step = f"{{use: autotools, with: {{git: {source}, ref: v1, prefix: /opt/fft, build_packages: [libfftw3-dev]}}}}"
     recipe(remote_debian, "use: slim", step)
-    said = build("--format", "sqsh").stderr
-    assert inside("fft") == "transformed" and "autotools.sh" not in said
+    build("--format", "sqsh")
+    assert inside("fft") == "transformed"
     assert inside("sh", "-c", "find /opt/fft/share/man /opt/fft/share/doc -type f") == "/opt/fft/share/doc/fft/COPYING"
     assert leftovers("out/project-latest.sqsh") == []
 

@@ -66,9 +66,9 @@ class StepLog:
 def label(origin: Origin | None) -> str:
     if origin is None:
         return "baking"
-    # A bundled step that is mostly expressions says more by its comment.
+    # A bundled step that is mostly expressions, or that calls a script, says more by its comment.
     comment, text = origin.comment.partition("\nhadolint ")[0], origin.at.source
-    if origin.used_at and comment and "\n" not in comment and "${{" in text:
+    if origin.used_at and comment and "\n" not in comment and ("${{" in text or " /src/" in text):
         text = comment
     text = re.sub(r"\$\{\{.*?(\}\}|$)", "...", text)
     source = "".join(filter(str.isprintable, hidden(text).strip()))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from imgbuild.plan import Copy, Env, Origin, Plan
 from imgbuild.system import limits, local
+from imgbuild.system.digests import of_each
 
 BUILDING_BLOCKS = ("pip-dependencies", "pip-metadata", "pip-code", "cmake", "autotools")
 NEEDS_A_PACKAGE = re.compile(
@@ -33,9 +34,8 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
                     yield f"{step.origin.at}: values are literal, so the {text} in {variable.name} is not expanded"
                 known.add(variable.name)
         elif isinstance(step, Copy):
-            for path in [step.source] if step.members is None else map(step.source.joinpath, step.members):
-                if _is_windows_script(path):
-                    yield f"{step.origin.at}: {path.name} has Windows line ends, so its #! line will not work"
+            for name in _windows_scripts(step):
+                yield f"{step.origin.at}: {name} has Windows line ends, so its #! line will not work"
 
 
 def advice_on_pins(output: str, plan: Plan) -> str:
@@ -78,6 +78,12 @@ def advice_for(output: str, engine: str, origin: Origin | None) -> str:
     if re.match(r"mpi(cc|cxx|c\+\+)", missing[1]):
         advice += "An MPI block keeps its compilers only with `with: {compilers: true}`.\n"
     return advice
+
+
+def _windows_scripts(step: Copy) -> list[str]:
+    members = ("",) if step.members is None else step.members
+    verdicts = of_each("line ends", step.source, members, lambda member: _is_windows_script(step.source / member))
+    return [(step.source / member).name for member in members if verdicts[member]]
 
 
 def _is_windows_script(path: Path) -> bool:

@@ -151,8 +151,15 @@ class ImageBuilder:
 def _versions(plan: Plan) -> list[int | None]:
     """Return what changes with each copied file, even if the edit is undone."""
     steps = (step for step in plan.every_step if isinstance(step, Copy))
-    paths = (step.source / name for step in steps for name in (("",) if step.members is None else step.members))
-    return [path.lstat().st_ctime_ns if os.path.lexists(path) else None for path in paths]
+    paths = (f"{step.source}{name and '/'}{name}" for step in steps for name in step.members or [""])
+    return list(map(_changed_at, paths))
+
+
+def _changed_at(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return None
 
 
 def _without_repeats(plan: Plan, in_base: Mapping[str, str]) -> Plan:

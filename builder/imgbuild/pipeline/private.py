@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from imgbuild import plan as p
 from imgbuild import shell
+from imgbuild.environment import credentials
 from imgbuild.environment.credentials import HEAD, holds_credential, holds_password
 from imgbuild.environment.rules import is_secret
 from imgbuild.errors import Error, bad_input, hidden, shown
@@ -17,6 +18,7 @@ from imgbuild.progress import Progress
 from imgbuild.recipe.blocks import bundled_directory
 from imgbuild.recipe.ignored import GitIgnore
 from imgbuild.system import git
+from imgbuild.system.digests import file_digest, of_each
 
 if TYPE_CHECKING:  # `generate` needs none of what that module imports.
     from imgbuild.pipeline.options import BuildOptions
@@ -104,9 +106,14 @@ def _copied(step: p.Copy, top: Path, allowed: Sequence[Path]) -> Iterator[str]:
         if _is_credential(step.source, step.to) or _is_credential(step.source, f"/{step.source.name}"):
             yield f"{shown(step.source)} looks like a credential. {READABLE} it. {USE_A_SECRET}"
         return
-    files = (
-        step.source / name for name in step.members if _is_credential(step.source / name, posixpath.join(step.to, name))
-    )
+
+    def is_credential(name: str) -> bool:
+        return _is_credential(step.source / name, posixpath.join(step.to, name))
+
+    # A new release may know more kinds.
+    purpose = f"credentials in {step.to}, by {file_digest(Path(credentials.__file__))}"
+    verdicts = of_each(purpose, step.source, step.members, is_credential)
+    files = (step.source / name for name in step.members if verdicts[name])
     private = [file for file in files if not any(file.is_relative_to(path.resolve()) for path in allowed)]
     if stray := [shown(file) for file in private if not git.tracks(file)]:
         summary = f"this step would copy what looks like a credential, and is not in git: {_listed(stray)}"

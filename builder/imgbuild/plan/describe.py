@@ -2,16 +2,16 @@
 
 import itertools
 import json
-import os
 import re
+import stat
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, assert_never
 
 from imgbuild import plan as p
 from imgbuild.errors import shown
 from imgbuild.oci.image import digest_of
-from imgbuild.system.digests import file_digest, remembered, version_of
+from imgbuild.plan.members import FileState, member_states, state_of
+from imgbuild.system.digests import of_all
 
 MANY_FILES = 1000
 
@@ -153,25 +153,18 @@ def without_credentials(url: str) -> str:
 
 
 def _copy_digest(step: p.Copy) -> str:
-    def state(path: Path) -> list[object]:
-        return [*_file_state(path), path.lstat().st_mode] if step.preserve else _file_state(path)
-
     if step.members is None:
-        return fingerprint([step.source.name, state(step.source)])
+        return fingerprint([step.source.name, _recorded(state_of(step.source), step)])
 
     def of_members() -> str:
-        return fingerprint({member: state(step.source / member) for member in step.members or ()})
+        return fingerprint({member: _recorded(state, step) for member, state in member_states(step).items()})
 
     if len(step.members) < MANY_FILES:
         return of_members()
-    top = str(step.source)
-    versions = (version_of(os.lstat(f"{top}/{member}")) for member in step.members)
-    return remembered(ascii([top, step.preserve, fingerprint(step.members)]), versions, of_members)
+    return of_all(f"copy {step.preserve}", step.source, step.members, of_members)
 
 
-def _file_state(path: Path) -> list[object]:
-    if path.is_symlink():
-        return [str(path.readlink())]
-    if path.is_dir():
-        return []
-    return [file_digest(path).removeprefix("sha256:"), bool(path.stat().st_mode & 0o100)]
+def _recorded(state: FileState, step: p.Copy) -> list[object]:
+    described: list[object] = [state.content] if state.content else []
+    described += [bool(state.mode & 0o100)] if stat.S_ISREG(state.mode) else []
+    return [*described, state.mode] if step.preserve else described

@@ -3,12 +3,14 @@
 import functools
 import posixpath
 import re
+import stat
 from dataclasses import replace
 from pathlib import Path
 
 from imgbuild import environment, shell
 from imgbuild import plan as p
 from imgbuild.plan.describe import without_credentials
+from imgbuild.plan.members import member_states
 from imgbuild.render import files, plain
 from imgbuild.render.instructions import Command, ContextFile, Copy
 from imgbuild.render.stage import BUILD_DIRECTORY, StageWriter
@@ -100,11 +102,12 @@ def _from_context(stage: StageWriter, step: p.Copy) -> None:
         stage.instructions.append(copy(source_of(name, {"": ContextFile(step.source)}), unpack=True))
     elif as_it_is and step.members is None:
         # In a directory, since a source's own name is simplified, and `to` may leave the name to the file.
-        source = source_of(name, files.preserved({f"/{posixpath.basename(name)}": step.source}))
+        source = source_of(name, files.preserved({f"/{posixpath.basename(name)}": step.source}, {}))
         stage.instructions.append(copy(source, each=True))
     elif as_it_is:
         paths = {f"/{member}": step.source / member for member in (".", *(step.members or ()))}
-        stage.instructions.append(copy(source_of(name, files.preserved(paths)), to=step.to.rstrip("/") + "/"))
+        digests = {f"/{member}": state.content for member, state in member_states(step).items()}
+        stage.instructions.append(copy(source_of(name, files.preserved(paths, digests)), to=step.to.rstrip("/") + "/"))
     elif step.members is None:
         file, to = files.plain_file(step.source), step.to + posixpath.basename(name) * step.to.endswith("/")
         own = step.source.stat().st_mode & 0o7777 if step.preserve else 0o755 if file.executable else 0o644
@@ -115,12 +118,19 @@ def _from_context(stage: StageWriter, step: p.Copy) -> None:
 
 def _directory(stage: StageWriter, step: p.Copy, name: str) -> None:
     # git keeps no empty directory and Apptainer follows links, so the context holds plain files only.
-    origin, paths = step.origin, {member: step.source / member for member in step.members or ()}
-    special = {member: path for member, path in paths.items() if path.is_symlink() or path.is_dir()}
+    origin, states = step.origin, member_states(step)
+    special = {member: step.source / member for member, state in states.items() if not stat.S_ISREG(state.mode)}
     commands: list[Command] = []
-    if regular := {f"/{member}": files.plain_file(path) for member, path in paths.items() if member not in special}:
+    regular = {
+        f"/{member}": ContextFile(step.source / member, bool(state.mode & 0o100), sha256=state.content)
+        for member, state in states.items()
+        if member not in special
+    }
+    if regular:
         # With a layer of their own, large files are not stored again after an edit.
-        large = {key: file for key, file in regular.items() if stage.inputs.private and _is_large(file)}
+        large = {
+            key: file for key, file in regular.items() if stage.inputs.private and states[key[1:]].size >= LARGE_FILE
+        }
         for held in filter(None, [large, {key: file for key, file in regular.items() if key not in large}]):
             source = stage.shared.source(f"large/{name}" if held is large else name, held)
             stage.instructions.append(Copy(origin, source, step.to.rstrip("/") + "/", mode=step.mode, owner=step.owner))
@@ -132,10 +142,6 @@ def _directory(stage: StageWriter, step: p.Copy, name: str) -> None:
     commands += files.restore_modes(step) if step.preserve and step.mode is None else ()
     if commands:
         stage.system(origin, *commands)
-
-
-def _is_large(file: ContextFile) -> bool:
-    return isinstance(file.content, Path) and file.content.stat().st_size >= LARGE_FILE
 
 
 def _git(stage: StageWriter, step: p.Git) -> Copy:

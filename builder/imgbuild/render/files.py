@@ -17,8 +17,8 @@ def plain_file(path: Path) -> ContextFile:
     return ContextFile(path, executable=bool(path.stat().st_mode & 0o100))
 
 
-def preserved(paths: Mapping[str, Path]) -> dict[str, ContextFile]:
-    """Return files, links and directories as they are."""
+def preserved(paths: Mapping[str, Path], digests: Mapping[str, str]) -> dict[str, ContextFile]:
+    """Return files, links and directories as they are. `digests` has those that are known, by the same names."""
     files, first_names = {}, dict[tuple[int, int], str]()
     for name, path in paths.items():
         found = path.lstat()
@@ -27,7 +27,8 @@ def preserved(paths: Mapping[str, Path]) -> dict[str, ContextFile]:
             files[name] = ContextFile(b"", status=status)
         else:
             first = first_names.setdefault((found.st_dev, found.st_ino), name)
-            files[name] = ContextFile(paths[first], status=status._replace(target=first if first != name else ""))
+            status = status._replace(target=first if first != name else "")
+            files[name] = ContextFile(paths[first], status=status, sha256=digests.get(name, ""))
     return files
 
 

@@ -3,7 +3,7 @@
 import functools
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +22,18 @@ class Status(NamedTuple):
     target: str  # A symbolic link's. For a file, the earlier path in its source of which it is a hard link.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ContextFile:
     content: bytes | Path
     executable: bool = False
     status: Status | None = None  # If it is to be copied as it is. Then it may be a link or a directory too.
+    sha256: str = field(default="", compare=False)  # In hexadecimal, if it is known already.
+
+    @property
+    def digest(self) -> str:
+        if self.sha256:
+            return f"sha256:{self.sha256}"
+        return digest_of(self.content) if isinstance(self.content, bytes) else file_digest(self.content)
 
     @property
     def traits(self) -> object:
@@ -55,8 +62,7 @@ class Source:
     @functools.cached_property
     def digests(self) -> dict[str, str]:
         """The sha256 of each file, by its path below `name`."""
-        contents = ((path, file.content) for path, file in self.files)
-        return {path: digest_of(data) if isinstance(data, bytes) else file_digest(data) for path, data in contents}
+        return {path: file.digest for path, file in self.files}
 
     def conflicts_with(self, other: "Source") -> bool:
         """Whether one of the two would change what the other holds, if both were in one context."""

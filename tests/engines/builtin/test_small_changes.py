@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from imgbuild.system import digests
-from testbed.machine import imgbuild, imgbuild_json, run, write
+from testbed.machine import imgbuild, imgbuild_json, in_process, run, write
 from testbed.projects import IMAGE, build, inside, installed, recipe
 from testbed.runtimes import listing, mounted
 
@@ -38,13 +38,28 @@ def test_a_large_file_is_hashed_again_only_when_it_has_changed(monkeypatch, work
     monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     first = digests.file_digest(path := write(work / "data", bytes(5 << 20)))
     with monkeypatch.context() as patch:
-        digests._digest.cache_clear()
         patch.setattr(Path, "open", lambda one, *words, own=Path.open: own(one, *words) if one != path else None)
         assert digests.file_digest(path) == first
     status = path.stat()
     while path.stat().st_ctime_ns == status.st_ctime_ns:
         os.utime(write(path, b"x" * status.st_size), ns=(status.st_atime_ns, status.st_mtime_ns))
     assert digests.file_digest(path) == f"sha256:{run('sha256sum', path).stdout.split()[0]}"
+
+
+def test_an_edit_reads_few_of_the_other_files_again_and_misses_no_credential(remote_busybox, monkeypatch):
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
+    for number in range(2400):
+        write(f"project/part-{number % 40}/{number}.txt", str(number))
+    recipe(remote_busybox, "copy: {from: project, to: /app}")
+    in_process("build", "--engine=builtin")
+    write("project/part-7/7.txt", "edited")
+    opened, own = set(), Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *words, **more: opened.add(path) or own(path, *words, **more))
+    in_process("build", "--engine=builtin")
+    assert 0 < len([path for path in opened if path.suffix == ".txt"]) < 600
+    assert inside("cat", "/app/part-7/7.txt") == "edited"
+    write("project/part-8/8.txt", "password = hunter2hunter2")
+    assert "is not in git: project/part-8/8.txt" in in_process("build", "--engine=builtin", status=2).stderr
 
 
 def environment():
