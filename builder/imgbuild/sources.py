@@ -104,7 +104,6 @@ class Loading:
         return cls(next(stores(candidates(engine, others))), replace(name, tag=name.version))
 
     def load(self, image: Image, progress: Progress) -> str:
-
         return self.engine.add(image, self.name, parent=None, progress=progress)
 
 
@@ -152,7 +151,7 @@ class Conversion:
 
     @contextmanager
     def parts(self, source: Source, kind: str, progress: Progress, *, whole: bool = False) -> Iterator["Parts"]:
-        """Like `file`, but if an earlier version's file is kept, only a top is written. No pruning takes either."""
+        """Like `file`, but if an earlier version's file is kept, only a top is written. Both are held from pruning."""
         from imgbuild.convert.kept import held, last_kept
         from imgbuild.convert.parts import Parts, top_for
         from imgbuild.system import cache

@@ -50,7 +50,7 @@ def remember_lower(file: Path, config: Config, compression: str) -> None:
 
 
 def top_for(lower: Path, image: Image, name: str, compression: str, progress: Progress) -> Parts | None:
-    """Return None if it is time for a new lower part: when its tops would add up to half of it."""
+    """Return the image as a top on `lower`. None if it needs a whole file, as when the tops add up to half of that."""
     if not isinstance(record := cache.read_record("outputs", _key(lower)), dict):
         return None
     old = parse_config(record["config"].encode())
@@ -94,7 +94,7 @@ def _settings(config: Config, compression: str) -> str:
 def _trees(
     old: Config, image: Image, compression: str, stack: contextlib.ExitStack, progress: Progress
 ) -> Iterator[Inode]:
-    """Only the layers' indexes are read."""
+    """Yield the old image's tree, then the new one's. Of cached layers, only the indexes are read."""
     codec, ours = CODECS[compression], set(image.config.diff_ids)
     loaders = {diff_id: open_packed(diff_id, codec, stack, thorough=False) for diff_id in set(old.diff_ids) - ours}
     if not all(loaders.values()):
@@ -150,7 +150,7 @@ def _content(file: Inode) -> object:
 
 
 def _check_contents(top: Inode) -> None:
-    """Blocks are copied as they are, from layers whose checksums have not been read."""
+    """Read the files that come from unchecked layers, since copying their blocks would not notice damage."""
     pending = [top]
     while pending:
         node = pending.pop()

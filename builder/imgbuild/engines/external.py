@@ -1,4 +1,4 @@
-"""What the engines share that are other programs, and build a generated file in its context."""
+"""Base classes for engines that are other programs, which build a generated Dockerfile or definition file."""
 
 import contextlib
 import functools

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Traits:
-    """What a build must allow for."""
+    """How engines differ, where that matters to a build."""
 
     copying: Copying
-    sees_changed_mounts: bool = True  # Its cache does.
+    sees_changed_mounts: bool = True  # Its cache notices a change in a step's mounted files.
     shares_files: bool = True  # Containers that run side by side need no copy of the image each.
     # It is a part of imgbuild: its images are files in our cache, and its steps have the host's network.
     is_in_process: bool = False
@@ -33,7 +33,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Job:
-    """What to build, and whom to tell."""
+    """What to build, and where to report progress."""
 
     plan: Plan
     inputs: BuildInputs
@@ -72,7 +72,7 @@ class Finish(NamedTuple):
 
     variables: Mapping[str, str]
     labels: Mapping[str, str]
-    cmd: tuple[str, ...] = ()  # If the one that it has cannot run.
+    cmd: tuple[str, ...] = ()  # Replaces the image's CMD, where that cannot run.
 
 
 class Engine(Protocol):

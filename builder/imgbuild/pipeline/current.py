@@ -23,10 +23,10 @@ from imgbuild.sources import Source, engine_source
 
 def current_source(plan: Plan, options: BuildOptions, progress: Progress) -> Source:
     """Build the variant unless it is up to date."""
-    source, found = _look(plan, options)
+    source, found = _find_current(plan, options)
     if source:
         return source
-    options = _as_last_time(found.config.runtime.labels, plan, options) if found else options
+    options = _keeping_bootstrap(found.config.runtime.labels, plan, options) if found else options
     if found and found.engine.name == "builtin" and len(candidates(options.engine)) > 1 and not options.cache_from:
         options = replace(options, engine="builtin")  # Its cache has the steps.
     [built] = build_each([plan], options, progress)
@@ -36,10 +36,10 @@ def current_source(plan: Plan, options: BuildOptions, progress: Progress) -> Sou
 
 
 def is_built(plan: Plan, options: BuildOptions) -> bool:
-    return _look(plan, options)[0] is not None
+    return _find_current(plan, options)[0] is not None
 
 
-def _look(plan: Plan, options: BuildOptions) -> tuple[Source | None, Found | None]:
+def _find_current(plan: Plan, options: BuildOptions) -> tuple[Source | None, Found | None]:
     """Return the image if it is up to date, and the last build if an engine has one."""
     preview([plan], options)
     may_reuse, found = not (options.pull or options.no_cache), None
@@ -66,7 +66,7 @@ def _current_sif(plan: Plan, options: BuildOptions) -> Source | None:
 
 def _why_stale(recorded: Mapping[str, str], plan: Plan, options: BuildOptions, engine: Store | None) -> str | None:
     """Without an `engine`, the build is Apptainer's, which pulls its bases every time."""
-    options = _as_last_time(recorded, plan, options)
+    options = _keeping_bootstrap(recorded, plan, options)
 
     def base_now(name: str) -> Config | BaseNow:
         if source := dict(plan.base_files).get(name):
@@ -80,9 +80,11 @@ def _why_stale(recorded: Mapping[str, str], plan: Plan, options: BuildOptions, e
     return why_stale(recorded, plan, options, base_now)
 
 
-def _as_last_time(recorded: Mapping[str, str], plan: Plan, options: BuildOptions) -> BuildOptions:
+def _keeping_bootstrap(recorded: Mapping[str, str], plan: Plan, options: BuildOptions) -> BuildOptions:
     """Keep a base that was bootstrapped on purpose."""
     if labels.BOOTSTRAPPED in recorded.get(labels.BASE_CONTENTS, "") and not recorded.get(labels.SUBSTITUTE):
-        may = distribution_of(parse_reference(plan.base), plan.platform) and not options.locked and not plan.pins
-        return replace(options, bootstrap=options.bootstrap or bool(may))
+        is_possible = (
+            distribution_of(parse_reference(plan.base), plan.platform) and not options.locked and not plan.pins
+        )
+        return replace(options, bootstrap=options.bootstrap or bool(is_possible))
     return options

@@ -75,10 +75,12 @@ class ImageBuilder:
         check_managers(self.engine, plan, bases)
         archives = {found.name: found.archive for found in bases.values() if found.archive}
         runtime = base.config.runtime if base.config else None
-        inputs = BuildInputs(private=True, base=runtime, archives=archives, downloads=downloads, checkouts=checkouts)
-        inputs = replace(inputs, to_pull=base.to_pull.runtime if base.to_pull else None)
+        to_pull = base.to_pull.runtime if base.to_pull else None
+        inputs = BuildInputs(
+            private=True, base=runtime, to_pull=to_pull, archives=archives, downloads=downloads, checkouts=checkouts
+        )
         # Only now, since the user may have gone on editing during the downloads.
-        versions, digest, recorded = _versions(plan), labels.inputs(asked, options), labels.record(plan)
+        change_times, digest, recorded = _change_times(plan), labels.inputs(asked, options), labels.record(plan)
         if (store := self.engine.store) is None:
             all_labels = self._labels(plan, bases, digest, created=int(time.time()))
             step = Labels(Origin(Place(str(plan.recipe))), tuple(all_labels.items()))
@@ -98,7 +100,7 @@ class ImageBuilder:
             progress.warn(f"this machine cannot keep the owners that steps set, and {lost_owners}.\n{KEEPING_OWNERS}")
         report, config = self._read_report(image, plan, progress), store.config(image)
         # Nothing says which version of a file that has been edited meanwhile a step has seen.
-        digest = digest if _versions(plan) == versions else "edited during the build"
+        digest = digest if _change_times(plan) == change_times else "edited during the build"
         all_labels = self._labels(plan, bases, digest, created=config.created if config else 0)
         if lost_owners and labels.LOST_OWNERS not in labels.from_recipe(plan):
             all_labels[labels.LOST_OWNERS] = lost_owners
@@ -148,8 +150,8 @@ class ImageBuilder:
         return report
 
 
-def _versions(plan: Plan) -> list[int | None]:
-    """Return what changes with each copied file, even if the edit is undone."""
+def _change_times(plan: Plan) -> list[int | None]:
+    """Return each copied file's ctime, which shows an edit even if that has been undone."""
     steps = (step for step in plan.every_step if isinstance(step, Copy))
     paths = (f"{step.source}{name and '/'}{name}" for step in steps for name in step.members or [""])
     return list(map(_changed_at, paths))

@@ -1,4 +1,4 @@
-"""What a finished image has installed: whether that is what the lock file says, and whether it has two of a kind."""
+"""Checks a finished image's packages: against the lock file, and for a second Python or MPI."""
 
 import re
 from collections.abc import Iterator, Sequence

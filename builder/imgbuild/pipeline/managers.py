@@ -17,9 +17,9 @@ def check_managers(engine: Engine, plan: Plan, bases: Mapping[str, Base]) -> Non
         *((stage.base or plan.base, stage.steps) for stage in plan.stages if not stage.parent),
     ]
     for name, steps in stages:
-        for step in (
-            step for step in steps if isinstance(step, Packages) and not all(map(step.fits, FAMILIES.values()))
-        ):
+        for step in steps:
+            if not isinstance(step, Packages) or all(map(step.fits, FAMILIES.values())):
+                continue
             if (family := _family(engine, bases[name])) and not step.fits(family):
                 what = f"the block {step.origin.block}" if step.origin.used_at else "this step"
                 known = " or ".join(manager for manager, _ in step.names)
@@ -27,7 +27,7 @@ def check_managers(engine: Engine, plan: Plan, bases: Mapping[str, Base]) -> Non
 
 
 def _family(engine: Engine, base: Base) -> str:
-    """Return "" if it has none, or if only its build can tell."""
+    """Return the family of the base's package manager: "" if it has none, or if the engine keeps no images."""
     if base.config is None:
         return ""
     if not isinstance(family := cache.read_record("checks", key := f"package manager {base.contents}"), str):

@@ -29,7 +29,7 @@ USE_A_SECRET = "A step can get a secret from `build --secret` instead."
 
 
 def without_own_files(plan: p.Plan, summary: Path | None = None) -> p.Plan:
-    """Take what this command writes to out of every copy, and a recipe that has sites out of copied directories."""
+    """Leave the summary file, stdout and stderr out of every copy, and a recipe with sites out of directories."""
     written = list(filter(None, [summary, Path("/dev/stdout"), Path("/dev/stderr")]))
     identities = _identities(written)
     plan = plan.with_steps(
@@ -110,7 +110,7 @@ def _copied(step: p.Copy, top: Path, allowed: Sequence[Path]) -> Iterator[str]:
     def is_credential(name: str) -> bool:
         return _is_credential(step.source / name, posixpath.join(step.to, name))
 
-    # A new release may know more kinds.
+    # The key has the digest of the rules, since a new release may know more kinds of credential.
     purpose = f"credentials in {step.to}, by {file_digest(Path(credentials.__file__))}"
     verdicts = of_each(purpose, step.source, step.members, is_credential)
     files = (step.source / name for name in step.members if verdicts[name])

@@ -49,7 +49,7 @@ class Recording:
             yield from (
                 *_listing(step.origin, f"{number}.before", "system"),
                 step,
-                *_listing(step.origin, f"{number}", "system"),
+                *_listing(step.origin, str(number), "system"),
             )
             yield from [user] if user else []
 

@@ -66,7 +66,7 @@ class StepRunner:
                 inputs,
                 program,
                 steps=steps,
-                task=_Warning(shown, progress),
+                task=_TaskWithWarnings(shown, progress),
                 progress=progress,
                 log=log,
                 secrets={HOST_SECRET: self.host.script(has_secrets=bool(secrets), is_clean=is_clean), **secrets},
@@ -96,7 +96,7 @@ class StepRunner:
 
 
 @dataclass(frozen=True)
-class _Warning(Task):
+class _TaskWithWarnings(Task):
     """Passes a build's output on, and shows step.sh's warnings, which would scroll away with it."""
 
     task: Task

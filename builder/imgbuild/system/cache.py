@@ -42,7 +42,7 @@ SCRATCH = re.compile(rf"imgbuild-{abandoned.OWNER}-\w{{8}}")
 CLOCK_TICK = 0.01  # A file's time can be this far behind the clock.
 STARTED = time.time() - CLOCK_TICK
 
-_blocks: list[float] = []
+_open_blocks: list[float] = []  # When each open `pruned_afterwards` block began.
 
 
 @dataclass(frozen=True)
@@ -205,12 +205,12 @@ def _may_go(item: Item) -> bool:
 def pruned_afterwards(progress: Progress, *, spares_its_own: bool = False) -> Iterator[None]:
     """Prune the cache to its limit once the outermost of these blocks ends, so that no work loses what it needs."""
     keep, started = limit(), time.time() - CLOCK_TICK
-    _blocks.append(started)
+    _open_blocks.append(started)
     try:
         yield
     finally:
-        _blocks.remove(started)
-        if not _blocks and not isinstance(sys.exception(), KeyboardInterrupt):
+        _open_blocks.remove(started)
+        if not _open_blocks and not isinstance(sys.exception(), KeyboardInterrupt):
             removed = prune(keep, started if spares_its_own else math.inf)
             lost = sum(item.size for item in removed if item.used >= started and item.part in LARGE_PARTS)
             over = sum(item.size for item in items() if item.used >= started) - keep if spares_its_own else 0

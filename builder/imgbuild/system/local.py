@@ -21,6 +21,7 @@ NETWORK_FILESYSTEMS = re.compile(r"nfs.*|lustre|gpfs|beegfs|panfs|ceph|wekafs|dv
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 TREE = re.compile(r"tree-[0-9a-f]{8}-.+")
 MAX_SHARE_OF_DISK = 0.25
+ST_NOEXEC = 8  # `os` has it only on Linux.
 
 
 def filesystem_of(path: Path) -> str:
@@ -39,7 +40,7 @@ def location() -> Path:
         parent = places.expanded(named)
     else:
         usual = [Path(name) for name in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm") if name]
-        usable = [path for path in usual if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & 8]  # noexec
+        usable = [path for path in usual if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & ST_NOEXEC]
         parent = min(usable or usual, key=lambda path: bool(NETWORK_FILESYSTEMS.fullmatch(filesystem_of(path))))
     return parent.absolute() / f"{places.SCRATCH_PREFIX}{os.geteuid()}"
 
@@ -101,7 +102,7 @@ def keep_tree(path: Path, target: Path, size: int, *, is_final: bool = True) -> 
 
 
 def is_whole(tree: Path) -> bool:
-    """Whether no cleaner has been at it. Only a directory whose own time has changed is read."""
+    """Whether no cleaner of /tmp has removed any of its files. Only directories with a changed ctime are read."""
     try:
         return all(
             os.lstat(f"{tree}/{directory}").st_ctime_ns == changed

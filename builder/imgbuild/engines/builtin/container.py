@@ -98,11 +98,11 @@ class Container:
         return Changes(apart, self._files, None, self._new_owner) if apart else None, rest
 
     def has_changed(self, paths: Iterable[str]) -> bool:
-        """Whether the rest of the changes may be in one of these."""
+        """Whether the step may have changed one of these paths, apart from what `changes` has split off."""
         return any(os.path.lexists(self._tree.writable / path[1:]) for path in paths)
 
     def keep(self, changes: Changes) -> None:
-        """Call this when they have become the snapshot's last layer."""
+        """Keep the changes unpacked for the next step. They must be the snapshot's last layer by now."""
         self._tree.keep(changes.directory)
 
     def lost_owners(self) -> str:

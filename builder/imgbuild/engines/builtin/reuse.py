@@ -54,7 +54,7 @@ def _is_copied_whole(packed: Packed, placed: Placed) -> bool:
 
 
 def shards(placed: Placed) -> Iterator[tuple[list[object], Placed]]:
-    """Yield groups of the context's files that an edit elsewhere leaves alone, each after what identifies it."""
+    """Yield groups of the context's files that an edit elsewhere leaves alone, each as (cache identity, nodes)."""
     names = Counter(placed.values())
     files = {path: node for path, node in placed.items() if node.entry.kind == stat.S_IFREG and names[node] == 1}
     large = sorted((path for path in files if files[path].entry.size >= LARGE_FILE), key=lambda p: -files[p].entry.size)

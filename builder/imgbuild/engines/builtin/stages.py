@@ -99,12 +99,13 @@ class _StageBuild:
         self._build, self._stage, self._is_image = build, stage, stage is build.job.program.stages[-1]
         self._base = base = build.bases[stage.base or build.job.plan.base]
         program = build.job.program
-        self._codec = build.codec if stage in program.lineage(program.stages[-1]) else STAGE_CODEC
+        is_in_image = stage in program.lineage(program.stages[-1])
+        self._codec = build.codec if is_in_image else STAGE_CODEC
         self.snapshot = Snapshot(base.layers, build.images, build.codec, build.job.progress)
         self._env, self._labels = dict(base.config.runtime.env), dict(base.config.runtime.labels)
         self._env.setdefault("PATH", DEFAULT_PATH)
         self._workdir, self._created = "/", base.config.created
-        self._outputs = [] if stage in program.lineage(program.stages[-1]) else program.outputs_of(stage)
+        self._outputs = [] if is_in_image else program.outputs_of(stage)
         self._history: list[dict[str, str]] = []
         if stage.parent:
             self._continue(build.finished[stage.parent].result())
@@ -156,7 +157,7 @@ class _StageBuild:
         return self._build.finished[stage].result().snapshot
 
     def _cached(
-        self, instruction: Copy | Exec, inputs: Iterable[Callable[[], object]], make: Callable[[], "_Outcome | None"]
+        self, instruction: Copy | Exec, inputs: Iterable[Callable[[], object]], make: Callable[[], _Outcome | None]
     ) -> None:
         """Add an instruction's layers. Each of `inputs` describes all else that it depends on, the cheapest first."""
         build, count, keys = self._build, len(self.snapshot.layers), []
@@ -180,7 +181,7 @@ class _StageBuild:
         text = f"COPY {instruction.to}" if isinstance(instruction, Copy) else f"RUN {' '.join(instruction.argv)}"
         self._history += [{"created": timestamp(created), "created_by": text}] * len(diff_ids)
 
-    def _find(self, key: str) -> "tuple[int, list[str], _Outcome] | None":
+    def _find(self, key: str) -> tuple[int, list[str], _Outcome] | None:
         job = self._build.job
         match None if job.no_cache else cache.read_record("steps", key):
             case [int(created), list(diff_ids), str(lost), bool(resumed)] if not (resumed and job.is_clean):
@@ -246,7 +247,7 @@ class _StageBuild:
 
         self._cached(copy, [stage.key, contents], make)
 
-    def _execute(self, step: Exec, setting: object) -> "_Outcome":
+    def _execute(self, step: Exec, setting: object) -> _Outcome:
         job, resumption = self._build.job, None
         if step.resumable and self._outputs:
             identity = [REVISION, str(job.plan.recipe), job.plan.variant, described(step), setting]
@@ -260,7 +261,7 @@ class _StageBuild:
         return _Outcome(self._run(step, resumption, Earlier()))
 
     def _run(self, step: Exec, resumption: Resumption | None, earlier: Earlier) -> str:
-        """Return what is to be said of owners that the layers lack."""
+        """Run the step and store its layers. Return the note on owners that they lack, if any."""
         job, sandbox = self._build.job, self._build.sandbox
 
         def on_line(line: str) -> None:
@@ -297,7 +298,7 @@ class _StageBuild:
         return lost
 
     def _store(self, container: Container, step: Exec, *, only_additions: bool) -> list[StoredLayer]:
-        """What another stage will copy gets a layer of its own, which the image can then share. Return that."""
+        """Store the step's changes. What another stage will copy gets a layer that the image can share; return it."""
         (outputs, rest), before, added = container.changes(self._outputs), self.snapshot.files(), []
         self._build.job.task.output("storing what the step has written")
         if only_additions and not outputs and container.has_changed(self._outputs):
