@@ -21,6 +21,7 @@ MAX_BYTES = 200_000_000
 MAX_FILES = 10_000
 MAX_COUNTED = 3 * MAX_FILES  # Enough to tell where the bulk is.
 CHUNK = 1 << 20
+WITHOUT_PROJECT = "With --workdir DIR, no project is sent."
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def project_root(recipe: Path | None) -> Path | None:
 
 
 def select(root: Path, named: Iterable[Path]) -> Project:
-    """List a project's files. `named` are those that options name, which get to the job otherwise or not at all."""
+    """List a project's files. Leave out `named`, the paths that options such as --stage name."""
     apart = {place for path in named for place in (absolute(path).parent.resolve() / path.name, path.resolve())}
     try:
         rules = [
@@ -58,7 +59,7 @@ def select(root: Path, named: Iterable[Path]) -> Project:
     except Error as error:
         if error.at:
             raise
-        raise bad_input(f"cannot tell what git ignores in {root}: {error.summary}", advice=_without_project()) from None
+        raise bad_input(f"cannot tell what git ignores in {root}: {error.summary}", advice=WITHOUT_PROJECT) from None
     sizes, left_out = dict[Path, int](), list[Path]()
 
     def is_left_out(path: Path, has_children: bool) -> bool:
@@ -93,14 +94,10 @@ def _too_large(root: Path, weights: Mapping[Path, int], limit: str, amount: str,
         if totals[part := max(heavy, key=lambda path: len(path.parts))] * 20 >= sum(weights.values()) or not lines:
             lines.append(f"  {shown(root / part)}: {amount.format(totals[part] // unit)}")
     advice = "Add what the job does not need to .gitignore. Send data with --stage PATH, or mount the cluster's copy\n"
-    advice += f"with --bind DIR:PATH. {_without_project()}"
+    advice += f"with --bind DIR:PATH. {WITHOUT_PROJECT}"
     error = bad_input(f"the project in {root} has over {limit}, which is the most that submit sends", advice=advice)
     error.details = "\n".join(lines)
     return error
-
-
-def _without_project() -> str:
-    return "With --workdir DIR, no project is sent."
 
 
 def _unreadable(error: OSError) -> Error:
@@ -126,16 +123,16 @@ def parcel(project: Project, copy: Path | None) -> Parcel:
         if target:
             target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            version = _take(source, target, project.root)
-        except (FileNotFoundError, PermissionError) as error:
-            if isinstance(error, PermissionError):
-                raise _unreadable(error) from error
+            version = _read_entry(source, target, project.root)
+        except PermissionError as error:
+            raise _unreadable(error) from error
+        except FileNotFoundError:
             continue  # Such as an editor's temporary file.
         digest.update(ascii((str(name), version)).encode())
     return Parcel(copy or project.root, f"projects/{file_name(project.root.name)}-{digest.hexdigest()}", "the project")
 
 
-def _take(source: Path, target: Path | None, root: Path) -> str:
+def _read_entry(source: Path, target: Path | None, root: Path) -> str:
     """Copy one entry if there is a `target`, and return a text that changes whenever it does."""
     status = source.lstat()
     if stat.S_ISLNK(status.st_mode):

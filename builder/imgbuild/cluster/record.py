@@ -7,7 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class Record:
     log: str
     results: str
     rerun_of: str | None = None
-    format: int = field(default=FORMAT)
+    format: int = FORMAT
 
     def text(self) -> str:
         return json.dumps(asdict(self), indent=1)
@@ -72,7 +72,7 @@ def this_machine() -> str:
 
 
 def without_values(option: str) -> str:
-    """sbatch's --export may give variables."""
+    """Remove the values from sbatch's --export, since they may be secrets."""
     head, equals, rest = option.partition("=")
     return head + equals + re.sub(r"=[^,]*", "", rest) if head == "--export" else option
 
@@ -99,7 +99,7 @@ def remember(entry: Entry) -> None:
 
 
 def remembered() -> list[Entry]:
-    """The oldest first."""
+    """Return the jobs that this machine has submitted, oldest first."""
     return sorted(_entries(), key=lambda entry: entry.record.submitted)
 
 

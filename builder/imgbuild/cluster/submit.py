@@ -138,7 +138,7 @@ def _verdict_key(site: Site, runtime: str) -> str:
 
 
 def refuses_tops(site: Site, runtime: str) -> bool:
-    """As far as today's trial has shown."""
+    """Whether a trial today has shown that this runtime cannot put a top over an image there."""
     return cache.read_record("checks", _verdict_key(site, runtime)) is False
 
 
@@ -206,7 +206,7 @@ def _in_directory(pattern: str, job: Job, site: Site) -> str:
 
 
 def _results_pattern(job: Job, site: Site) -> str:
-    """As plan_job names the directory."""
+    """Return the results directory with % patterns, by the rules of plan_job in job.sh."""
     own, pattern = "job-%A_%a" if job.is_array else "job-%j", job.launch.results
     if not pattern:
         return f"{str(site.paths.directory).replace('%', '%%')}/{own}"

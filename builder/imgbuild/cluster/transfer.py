@@ -114,6 +114,11 @@ def bytes_moved(rsync: process.Result, how: str) -> int:
     return int(found[1].replace(",", "")) if found else 0
 
 
+def rsync_errors(rsync: process.Result) -> str:
+    """Return the end of rsync's output, without what --stats adds."""
+    return process.Result(1, STATISTICS.sub("", rsync.output).strip().encode()).tail
+
+
 def _explain_failure(result: process.Result, parcel: Parcel, remote: Remote, directory: Path, token: str) -> None:
     """Raise the error, unless another submission has delivered the same parcel meanwhile."""
     advice = "Submit again, and the transfer goes on from where it stopped."
@@ -124,5 +129,4 @@ def _explain_failure(result: process.Result, parcel: Parcel, remote: Remote, dir
         advice = f"Make room in {remote.place(directory)}, or choose another directory with --remote-dir."
         with contextlib.suppress(Error):
             remote.call("abandon", str(directory), token, "everything", doing="clean up")
-    details = process.Result(1, STATISTICS.sub("", result.output).strip().encode()).tail
-    raise Error(f"cannot send {parcel.what} to {remote.name}", details=details, advice=advice)
+    raise Error(f"cannot send {parcel.what} to {remote.name}", details=rsync_errors(result), advice=advice)

@@ -21,7 +21,7 @@ CHUNK = 48 << 10
 
 
 def parse_ports(texts: Sequence[str]) -> dict[int, int]:
-    """Return the job's port for each one here."""
+    """Map each local port to the job's."""
     ports = {}
     for text in texts:
         numbers = [int(word) for word in text.split(":")] if re.fullmatch(r"(?a)\d{1,5}(:\d{1,5})?", text) else [0]
@@ -131,6 +131,7 @@ class _Relay:
             for number, word, *text in map(bytes.split, lines):
                 with contextlib.suppress(OSError, KeyError):
                     connection = self._connections[number]
-                    connection.sendall(base64.b64decode(text[0])) if word == b"data" else connection.shutdown(
-                        socket.SHUT_RDWR
-                    )
+                    if word == b"data":
+                        connection.sendall(base64.b64decode(text[0]))
+                    else:
+                        connection.shutdown(socket.SHUT_RDWR)

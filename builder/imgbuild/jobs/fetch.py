@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.cluster.remote import Remote
-from imgbuild.cluster.transfer import STATISTICS, bytes_moved
+from imgbuild.cluster.transfer import bytes_moved, rsync_errors
 from imgbuild.environment import credentials
 from imgbuild.errors import Error
 from imgbuild.jobs.state import JobState
@@ -23,7 +23,7 @@ from imgbuild.system import atomic, cache, process
 
 LIST, STAGING = ".imgbuild-fetched", ".imgbuild-partial"
 RECORD = ".imgbuild-record.json"
-VANISHED = 24  # rsync's status.
+PARTIAL, VANISHED = 23, 24  # rsync's exit statuses.
 
 
 class Written(NamedTuple):
@@ -43,7 +43,8 @@ class Fetched:
 
 def fetch(remote: Remote, job: JobState, output: Path, progress: Progress) -> Fetched:
     output.mkdir(parents=True, exist_ok=True)
-    fetched, known = Fetched(output := output.resolve()), {}
+    output = output.resolve()
+    fetched, known = Fetched(output), {}
     with contextlib.suppress(FileNotFoundError, ValueError):
         known = json.loads((output / LIST).read_bytes())
     wanted = []
@@ -60,9 +61,8 @@ def fetch(remote: Remote, job: JobState, output: Path, progress: Progress) -> Fe
         return fetched
     staging = output / STAGING
     staging.mkdir(0o700, exist_ok=True)
-    for (
-        file
-    ) in wanted:  # The last version is the basis of the next. rsync replaces this link, and writes nothing to it.
+    # The last version is the basis of the next. rsync replaces this link, and writes nothing to it.
+    for file in wanted:
         with contextlib.suppress(OSError):
             (basis := staging / file.path[1:]).parent.mkdir(parents=True, exist_ok=True)
             os.link(output / file.name, basis, follow_symlinks=False)
@@ -88,7 +88,8 @@ def fetch(remote: Remote, job: JobState, output: Path, progress: Progress) -> Fe
 def _written(remote: Remote, job: JobState) -> Iterator[Written]:
     tops: dict[str, str] = {}
     for task in job.tasks:
-        own, results = task.notes.get("own") or task.notes.get("results", ""), task.notes.get("results", "")
+        results = task.notes.get("results", "")
+        own = task.notes.get("own") or results
         tops |= {results: f"job-{task.name}/final_log", own: f"job-{task.name}"}
         tops |= {path: posixpath.basename(path) for path in (task.notes.get(key, "") for key in ("log", "error"))}
     tops = {path: name for path, name in tops.items() if path.startswith("/") and not path.startswith("/dev/")}
@@ -119,26 +120,16 @@ def _is_private(name: str) -> bool:
 
 def _transfer(remote: Remote, files: Sequence[Written], staging: Path, progress: Progress) -> int:
     (listed := staging / ".list").write_bytes(b"\0".join(os.fsencode(file.path[1:]) for file in files))
-    options = [
-        "--stats",
-        "--partial",
-        "--ignore-times",
-        "--links",
-        "--times",
-        "--perms",
-        "--chmod=u+rw",
-        "--no-implied-dirs",
-    ]
+    options = ["--stats", "--partial", "--ignore-times", "--links", "--times", "--perms", "--chmod=u+rw"]
+    options += ["--no-implied-dirs", "--from0", f"--files-from={listed}"]
     with progress.task(f"Fetching {len(files):,} files from {remote.name}") as task:
-        argv = remote.rsync(*options, "--from0", f"--files-from={listed}", remote.place("/"), f"{staging}/")
+        argv = remote.rsync(*options, remote.place("/"), f"{staging}/")
         result = process.follow(argv, task.output, env={"LC_ALL": "C"})
     # A job that runs may have removed a file since it was listed.
     faults = [line for line in result.output.splitlines() if line.startswith("rsync:") and "No such file" not in line]
-    if result.status and (faults or result.status not in (VANISHED - 1, VANISHED)):
-        details = process.Result(1, STATISTICS.sub("", result.output).strip().encode()).tail
-        raise Error(
-            f"cannot fetch from {remote.name}", details=details, advice="Fetch again, and it goes on from there."
-        )
+    if result.status and (faults or result.status not in (PARTIAL, VANISHED)):
+        advice = "Fetch again, and it goes on from there."
+        raise Error(f"cannot fetch from {remote.name}", details=rsync_errors(result), advice=advice)
     return bytes_moved(result, "received")
 
 
@@ -151,25 +142,22 @@ def _version(path: Path) -> str | None:
 
 
 def _put(arrived: Path, file: Written, before: dict[str, str], source: str, job: str, fetched: Fetched) -> str | None:
-    """Return the name that it has got, or None for a credential."""
+    """Move a file out of staging. Return the name that it gets, or None for a credential, which is not kept."""
     if not arrived.is_symlink():
         with arrived.open("rb") as stream:
-            is_ours = "/" not in file.name or file.name.endswith(RECORD)  # A log, or the record.
-            if not is_ours and credentials.holds_credential(f"/{file.name}", stream.read(credentials.HEAD)):
+            is_log_or_record = "/" not in file.name or file.name.endswith(RECORD)
+            if not is_log_or_record and credentials.holds_credential(f"/{file.name}", stream.read(credentials.HEAD)):
                 fetched.left.append(file.name)
                 return None
     output = fetched.directory
     top, slash, rest = file.name.partition("/")
+    last_fetch = before.get("source"), before.get("name"), before.get("here")
     for number in range(1000):
         suffix = f".~{job}{f'-{number}' if number > 1 else ''}~" if number else ""
         # Where a file or a link of the user's is in the way of a directory, the whole directory gets another name.
         name = f"{top}{suffix}{slash}{rest}" if not _has_plain_parents(output, file.name) else file.name + suffix
-        is_ours = (before.get("source"), before.get("name"), before.get("here")) == (
-            source,
-            name,
-            _version(output / name),
-        )
-        if _has_plain_parents(output, name) and (is_ours or not os.path.lexists(output / name)):
+        is_as_fetched = last_fetch == (source, name, _version(output / name))
+        if _has_plain_parents(output, name) and (is_as_fetched or not os.path.lexists(output / name)):
             break
     if slash and not (directory := output / name.partition("/")[0]).exists():
         directory.mkdir()

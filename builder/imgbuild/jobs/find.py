@@ -24,7 +24,7 @@ def logged_in(host: str | None) -> Iterator[Remote]:
 
 @dataclass(frozen=True)
 class Scope:
-    """Where the user stands, and the place that options name, if any."""
+    """The current project, and the host and remote directory that options name, if any."""
 
     root: Path
     host: str | None = None
@@ -38,7 +38,7 @@ class Scope:
         return [entry for entry in found if entry.record.project == root]
 
     def _project(self, entries: Sequence[Entry]) -> str:
-        """In a subdirectory, that is the nearest directory from which a job has been submitted."""
+        """Return the project's root: from a subdirectory, the nearest directory that has submitted a job."""
         roots = {entry.record.project for entry in entries}
         is_own = (self.root / "imgbuild.yaml").exists()
         return next(

@@ -40,7 +40,7 @@ class Task:
 
     @property
     def status(self) -> int | None:
-        """A job that has not completed never has 0."""
+        """The exit status, once the task has ended. It is never 0 for one that has failed."""
         return (int(self.notes.get("status") or 0) or int(self.has_failed)) if self.has_ended else None
 
 
@@ -51,7 +51,7 @@ class JobState:
 
     @property
     def state(self) -> str:
-        """That of the tasks which matter most."""
+        """RUNNING if any task is. Else the commonest state of the unfinished tasks, or else of the failed ones."""
         counts = Counter(task.state for task in self.tasks).most_common()
         return min(counts, key=lambda pair: (pair[0] != "RUNNING", pair[0] in ENDED, pair[0] == "COMPLETED"))[0]
 
@@ -74,12 +74,10 @@ def read_jobs(remote: Remote, directory: str, token: str = "") -> list[JobState]
     for name, own in files.items():
         # It may be half written, or another cluster's that shares this directory.
         with contextlib.suppress(ValueError, Error):
-            record, (number, other) = (
-                parse_record(json.loads("\n".join(own["record.json"]))),
-                "".join(own["job"]).split(" "),
-            )
+            record = parse_record(json.loads("\n".join(own["record.json"])))
+            number, other_cluster = "".join(own["job"]).split(" ")
             if record.login_cluster == cluster:
-                entry = Entry(number, other, remote.host, directory, record)
+                entry = Entry(number, other_cluster, remote.host, directory, record)
                 known = {index: row for (job, index), row in queue.items() if job == number and name in open_tokens}
                 jobs.append(JobState(entry, list(_tasks(entry, own, known, int(clock)))))
     _settle(remote, jobs, {name for name, own in files.items() if own["cancelled"]})
@@ -95,10 +93,8 @@ def _tasks(entry: Entry, files: dict[str, list[str]], queue: dict[str, list[str]
         task, started = Task(entry.job if index == ONLY else f"{entry.job}_{index}", index, values), None
         for key, _, value in (line.partition(" ") for line in files.get(f"task-{index}", ())):
             if key == "started":
-                task.notes, started = (
-                    {name: task.notes[name] for name in ("results", "own") if name in task.notes},
-                    int(value),
-                )
+                started = int(value)
+                task.notes = {name: task.notes[name] for name in ("results", "own") if name in task.notes}
             elif key == "ended" and started is not None:
                 task.seconds, started = task.seconds + int(value) - started, None
             task.notes[key] = value

@@ -14,7 +14,7 @@ from imgbuild.system import places
 
 # Characters that the runtimes' mount options cannot hold. pyxis puts those options into a shell script.
 UNMOUNTABLE = re.compile(r"""[,:"'`$\\\x00-\x1f\x7f]""")
-# Each task has its own, which reach the command unasked.
+# Variables that differ from task to task, and reach the command without --env.
 TASK_VARIABLE = re.compile(
     r"SLURM_(PROCID|LOCALID|NODEID|STEP_\w+)|PMIX?_(RANK|SIZE|FD)|ARRAY_TASK_ID|(LOCAL_)?RANK|WORLD_SIZE|MASTER_(ADDR|PORT)"
 )
@@ -37,7 +37,7 @@ class Paths:
         return absolute(self.home.joinpath(*rest) if first == "~" else self.directory / given)
 
     def pattern(self, given: str | Path) -> str:
-        """Like `path`, for a name with sbatch's % patterns. A % in the directory or in the home is none."""
+        """Like `path`, for a name with sbatch's % patterns. A % in the directory or in the home is escaped."""
         path = self.path(given)
         known = (base for start in (self.directory, self.home) for base in (start, *start.parents))
         base = max((base for base in known if path.is_relative_to(base)), key=lambda base: len(base.parts))

@@ -24,8 +24,8 @@ def bundle(*scripts: Path, included: set[Path] | None = None) -> str:
         if script not in included:
             included.add(script)
             text = re.sub(r"\A# shellcheck shell=.*\n", "", script.read_text())
-            pieces = enumerate(INCLUDE.split(text))
-            parts += (bundle(script.parent / piece, included=included) if odd % 2 else piece for odd, piece in pieces)
+            pieces = enumerate(INCLUDE.split(text))  # Every second one is the name of a file.
+            parts += (bundle(script.parent / piece, included=included) if i % 2 else piece for i, piece in pieces)
     return "".join(parts)
 
 

@@ -35,7 +35,7 @@ class RunImage(contextlib.ExitStack):
         self._parts: dict[str, Parts] = {}
 
     def parts(self, kind: str) -> Parts:
-        """The lower one is a "sqsh" or a "sif"."""
+        """Return the image's files. `kind` is that of the lower part: "sqsh" or "sif"."""
         if kind not in self._parts:
             self._parts[kind] = self.enter_context(self._conversion.parts(self.source, kind, self._progress))
         return self._parts[kind]

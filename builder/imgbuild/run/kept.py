@@ -36,7 +36,10 @@ def bring_up_to_date(kept: Path, version: str, copy_out: Callable[[Path], None])
                 _make_way(kept / name, before.get(name), now.get(name))
             for name in (name for name in changed if name in now):
                 (kept / name).parent.mkdir(parents=True, exist_ok=True)
-                (kept / name).mkdir(exist_ok=True) if now[name] == "directory" else (fresh / name).replace(kept / name)
+                if now[name] == "directory":
+                    (kept / name).mkdir(exist_ok=True)
+                else:
+                    (fresh / name).replace(kept / name)
         with atomic.replace(kept / RECORD, durable=False) as file:
             file.write(json.dumps([version, now]).encode())
 

@@ -38,7 +38,8 @@ def write_module(
     """A module that `output` has is replaced. Its image stays, since a colleague may be running it."""
     if name is not None and not re.fullmatch(r"(?a)\w[\w.+-]*(/\w[\w.+-]*)?", name):
         raise bad_input(f'--name takes NAME or NAME/VERSION, of letters, digits and ".+-", not "{name}"')
-    kind, output = file_kind(source.name) or "sqsh", output.absolute()  # Both Apptainer and enroot run a .sqsh.
+    kind = file_kind(source.name) or "sqsh"  # Both Apptainer and enroot run a .sqsh.
+    output = output.absolute()
     name = name or file_name(
         Path(source.name).stem if file_kind(source.name) else source.name.rpartition("/")[2].replace(":", "-")
     )
@@ -91,7 +92,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _make_directory(path: Path) -> None:
-    """Whatever the umask is: the module is for others."""
+    """Make it and its missing parents world-readable, whatever the umask, since the module is for others."""
     if not path.exists():
         _make_directory(path.parent)
         path.mkdir()

@@ -29,8 +29,10 @@ def on_node(launch: Launch) -> Start:
 
 
 def here(source: "RunImage", gpu: str) -> "tuple[LaunchImage, Start]":
-    name, image = program(), source.converted("sif")
-    parts, arguments = source.parts("sif"), None
+    name = program()
+    image = source.converted("sif")
+    parts = source.parts("sif")
+    arguments = None
     if not source.is_unpacked("sif") and may_mount():
         arguments = _with_top(parts.lower, image) if parts.top else mounted_arguments(parts.lower)
     if arguments:

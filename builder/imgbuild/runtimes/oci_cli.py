@@ -26,7 +26,7 @@ def start(
         raise Unavailable("an MPI rank in its containers cannot reach the launcher")
     words = [*words, "--rm", "--pull=never", "--no-healthcheck"]
     listing = None if always_try else cache.read_record("outputs", f"listing {config.digest}")
-    listing = listing or _look(words, config)
+    listing = listing or _read_listing(words, config)
     image = with_config(LaunchImage("engine", config.digest), config)
     accounts = "\n".join(re.findall(r"(?m)^account (.*)", listing))
     image = with_listing(image, accounts, re.findall(r"(?m)^/.*", listing))
@@ -37,7 +37,7 @@ def start(
     return image, Start(SCRIPTS / "oci-cli.sh", config.digest, words, uid=uid, lacks=lacks)
 
 
-def _look(words: Sequence[str], config: Config) -> str:
+def _read_listing(words: Sequence[str], config: Config) -> str:
     from imgbuild.launch.image import LaunchImage
 
     found = process.run([*words, "--entrypoint=/bin/sh", config.digest, "-c", (SCRIPTS / "oci-look.sh").read_text()])

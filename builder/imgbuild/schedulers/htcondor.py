@@ -39,7 +39,7 @@ def check(job: Job, progress: Progress) -> None:
 
 def batch_text(job: Job) -> str:
     lines = ["# Written by `imgbuild job`. Submit it with condor_submit."]
-    lines.append(f"# It runs: {ascii(shell.join(job.launch.command))[1:-1]} #")  # A last backslash would go on.
+    lines.append(f"# It runs: {ascii(shell.join(job.launch.command))[1:-1]} #")  # A final \ would continue the line.
     return "\n".join([*lines, *(f"{key} = {value}" for key, value in _settings(job).items()), _queue(job)])
 
 

@@ -45,11 +45,12 @@ def with_image_needs(job: Job, mpi: str | None, progress: Progress, platform: st
     launch, counts = job.launch, [job.resources.nodes, job.resources.ntasks]
     counts += (value for name, value in job.options if name in ("-n", "-N") or name.startswith("--ntasks-per-"))
     multitask = bool(set(counts) - {None, "1"})
-    is_own = not launch.host_mpi  # Otherwise the node finds out how the MPI starts.
-    needs_mpi, thorough = multitask and is_own and mpi is None, multitask or not is_own
+    uses_own_mpi = not launch.host_mpi  # Otherwise the node finds out how the MPI starts.
+    needs_mpi = multitask and uses_own_mpi and mpi is None
+    thorough = multitask or not uses_own_mpi
     image = inspect(launch.image, progress, needs_mpi=needs_mpi, thorough=thorough, platform=parse_platform(platform))
-    image = image if is_own else replace(image, mpi=None, hints_at_mpi=False)
-    about_mpi = _mpi_warning(launch.command, image, mpi or (None if is_own else "none")) if multitask else None
+    image = image if uses_own_mpi else replace(image, mpi=None, hints_at_mpi=False)
+    about_mpi = _mpi_warning(launch.command, image, mpi or (None if uses_own_mpi else "none")) if multitask else None
     for warning in filter(None, [about_mpi, _variable_warning(launch)]):
         progress.warn(warning)
     return replace(job, launch=replace(launch, image=replace(image, mpi=mpi or image.mpi)))
@@ -113,4 +114,4 @@ def _expanding(word: str) -> str:
     if re.fullmatch(r"[\w@%+=:,./-]+", word):
         return word
     parts = enumerate(JOB_VARIABLE.split(word))
-    return '"' + "".join(part if odd % 2 else re.sub(r'["$`\\]', r"\\\g<0>", part) for odd, part in parts) + '"'
+    return '"' + "".join(part if i % 2 else re.sub(r'["$`\\]', r"\\\g<0>", part) for i, part in parts) + '"'

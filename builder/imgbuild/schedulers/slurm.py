@@ -47,7 +47,7 @@ def _seconds_ahead(job: Job) -> int:
 
 
 def with_resume(job: Job, times: int) -> Job:
-    """The signal goes to the batch script, which passes it on, and so knows of it."""
+    """Apply --resume. The signal goes to the batch script, which passes it on and so knows to queue the job again."""
     asked = re.fullmatch(r"(?i)([BR]{1,2}:)?(?:SIG)?(\w+)(?:@(\d+))?", text := job.option("--signal") or "USR1")
     name = asked and {str(number.value): number.name[3:] for number in signal.Signals}.get(asked[2], asked[2].upper())
     if not asked or name not in RESUME_SIGNALS:
