@@ -58,13 +58,13 @@ def capture(
     """Add the program's files to `files`, unpack them, and run `script` there. Return what it wrote, by path."""
     added = _add_files(files, program)
     wanted = Request("", ["/bin/sh", "-c", script], user=(*image.account[:2], ()))
-    with tried(files, wanted, sandboxes, progress, doing="Baking") as (rootfs, result):
+    with run_unpacked(files, wanted, sandboxes, progress, doing="Baking") as (rootfs, result):
         _check(result)
         return dict(_read_back(image, rootfs, added))
 
 
 @contextlib.contextmanager
-def tried(
+def run_unpacked(
     files: MergedFiles, wanted: Request, sandboxes: Sequence[Sandbox], progress: Progress, *, doing: str
 ) -> Iterator[tuple[Rootfs, Result]]:
     """Unpack the files and run a command there, again if it has needed a large file that was left out."""

@@ -70,11 +70,12 @@ def adapt_image(
     if any(verbs(examined)):
         added += add_verbs(files, options.sandbox, image.config.created, progress)
         examined = of_image(image, files)
-    startup, found = read_startup(examined), read_entrypoint(examined)
+    startup = read_startup(examined)
+    entrypoint = read_entrypoint(examined)
     mode = MODES[options.entrypoint] or ("bake" if any(before.entrypoint) else "strip")
     removed = before.entrypoint if mode != "keep" and any(before.entrypoint) else ()
-    if mode == "strip" and found.settings:
-        lost = listed(name for name, _ in found.settings)
+    if mode == "strip" and entrypoint.settings:
+        lost = listed(name for name, _ in entrypoint.settings)
         progress.warn(f"the entrypoint set {lost}, now lost; --entrypoint bake keeps what it sets")
     bake = p.Bake(enabled=options.bake, exclude=tuple(options.exclude))
     plan = repair_plan(examined, startup, entrypoint=mode, bake=bake)
@@ -89,7 +90,7 @@ def adapt_image(
     announce(Report(complaints=report.complaints, skipped=report.skipped, entrypoint=report.entrypoint), progress)
     env |= report.baked | report.defaults
     env[environment.MARKER] = "baked" if report.baked else env.get(environment.MARKER, "declared")
-    if mode == "bake" and (lost := listed(_not_seen(found, report, env, options.exclude))):
+    if mode == "bake" and (lost := listed(_not_seen(entrypoint, report, env, options.exclude))):
         progress.warn(f"the entrypoint may also set {lost}, but did not while it was watched")
     labels = {**with_volumes(before.labels, before.volumes), ADAPTED_LABEL: image.config.digest}
     labels |= {environment.ENTRYPOINT_LABEL: json.dumps(removed)} if removed else {}
@@ -134,8 +135,8 @@ def adapt_image(
     return with_layer(image, layer, f"imgbuild adapt --entrypoint {mode}", settings), changes
 
 
-def _not_seen(found: Entrypoint, report: Report, env: Mapping[str, str], exclude: Sequence[str]) -> list[str]:
+def _not_seen(entrypoint: Entrypoint, report: Report, env: Mapping[str, str], exclude: Sequence[str]) -> list[str]:
     """The variables that the entrypoint's text sets, and that baking has neither kept nor mentioned."""
     seen = {*env, *report.per_user, *report.skipped}
-    names = [name for name, _ in found.settings if shell.NAME.fullmatch(name) and name not in seen]
+    names = [name for name, _ in entrypoint.settings if shell.NAME.fullmatch(name) and name not in seen]
     return [name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in exclude)]

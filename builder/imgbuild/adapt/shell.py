@@ -14,7 +14,7 @@ BUSYBOX = "/opt/imgbuild/busybox"
 
 
 def add_shell(files: MergedFiles, platform: Platform, time: int) -> list[str]:
-    """Add to `files` what they lack, and return those paths."""
+    """Add BusyBox, a link for each command that the image lacks, and /etc and /tmp. Return the added paths."""
     program = shutil.which("busybox.static") or shutil.which("busybox")
     content = Path(program).read_bytes() if program else b""
     # A dynamic program names its loader near its start.

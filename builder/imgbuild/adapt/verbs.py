@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imgbuild import shell
-from imgbuild.adapt.capture import Written, add_mount_points, tried
+from imgbuild.adapt.capture import Written, add_mount_points, run_unpacked
 from imgbuild.convert.merged import MergedFiles
 from imgbuild.engines.host import host_settings
 from imgbuild.plan.verbs import PACKAGES
@@ -17,7 +17,7 @@ from imgbuild.runtimes import Unavailable, sandbox
 from imgbuild.sandbox.namespace import Request
 from imgbuild.system import local
 
-KEPT = ("/etc", "/lib", "/lib64", "/usr", "/var/lib")
+KEPT_DIRECTORIES = ("/etc", "/lib", "/lib64", "/usr", "/var/lib")  # Only changes below these go into the image.
 NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
 
 
@@ -52,14 +52,14 @@ def _install(files: MergedFiles, box: sandbox.Sandbox, progress: Progress) -> di
         argv, mounts = ["/bin/sh", "/tmp/step", "system", f"{script} {shell.join(names)}"], [(str(tmp), "/tmp", True)]
         tmp.chmod(0o1777)
         wanted = Request("", argv, env, network=True, mounts=mounts)
-        with tried(files, wanted, [box], progress, doing="Installing the verbs libraries") as (rootfs, result):
+        with run_unpacked(files, wanted, [box], progress, doing="Installing the verbs libraries") as (rootfs, result):
             if result.status:
                 raise Unavailable(" ".join(result.output.strip().splitlines()[-2:-1]) or result.last_line)
             return dict(_changed(rootfs.directory, files, since=(tmp / "started").stat().st_ctime_ns))
 
 
 def _changed(root: Path, files: MergedFiles, *, since: int) -> Iterator[tuple[str, Written]]:
-    for top in (top for top in KEPT if not Path(f"{root}{top}").is_symlink()):
+    for top in (top for top in KEPT_DIRECTORIES if not Path(f"{root}{top}").is_symlink()):
         for directory, directories, names in os.walk(f"{root}{top}"):
             for outside in (Path(directory, name) for name in (*directories, *names)):
                 status, path = outside.lstat(), f"/{outside.relative_to(root)}"

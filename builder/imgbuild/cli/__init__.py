@@ -62,10 +62,11 @@ def _interrupt(*_: object) -> NoReturn:
     """Start the clean-up, and cut it short if it takes long. The next run removes whatever is left then."""
     # The signal may have come before that module was loaded, or while it was.
     killer = getattr(sys.modules.get("imgbuild.system.process"), "killer", None)
-    kill = killer() if killer else tuple
+    kill = killer() if killer else None
 
     def leave(*_: object) -> NoReturn:
-        kill()
+        if kill:
+            kill()
         os._exit(INTERRUPTED)
 
     if not signal.getitimer(signal.ITIMER_REAL)[0]:

@@ -25,7 +25,7 @@ PARTS = {
 
 def show_jobs(jobs: Sequence[JobState], *, every_task: bool, as_json: bool) -> None:
     if as_json:
-        options.print_json(list(map(_described, jobs)))
+        options.print_json(list(map(_as_json, jobs)))
         return
     if not jobs:
         print("No jobs. --all lists other projects' too, and --host or --site those from another machine.")
@@ -63,20 +63,22 @@ def _clock(seconds: int) -> str:
     return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
-def _described(job: JobState) -> dict[str, Any]:
+def _as_json(job: JobState) -> dict[str, Any]:
     tasks = [
         {"task": task.name, "state": task.state, "status": task.status, "seconds": task.seconds, "values": task.values}
         | {key: task.notes.get(key) for key in ("node", "log", "results")}
         for task in job.tasks
     ]
-    entry, failed = job.entry, [task.name for task in job.tasks if task.has_failed]
-    facts = {
-        "job": entry.job,
-        "host": entry.host,
+    return {
+        "job": job.entry.job,
+        "host": job.entry.host,
         "state": job.state,
         "seconds": max(task.seconds for task in job.tasks),
+        "failed": [task.name for task in job.tasks if task.has_failed],
+        "command": job.entry.record.command,
+        "tasks": tasks,
+        "record": asdict(job.entry.record),
     }
-    return facts | {"failed": failed, "command": entry.record.command, "tasks": tasks, "record": asdict(entry.record)}
 
 
 def clean(places: Sequence[Place], *, dry_run: bool, as_json: bool) -> None:

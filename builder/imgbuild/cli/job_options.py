@@ -1,7 +1,7 @@
 """The options that describe a command's launch, which `run`, `job` and `submit` share, and those of a job."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +24,7 @@ class LaunchOptions:
     results: Annotated[Path | None, option("results", "Mounted as /final_log; /tmp_log is copied here.", "DIR")] = None
     bind: options.Binds = None
     env: options.Env = None
-    # A variable's value would be split into words.
+    # Not read from the environment, where its value would be split into words.
     env_file: Annotated[list[Path] | None, typer.Option(help="Set the variables of a dotenv file.", metavar="FILE")] = (
         None
     )
@@ -46,7 +46,7 @@ class LaunchOptions:
         return [*found, *(self.env or ())]
 
     def launch(self, command: Sequence[str], paths: "Paths | None" = None) -> "Launch":
-        """Return all of it but the image. `paths` are those of the machine that runs it, by default this one."""
+        """Return the launch, without its image. `paths` are those of the machine that runs it, by default this one."""
         from imgbuild.launch import Launch
         from imgbuild.launch.given import TASK_VARIABLE, absolute, inside, local_paths, parse_bind, parse_variable
         from imgbuild.launch.image import LaunchImage
@@ -90,9 +90,7 @@ class JobOptions(LaunchOptions):
         return Resources(**{field.name: getattr(self, field.name) for field in fields(Resources)})
 
     def job(self, command: Sequence[str], others: Sequence[str], paths: "Paths | None" = None) -> "Job":
-        """Return all of it but the image and the runtime. `others` are the words for the scheduler."""
-        from dataclasses import replace
-
+        """Return the job, without its image and runtime. `others` are the words for the scheduler."""
         from imgbuild.launch.given import local_paths
         from imgbuild.schedulers.job import Job, parse_options
 

@@ -31,8 +31,8 @@ class Parser(WithCommand):
 
 
 @dataclass(frozen=True)
-class Asked:
-    """None of these comes from the environment, where its name means an option of `build`."""
+class ActionOptions:
+    """Apart from --json these are not read from the environment, where IMGBUILD_ALL and the like are for `build`."""
 
     every: Annotated[bool, typer.Option("--all", help="Every project's jobs, or remote directories.")] = False
     follow: Annotated[bool, typer.Option("--follow", help="Show the logs until the job ends, and exit as it does.")] = (
@@ -55,7 +55,7 @@ class Asked:
 def jobs(
     typed: typer.Context,
     to: Destination,
-    asked: Asked,
+    asked: ActionOptions,
     action: Annotated[str, typer.Argument(metavar="ACTION", help=f"One of {', '.join(ACTIONS)}.")] = "list",
     job: Annotated[str | None, typer.Argument(metavar="JOB", help="A number, a task such as 12_3, or last.")] = None,
     recipe: options.RecipeFile = None,
@@ -91,11 +91,13 @@ def jobs(
             show_jobs([chosen.job], every_task=True, as_json=asked.as_json)
         elif action == "shell":
             raise typer.Exit(enter.enter(chosen, command, ports, progress))
+        elif action == "rerun":
+            _rerun(chosen, asked, keep=to.kept_bytes)
         else:
-            {"logs": _logs, "cancel": _cancel, "fetch": _fetch, "rerun": _rerun}[action](chosen, asked, to)
+            {"logs": _logs, "cancel": _cancel, "fetch": _fetch}[action](chosen, asked)
 
 
-def _logs(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+def _logs(chosen: "Chosen", asked: ActionOptions) -> None:
     entry, tasks = chosen.job.entry, chosen.job.tasks
     if asked.follow and not all(task.has_ended for task in tasks):
         raise typer.Exit(
@@ -109,7 +111,7 @@ def _logs(chosen: "Chosen", asked: Asked, to: Destination) -> None:
     raise typer.Exit(next((task.status for task in tasks if task.status and asked.follow), 0))
 
 
-def _cancel(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+def _cancel(chosen: "Chosen", asked: ActionOptions) -> None:
     entry, active = chosen.job.entry, [task.name for task in chosen.job.tasks if not task.has_ended]
     if active:
         words = entry.directory, entry.record.id, entry.cluster, chosen.name
@@ -120,7 +122,7 @@ def _cancel(chosen: "Chosen", asked: Asked, to: Destination) -> None:
         print(f"Cancelled job {chosen.name}" if active else f"Job {chosen.name} has ended already: {chosen.job.state}")
 
 
-def _fetch(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+def _fetch(chosen: "Chosen", asked: ActionOptions) -> None:
     from imgbuild.cli.display import display, printable, size
     from imgbuild.doctor.finding import listed
     from imgbuild.jobs.fetch import fetch
@@ -137,15 +139,11 @@ def _fetch(chosen: "Chosen", asked: Asked, to: Destination) -> None:
         print(f"  left there, as they may hold credentials: {printable(listed(fetched.left))}")
 
 
-def _rerun(chosen: "Chosen", asked: Asked, to: Destination) -> None:
+def _rerun(chosen: "Chosen", asked: ActionOptions, *, keep: int) -> None:
     from imgbuild.cli.submitted import report
     from imgbuild.cluster.submit import Submitted
     from imgbuild.jobs.rerun import rerun
 
-    entry = rerun(chosen, only_failed=asked.failed, keep=to.kept_bytes)
-    report(
-        Submitted.of(entry, sent=0),
-        chosen.remote,
-        [*entry.record.logs, "0", "0"] if asked.follow else None,
-        as_json=asked.as_json,
-    )
+    entry = rerun(chosen, only_failed=asked.failed, keep=keep)
+    logs = [*entry.record.logs, "0", "0"] if asked.follow else None
+    report(Submitted.of(entry, sent=0), chosen.remote, logs, as_json=asked.as_json)

@@ -34,7 +34,7 @@ KeepOwners = Annotated[bool, option("keep-owners", "Keep the owners of files. De
 Network = Annotated[str | None, option("network", "The network of steps, such as host or none.", "NAME")]
 Agents = Annotated[list[str] | None, option("ssh", "Your ssh agent, for steps that mount it.", "NAME[=SOCKET]")]
 Secrets = Annotated[list[str] | None, option("secret", "Shown to run steps as /run/secrets/NAME.", "id=NAME,src=FILE")]
-# A variable's value would be split into words.
+# Not read from the environment, where its value would be split into words.
 AllowFiles = Annotated[
     list[Path] | None,
     typer.Option("--allow-file", help="Copy this, though it looks like a credential.", metavar="PATH"),

@@ -44,7 +44,10 @@ def preview(
     rows = {"image": facts["image"]}
     if project:
         rows["project"] = f"{project.root}: {len(project.sizes):,} files, {size(sum(project.sizes.values()))}"
-        rows["  with"], rows["  without"] = _some([path.parts[0] for path in project.sizes]), _some(project.left_out)
+        rows["  with"], rows["  without"] = (
+            _first_names([path.parts[0] for path in project.sizes]),
+            _first_names(project.left_out),
+        )
     rows |= {
         "to send": ", ".join([*(["the image's changes"] if image else []), *facts["send"]]) or "nothing",
         "there already": ", ".join(facts["present"]),
@@ -59,6 +62,6 @@ def preview(
     print("\n".join(table([[f"  {name}", text] for name, text in rows.items() if text])))
 
 
-def _some(paths: Sequence[Path | str]) -> str:
+def _first_names(paths: Sequence[Path | str]) -> str:
     names = list(dict.fromkeys(map(str, paths)))
     return " ".join(names[:MAX_NAMES]) + (f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else "")

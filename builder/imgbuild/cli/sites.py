@@ -11,7 +11,7 @@ from imgbuild.cli.job_options import JobOptions
 from imgbuild.cli.options import option
 from imgbuild.errors import Error, bad_input, suggest
 
-KEPT = "20GB"
+DEFAULT_KEEP = "20GB"
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,15 @@ class Destination:
     host: Annotated[str | None, option("host", "The login node. Default: this machine.", "[USER@]HOST")] = None
     remote_dir: Annotated[str | None, option("remote-dir", "Default: imgbuild in $SCRATCH or $HOME.", "DIR")] = None
     keep: Annotated[
-        str | None, typer.Option(help=f"How much stays there for `jobs rerun`. Default: {KEPT}.", metavar="SIZE")
+        str | None,
+        typer.Option(help=f"How much stays there for `jobs rerun`. Default: {DEFAULT_KEEP}.", metavar="SIZE"),
     ] = None
 
     @property
     def kept_bytes(self) -> int:
         from imgbuild.system.cache import parse_size
 
-        return parse_size(self.keep or KEPT, "--keep")
+        return parse_size(self.keep or DEFAULT_KEEP, "--keep")
 
 
 def with_site(to: Destination, asked: JobOptions, recipe: Path | None) -> tuple[Destination, JobOptions, list[str]]:

@@ -117,7 +117,7 @@ def submit(
         runtime = schedulers.runtime_for(kind or "", "slurm", site.runtime(asked.runtime, kind))
         platform = platform or str(site.platform)
 
-        label = f"{plan.name}-{plan.variant}" if plan else _label(source.name if source else "")
+        label = f"{plan.name}-{plan.variant}" if plan else _job_label(source.name if source else "")
         job = replace(job, launch=launch, runtime=runtime, name=file_name(label))
         if dry_run and not (source and _is_ready(source.name)):
             work = "converted" if source or subject.is_built(platform) else "built and converted"
@@ -199,7 +199,7 @@ def _is_ready(source: str) -> bool:
     return source.startswith("docker://") or bool(file_kind(source))
 
 
-def _label(source: str) -> str:
+def _job_label(source: str) -> str:
     from imgbuild.schedulers.needs import locate
 
     return locate(source).name if _is_ready(source) else source.rpartition("/")[2]

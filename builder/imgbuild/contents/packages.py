@@ -39,16 +39,16 @@ def _dpkg_packages(status: str) -> Iterator[Package]:
     def names(*fields: str) -> tuple[str, ...]:
         return tuple(re.findall(r"(?:^|[,|]) *([\w.+-]+)", ",".join(fields)))
 
-    installed = [found for found in _stanzas(status) if found.get("Status", "").endswith(" installed")]
-    native = next((found.get("Architecture") for found in installed if found.get("Package") == "dpkg"), None)
-    for found in (found for found in installed if "Package" in found):
-        is_foreign = native and found.get("Architecture", "all") not in ("all", native)
+    installed = [stanza for stanza in _stanzas(status) if stanza.get("Status", "").endswith(" installed")]
+    native = next((stanza.get("Architecture") for stanza in installed if stanza.get("Package") == "dpkg"), None)
+    for stanza in (stanza for stanza in installed if "Package" in stanza):
+        is_foreign = native and stanza.get("Architecture", "all") not in ("all", native)
         yield Package(
             "apt",
-            found["Package"] + (f":{found['Architecture']}" if is_foreign else ""),
-            found.get("Version", ""),
-            needs=names(found.get("Depends", ""), found.get("Pre-Depends", "")),
-            provides=names(found.get("Provides", "")),
+            stanza["Package"] + (f":{stanza['Architecture']}" if is_foreign else ""),
+            stanza.get("Version", ""),
+            needs=names(stanza.get("Depends", ""), stanza.get("Pre-Depends", "")),
+            provides=names(stanza.get("Provides", "")),
         )
 
 
@@ -90,7 +90,7 @@ def _text(files: Files, path: str) -> str:
 
 def _dpkg(files: Files) -> Iterator[Package]:
     states = _stanzas(_text(files, "/var/lib/apt/extended_states"))
-    automatic = {found.get("Package") for found in states if found.get("Auto-Installed") == "1"}
+    automatic = {stanza.get("Package") for stanza in states if stanza.get("Auto-Installed") == "1"}
     lists: dict[str, list[str]] = {}
     for path in files.glob("/var/lib/dpkg/info/*.list"):
         lists[posixpath.basename(path).removesuffix(".list")] = _text(files, path).splitlines()

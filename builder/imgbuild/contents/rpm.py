@@ -8,7 +8,7 @@ from typing import Any
 
 from imgbuild.oci.files import Files
 
-DIRECTORIES_SEARCHED = ("/usr/lib/sysimage/rpm", "/var/lib/rpm")
+DATABASE_DIRECTORIES = ("/usr/lib/sysimage/rpm", "/var/lib/rpm")
 MAX_DATABASE = 1 << 30
 NAMING = (1000, 1001, 1002, 1022)  # The tags of the name, the version, the release and the architecture.
 EPOCH, PROVIDES, REQUIRES, INDEXES, NAMES, DIRECTORIES = 1003, 1047, 1049, 1116, 1117, 1118
@@ -18,7 +18,7 @@ INTEGERS = 4  # The type of a tag. The others that we read are text.
 def headers(files: Files) -> Iterator[dict[int, list[Any]]]:
     """Yield each package's tags. A damaged database gives those that come before the damage."""
     readers = {"rpmdb.sqlite": _sqlite, "Packages.db": _ndb, "Packages": _berkeley}
-    for path, read in ((f"{place}/{name}", read) for place in DIRECTORIES_SEARCHED for name, read in readers.items()):
+    for path, read in ((f"{place}/{name}", read) for place in DATABASE_DIRECTORIES for name, read in readers.items()):
         if data := files.read(path, MAX_DATABASE):
             with contextlib.suppress(struct.error, ValueError, IndexError):
                 yield from map(_tags, read(data))

@@ -43,7 +43,7 @@ def named_paths(image: ExaminedImage, startup: Startup) -> list[str]:
 
 
 def used_elsewhere(image: ExaminedImage, startup: Startup) -> dict[str, list[str]]:
-    """The same as `used_in_homes`, for the directories under which software is installed."""
+    """For each directory such as /opt, under which software is installed, the paths in it that the image uses."""
     found: dict[str, list[str]] = {}
     homes = tuple(f"{home}/" for home in image.homes)
     for path in dict.fromkeys(map(image.files.realpath, filter(None, named_paths(image, startup)))):

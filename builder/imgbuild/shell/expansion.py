@@ -14,11 +14,11 @@ _BRACED = re.compile(r"([A-Za-z_]\w*|[0-9]+|[@*])(?:(:?[-+=?]|##?|%%?|//?)(.*))?
 
 
 class Dialect(NamedTuple):
-    """A Dockerfile's. There, `$(...)` and backticks are plain text, and a mistake raises ValueError."""
+    """How a Dockerfile expands words: `$(...)` and backticks are plain text, and a mistake raises ValueError."""
 
     escape: str
     quotes: bool  # In a heredoc they are plain text.
-    # Takes the value, the "-" or "+" and the text of ${NAME:-text}. It returns what stands for a result not yet known.
+    # Given the value, "-" or "+", and the text of ${NAME:-text}, returns a placeholder if the result is not yet known.
     later: Callable[[str, str, str], str | None]
     settled: Callable[[str], str]  # Returns a value as plain text, or UNKNOWN.
 

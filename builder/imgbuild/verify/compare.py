@@ -38,7 +38,7 @@ def expectation(routes: Routes, runtime: RuntimeConfig | None, needs: Needs) -> 
     records, trouble = [], ""
     for route in routes.plain():
         try:
-            records = run_on(route, survey_command(needs.authors), SURVEY_SECONDS).records
+            records = run_on(route, survey_command(needs.original), SURVEY_SECONDS).records
         except Unavailable:
             continue
         except RouteFailed as failure:

@@ -14,7 +14,7 @@ from imgbuild.oci.image import RuntimeConfig
 
 @dataclass(frozen=True)
 class Needs:
-    authors: RuntimeConfig  # How its author started it: for an adapted image, with the original's entrypoint.
+    original: RuntimeConfig  # How its author started it: for an adapted image, with the entrypoint that was removed.
     tries: list[Try]
     has_glvnd: bool
     gpu: bool
@@ -24,9 +24,9 @@ class Needs:
 def needs_of(image: ExaminedImage) -> Needs:
     startup = read_startup(image)
     faults = [found for found in (*gpu.gpu_vars(image), *gpu.driver_files(image)) if found.severity != "note"]
-    authors = image.runtime if image.oci else RuntimeConfig()
+    original = image.runtime if image.oci else RuntimeConfig()
     return Needs(
-        replace(authors, entrypoint=authors.entrypoint or _adapted_entrypoint(image)),
+        replace(original, entrypoint=original.entrypoint or _adapted_entrypoint(image)),
         tries=[one for hazard in HAZARDS for one in hazard.checks(image, startup)],
         has_glvnd="libGLdispatch" in image.libraries,
         gpu=image.runtime.gpu or bool(faults),

@@ -39,9 +39,8 @@ class Trial:
     @property
     def misses_the_fabric(self) -> bool:
         """Whether a job without --allow-tcp would be refused."""
-        return bool(re.search(r"no libraries for (?!RoCE)", self.network)) and not re.search(
-            r"\) for|chooses", self.network
-        )
+        lacks_libraries = bool(re.search(r"no libraries for (?!RoCE)", self.network))
+        return lacks_libraries and not re.search(r"\) for|chooses", self.network)
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,9 @@ def verify_site(
         if best := _best([trial for trial in trials if not trial.error], is_asked=bool(host_mpi)):
             settings = {key: value for key, value in entry.items() if key != "host-mpi"} | {"runtime": runtime}
             settings |= {"host-mpi": best.host_mpi} if best.host_mpi else {}
-            is_ok = not best.misses_the_fabric and bool(best.host_mpi) >= bool(host_mpi)
-            return SiteReport(
-                is_ok, trials, outside, settings | ({"allow-tcp": True} if best.misses_the_fabric else {})
-            )
+            settings |= {"allow-tcp": True} if best.misses_the_fabric else {}
+            has_asked_mpi = bool(best.host_mpi) or not host_mpi
+            return SiteReport(has_asked_mpi and not best.misses_the_fabric, trials, outside, settings)
     return SiteReport(False, trials, outside, None)
 
 
@@ -106,11 +104,8 @@ def _trial(words: Sequence[str], runtime: str, host_mpi: str, progress: Progress
     ranks, error = sorted(re.findall(r"(?m)^rank \d+ of \d+", log)), ""
     if result.status:
         reasons = re.findall(r"(?m)^(?:job: (?!the |not passed)|error: )(.*)", log)
-        error = (
-            reasons[0]
-            if reasons
-            else " / ".join([line for line in lines if line and not line.startswith("job: ")][-3:])
-        )
+        output = [line for line in lines if line and not line.startswith("job: ")]
+        error = reasons[0] if reasons else " / ".join(output[-3:])
     elif ranks and ranks != ONE_WORLD:
         error = f"the tasks do not form one MPI world: they are {' and '.join(ranks)}"
     network = "".join(re.findall(r"(?m)^job: the network is (.*)", log)[:1])

@@ -12,13 +12,15 @@ from imgbuild.doctor.startup import Startup
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import Entry
 
+MAX_TRIED = 20  # How many paths `verify` reads for one hazard.
+
 
 class Try(NamedTuple):
     """What `verify` does with a path. "~/" stands for the home that the command gets."""
 
     action: Literal["read", "write"]
     path: str
-    # What has been repaired may work only in a job. Not every route can write to a volume.
+    # Where it must work: on every route, on those that can write to volumes, or only on those that start a job.
     routes: Literal["all", "volumes", "jobs"] = "all"
 
 
@@ -35,7 +37,7 @@ class Repairs:
     notes: list[str] = field(default_factory=list)
 
     def put(self, path: str, entry: Entry, content: Any = None) -> None:
-        """`content` is bytes, or another node's."""
+        """Add or replace a path. `content` is bytes, or the `content` of an existing node."""
         assert isinstance(self.image.files, MergedFiles)
         size = len(content) if isinstance(content, bytes) else entry.size
         self.image.files.tree.apply([entry._replace(path=path.encode(errors="surrogateescape"), size=size)], [content])

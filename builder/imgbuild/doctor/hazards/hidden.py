@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 
 from imgbuild.doctor.finding import ADAPT, Finding, listed
-from imgbuild.doctor.hazards.hazard import Hazard, Repairs, Try, tree_at, with_bits
+from imgbuild.doctor.hazards.hazard import MAX_TRIED, Hazard, Repairs, Try, tree_at, with_bits
 from imgbuild.doctor.homes import is_private, named_paths
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.startup import SYSTEM_FILES, Startup
@@ -20,7 +20,6 @@ REFERRERS = re.compile(
     rf".*\.(pth|egg-link)|.*/__editable__[^/]*\.py|{HOME}/(values\.sh|options\.sh)|/etc/profile\.d/.*|/\.singularity\.d/env/.*"
     r"|/etc/(ld\.so\.conf\.d/.*|environment)"
 )
-MAX_TRIED = 20
 
 
 def _candidates(image: ExaminedImage) -> list[str]:
@@ -28,17 +27,15 @@ def _candidates(image: ExaminedImage) -> list[str]:
     return [top for top in tops if any(node.entry.size for node in tree_at(image, top).values())]
 
 
-def _mention(tops: list[str]) -> re.Pattern[bytes]:
+def _mention_pattern(tops: list[str]) -> re.Pattern[bytes]:
     return re.compile(rb"(?<![\w./-])(%b)(?![\w.-])" % b"|".join(re.escape(os.fsencode(top)) for top in tops))
 
 
 def _scripts(image: ExaminedImage, startup: Startup, more: tuple[str, ...] = ()) -> Iterator[tuple[str, bytes]]:
     """Yield the text files through which programs are found, and those below `more`."""
     startups = {*SYSTEM_FILES, *(event.file for event in startup.events)}
-    on_path = {image.files.realpath(path) for path in f"{image.env['PATH']}:{startup.path}".split(":")} - {
-        "/usr/bin",
-        "/usr/sbin",
-    }
+    on_path = {image.files.realpath(path) for path in f"{image.env['PATH']}:{startup.path}".split(":")}
+    on_path -= {"/usr/bin", "/usr/sbin"}
     for path, node in list(image.files.walk()):
         if path in startups or posixpath.dirname(path) in on_path or REFERRERS.fullmatch(path) or path.startswith(more):
             is_small = node.entry.kind == stat.S_IFREG and node.entry.size <= MAX_SCRIPT
@@ -47,14 +44,14 @@ def _scripts(image: ExaminedImage, startup: Startup, more: tuple[str, ...] = ())
 
 
 def _hidden(image: ExaminedImage, startup: Startup) -> list[str]:
-    """Return the entries of those directories that the rest of the image refers to."""
+    """Return the entries of MOUNTED_OVER's directories that the rest of the image refers to."""
     if not (tops := _candidates(image)):
         return []
     texts = [text for path, text in _scripts(image, startup) if not path.startswith(tuple(f"{top}/" for top in tops))]
     texts += (os.fsencode(image.files.realpath(path)) for path in filter(None, named_paths(image, startup)))
     links = (path for path, node in list(image.files.walk()) if node.entry.kind == stat.S_IFLNK)
     texts += (os.fsencode(image.files.realpath(path)) for path in links if not path.startswith(MOUNTED_OVER))
-    return sorted({os.fsdecode(top) for text in texts for top in _mention(tops).findall(text)})
+    return sorted({os.fsdecode(top) for text in texts for top in _mention_pattern(tops).findall(text)})
 
 
 def _findings(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
@@ -68,7 +65,7 @@ def _repair(repairs: Repairs) -> None:
     image, startup = repairs.image, repairs.startup
     if not (tops := _hidden(image, startup)):
         return
-    mention = _mention(tops)
+    mention = _mention_pattern(tops)
 
     def moved(text: bytes) -> bytes:
         return mention.sub(MOVED.encode() + rb"\1", text)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from imgbuild.doctor.finding import ADAPT, Finding, listed
-from imgbuild.doctor.hazards.hazard import Hazard, Repairs, Try, size_of, tree_at, with_bits
+from imgbuild.doctor.hazards.hazard import MAX_TRIED, Hazard, Repairs, Try, size_of, tree_at, with_bits
 from imgbuild.doctor.homes import is_private
 from imgbuild.doctor.image import ExaminedImage
 from imgbuild.doctor.startup import Startup
@@ -15,7 +15,6 @@ from imgbuild.oci.merge import Node
 
 SHARED = (".config", ".local/share", ".local/state", ".local/etc")  # Each program has an entry of its own in these.
 MAX_BYTES, MAX_FILES = 4 << 20, 500  # Of one entry. A larger one is software or data.
-MAX_TRIED = 20
 
 Settings = dict[str, dict[str, Node[Any]]]  # For each entry, its files; all by their paths in the home.
 
@@ -43,7 +42,7 @@ def _is_from_skeleton(image: ExaminedImage, entry: str, path: str) -> bool:
 
 
 def _lacking(image: ExaminedImage) -> Settings:
-    """Return those of which jobs would not get today's files."""
+    """Return the settings whose copy in HOME_SETTINGS is missing or out of date."""
     home = image.home.rstrip("/")
 
     def is_there(name: str) -> bool:

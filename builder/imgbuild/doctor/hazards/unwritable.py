@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from imgbuild.doctor.finding import ADAPT, EVERY_RUNTIME, Finding, Severity, listed
-from imgbuild.doctor.hazards.closed import open_up
+from imgbuild.doctor.hazards.closed import add_mode_bits
 from imgbuild.doctor.hazards.hazard import Hazard, Repairs, Try, size_of, tree_at
 from imgbuild.doctor.homes import is_private
 from imgbuild.doctor.image import ExaminedImage
@@ -18,15 +18,15 @@ from imgbuild.oci.merge import Node
 MAX_COPIED = 256 << 20  # Every job would copy it.
 # The system's, the job's own, and those that cluster-defaults gives each user.
 NOT_FOR_WRITING = re.compile(
-    r"/(bin|s?bin|lib\w*|etc|tmp|var/tmp|var/cache/imgbuild|usr/(?!local/.)|\.imgbuild|\.singularity\.d|nonexistent)(/.*|(?<=/).*)?"
+    r"/(s?bin|lib\w*|etc|tmp|var/tmp|var/cache/imgbuild|usr/(?!local/.)|\.imgbuild|\.singularity\.d|nonexistent)(/.*|(?<=/).*)?"
     r"|/(usr|usr/local(/(s?bin|lib\w*|share|include|etc))?|opt|var|home|root|srv|mnt|run)"
 )
 # If the image lacks such a directory, its author has meant one of the cluster's, which a copy would hide.
-OF_CLUSTERS = re.compile(r"/(scratch|lustre|gpfs|projects?|work|data(set)?|home|mnt|final_log|tmp_log)(/.*)?")
+CLUSTER_DIRECTORIES = re.compile(r"/(scratch|lustre|gpfs|projects?|work|data(set)?|home|mnt|final_log|tmp_log)(/.*)?")
 SOFTWARE = re.compile(r"/(s?bin|lib\w*|include|site-packages)$|\.so(\.\d+)*$")
 
 
-def _closed(image: ExaminedImage, volume: str) -> dict[str, Node[Any]]:
+def _unwritable(image: ExaminedImage, volume: str) -> dict[str, Node[Any]]:
     """What in a volume is not world-writable, except what may hold a credential."""
     nodes = tree_at(image, image.files.realpath(volume))
     closed = {path: node for path, node in nodes.items() if node.entry.mode & 0o006 != 0o006}
@@ -35,7 +35,7 @@ def _closed(image: ExaminedImage, volume: str) -> dict[str, Node[Any]]:
     return {path: node for path, node in kept if not is_private(image, path, node)}
 
 
-def _named(image: ExaminedImage) -> dict[str, str]:
+def _named_for_writing(image: ExaminedImage) -> dict[str, str]:
     """Return the directories that variables name for writing, each with its variable. In a list that is the first."""
     firsts = {
         name: value.partition(":")[0] for name, value in image.env.items() if not rules.belongs_to_the_shell(name)
@@ -49,9 +49,9 @@ def _named(image: ExaminedImage) -> dict[str, str]:
 
 
 def _is_for_writing(image: ExaminedImage, name: str, path: str) -> bool:
-    """By the variable's name; or because the directory has been made ready for someone, and holds no software."""
+    """Judge by the variable's name, or else by whether the directory looks prepared for output and has no software."""
     if (node := image.files.find(path)) is None:
-        is_directory = "." not in posixpath.basename(path)[1:] and not OF_CLUSTERS.fullmatch(path)
+        is_directory = "." not in posixpath.basename(path)[1:] and not CLUSTER_DIRECTORIES.fullmatch(path)
         return is_directory and (rules.is_for_writing(name) or name.endswith("_HOME"))
     if node.children is None or rules.is_for_writing(name):
         return node.children is not None
@@ -76,7 +76,7 @@ def _is_small(image: ExaminedImage, path: str) -> bool:
 
 
 def _findings(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
-    closed = [path for path in image.volumes if image.files.realpath(path) in _closed(image, path)]
+    closed = [path for path in image.volumes if image.files.realpath(path) in _unwritable(image, path)]
     if closed and image.oci:
         message = f"Only its owner can write to the volume {listed(closed)}, and on a cluster you are another user."
         fix = f"{ADAPT} makes it writable; so does `chmod -R a+rwX` in a build."
@@ -86,7 +86,7 @@ def _findings(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
         fix = f"`imgbuild job` and `run` mount a copy of it there. {ADAPT} names it in the label {LABEL}."
         severity: Severity = "warning" if image.baked_at is None else "note"
         yield Finding("volume", severity, message, fix=fix, evidence=("config.Volumes",), runtimes=("apptainer",))
-    named = _named(image)
+    named = _named_for_writing(image)
     for path in (path for path in _unlabelled(image, list(named)) if path not in image.volumes):
         message = f"{named[path]} names {path} for writing, which is read-only in a job."
         severity, fix = "warning", f"{ADAPT} names it in the label {LABEL}, so that each job gets a copy."
@@ -97,11 +97,11 @@ def _findings(image: ExaminedImage, startup: Startup) -> Iterator[Finding]:
 
 def _repair(repairs: Repairs) -> None:
     image = repairs.image
-    named = [path for path in _unlabelled(image, list(_named(image))) if _is_small(image, path)]
+    named = [path for path in _unlabelled(image, list(_named_for_writing(image))) if _is_small(image, path)]
     if volumes := [
         path
         for path in image.volumes
-        if open_up(repairs, path, _closed(image, path), 0o666) or not image.files.find(path)
+        if add_mode_bits(repairs, path, _unwritable(image, path), 0o666) or not image.files.find(path)
     ]:
         repairs.notes.append(f"Made the volumes writable for every user: {listed(volumes)}")
     for path in (path for path in (*image.volumes, *named) if not image.files.find(path)):
@@ -114,7 +114,7 @@ def _repair(repairs: Repairs) -> None:
 def _checks(image: ExaminedImage, startup: Startup) -> Iterator[Try]:
     yield from (Try("write", path, "volumes") for path in image.volumes)
     yield from (Try("write", path, "jobs") for path in writable_in(image.runtime.labels))
-    unrepaired = (path for path in _unlabelled(image, list(_named(image))) if path not in image.volumes)
+    unrepaired = (path for path in _unlabelled(image, list(_named_for_writing(image))) if path not in image.volumes)
     yield from (Try("write", path) for path in unrepaired if _is_small(image, path))
 
 
