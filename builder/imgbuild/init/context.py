@@ -36,7 +36,7 @@ class Context:
         return [os.path.relpath(path, root) for path in sorted(root.glob(pattern))]
 
     def docker_matches(self, pattern: str) -> list[str]:
-        """The same for COPY. Raises ValueError for a pattern that Docker rejects."""
+        """Expand a glob as COPY would. Raises ValueError for a pattern that Docker rejects."""
         if not _is_glob(pattern):
             return [str(Path(pattern))]
         parts = Path(pattern).parts
@@ -66,7 +66,10 @@ class Context:
         return path if (path := self._real(name)).is_file() and self._is_sent(path) else None
 
     def _means_the_same(self, pattern: str, found: list[str], to: str) -> bool:
-        """A recipe's pattern has other rules, keeps links, and keeps the names of the directories that it matches."""
+        """Whether a recipe can use Docker's pattern as it is.
+
+        A recipe's pattern has other rules, keeps links, and keeps the names of the directories that it matches.
+        """
         paths = [self.recipe_directory / name for name in found]
         are_plain = all(p.is_file() and not p.is_symlink() and (self.preserve or _usual_mode(p)) for p in paths)
         if not are_plain or not to.endswith(("/", ".")) or _is_glob(str(Path(pattern).parent)) or "**" in pattern:
@@ -97,7 +100,7 @@ class Context:
         return followed_within(self.directory, self.recipe_directory / name)
 
     def _is_sent(self, path: Path) -> bool:
-        """Whether .dockerignore leaves it, or something that it holds."""
+        """Whether Docker would send this path, or something in it, despite .dockerignore."""
         path = Path(os.path.normpath(path))
         return os.path.lexists(path) and any(
             walk(path.parent, self._rules, pattern=glob.escape(path.name), every_directory=True)

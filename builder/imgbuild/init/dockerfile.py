@@ -50,7 +50,7 @@ SCRATCH = "/from-scratch"
 
 
 @dataclass
-class Stage:
+class _DockerStage:
     base: str
     at: Place | None = None  # Its FROM. An image that only `COPY --from` names has none.
     env_is_complete: bool = False
@@ -87,7 +87,7 @@ class _Importer:
     def __init__(self, draft: Draft, context: Context, given: Given, escape: str, names: Sequence[str]) -> None:
         self.draft, self._given, self._names = draft, given, names
         self._at = draft.at
-        self.stages: dict[str, Stage] = {}
+        self.stages: dict[str, _DockerStage] = {}
         self._copies = CopyTranslator(
             context,
             self.draft,
@@ -96,10 +96,10 @@ class _Importer:
             source_stage=self._source_stage,
         )
         self._escape = escape
-        self._global = self._stage = Stage("", env_is_complete=True, args=dict(PREDEFINED))
+        self._global = self._stage = _DockerStage("", env_is_complete=True, args=dict(PREDEFINED))
         if given.platform:
             self._global.args |= {"BUILDARCH": native().architecture, "BUILDPLATFORM": str(native())}
-        self._without_default: set[str] = set()  # These vars.
+        self._without_default: set[str] = set()  # The vars of ARGs that were declared without a default.
 
     def add(self, instruction: Instruction) -> None:
         stage, keyword, at, text = self._stage, instruction.keyword, instruction.at, instruction.text
@@ -200,7 +200,7 @@ class _Importer:
             return INHERITED if name == assigned and is_set and name not in self._stage.args else value
 
         def settled(value: str) -> str:
-            """Only `build --file` knows that no --set will follow."""
+            """Return the final value, or UNKNOWN. Only `build --file` knows that no --set will change a var."""
             is_open = INHERITED in value or (EXPRESSION.search(value) and not self._given.base)
             return UNKNOWN if is_open else self.draft.value_of(value)
 
@@ -218,7 +218,7 @@ class _Importer:
         if needed := self._needed_for(base):
             for name in needed:
                 base = base.replace(var(name), expression(f'vars.{name} | required("{name}")'))
-        stage, first_steps = Stage(base), list[dict[str, Any]]()
+        stage, first_steps = _DockerStage(base), list[dict[str, Any]]()
         if parent := self.stages.get(actual.lower()):
             stage = copy.deepcopy(parent)
             stage.own_cmd = False
@@ -228,7 +228,8 @@ class _Importer:
             stage.env_is_complete, first_steps = True, [{"workdir": "/"}]
         elif not needed and (config := self._given.config(actual)):
             runtime, settings = config.runtime, json.loads(config.data).get("config") or {}
-            stage = Stage(base, env_is_complete=True, env=dict(runtime.env), shell=tuple(settings.get("Shell") or SH))
+            stage.env_is_complete, stage.env = True, dict(runtime.env)
+            stage.shell = tuple(settings.get("Shell") or SH)
             stage.triggers = config.triggers
             self.draft.keys |= {"onbuild": "skip"} if config.triggers else {}
             first_steps += [{"workdir": runtime.workdir}] if runtime.workdir not in ("", "/") else []
@@ -250,7 +251,7 @@ class _Importer:
         return unused_name(stem, [*self._names, *self.stages])
 
     def _needed_for(self, base: str) -> list[str]:
-        """Return the vars with no default, if the name is none without them."""
+        """Return the vars without a default that `base` needs in order to be a valid image name."""
         names = [name for name in self._without_default if var(name) in base]
         try:
             parse_reference(self.draft.value_of(base))
@@ -340,7 +341,7 @@ class _Importer:
         elif name not in numbered:
             same = (other for other, stage in self.stages.items() if not stage.at and stage.base == written)
             name = next(same, "") or self._unused_name("image-" + re.sub(r"[^a-z0-9]+", "-", name)[-40:].strip("-"))
-            self.stages = {name: Stage(written), **self.stages}
+            self.stages = {name: _DockerStage(written), **self.stages}
         if name not in self._stage.copies_from and self.stages[name] is not self._stage:
             self._stage.copies_from.append(name)
         return name
@@ -360,5 +361,5 @@ def _has_unknown(value: object) -> bool:
     return isinstance(value, str) and UNKNOWN in value
 
 
-def _extends(stage: Stage, other: Stage) -> bool:
+def _extends(stage: _DockerStage, other: _DockerStage) -> bool:
     return stage is not other and stage.base == other.base and stage.steps[: len(other.steps)] == other.steps

@@ -19,7 +19,7 @@ OPTIONS = re.compile(r"REQUIRED|QUIET|IMPORTED_TARGET|GLOBAL|NO_CMAKE_\w+|[<>=]+
 
 
 def needed_by(text: str) -> tuple[list[str], list[str]]:
-    """Return the packages, and the names that it requires and that we have none for."""
+    """Return the packages for a project's build files, and the required libraries that have no known package."""
     text = re.sub(r"(?m)(#|^dnl ).*", "", text)
     wanted = {name: "REQUIRED" in rest for name, rest in re.findall(r"(?i)find_package\s*\(\s*([\w-]+)([^)]*)", text)}
     for words in re.findall(r"(?:(?i:pkg_(?:check|search)_modules?))\s*\(\s*\[?\w+\]?,?\s*\[?([^)\],]*)", text):
@@ -30,10 +30,10 @@ def needed_by(text: str) -> tuple[list[str], list[str]]:
         name: package for package, names in (pair.split("=") for pair in PACKAGES.split()) for name in names.split(",")
     }
     packages = [known.get(name.lower()) for name in wanted]
-    packages += [MPI] if re.search(r"A\w+_MPI\b|\bmpicc\b", text) else []
-    packages += (
-        ["gfortran"] if re.search(r"(?i)(project|enable_language)\s*\([^)]*Fortran|AC_PROG_F(C|77)", text) else []
-    )
+    if re.search(r"A\w+_MPI\b|\bmpicc\b", text):
+        packages.append(MPI)
+    if re.search(r"(?i)(project|enable_language)\s*\([^)]*Fortran|AC_PROG_F(C|77)", text):
+        packages.append("gfortran")
     parallel = {"libhdf5-dev": "libhdf5-mpich-dev"} if MPI in packages else {}
     unknown = [name for name, is_required in wanted.items() if is_required and name.lower() not in known]
     return [parallel.get(name, name) for name in dict.fromkeys(packages) if name], unknown

@@ -8,7 +8,7 @@ from typing import Any
 
 from imgbuild.errors import Place, bad_input, shown
 from imgbuild.init.draft import Draft, Harmless, Translation
-from imgbuild.init.libraries import needed_by
+from imgbuild.init.libraries import MPI, needed_by
 from imgbuild.recipe.document import read_text
 from imgbuild.recipe.files import SourceDirectory, is_product
 from imgbuild.recipe.projects.conda import for_linux, is_list, package_name, read_environment
@@ -62,10 +62,10 @@ def kind_of(source: Path) -> str | None:
 
 def from_project(source: Path, recipe_directory: Path, *, whole_directory: bool) -> Draft:
     """With `whole_directory`, the files beside `source` count too."""
-    read_text(
-        source, MAX_LOCK_BYTES, any_bytes=kind_of(source) in ("cmake", "autotools")
-    )  # One that cannot be read gets the same error, whatever its kind.
-    draft, kind, source = Draft(Place(shown(source)), base=BASE), kind_of(source), source.absolute()
+    kind = kind_of(source)
+    # A file that cannot be read gets the same error, whatever its kind.
+    read_text(source, MAX_LOCK_BYTES, any_bytes=kind in ("cmake", "autotools"))
+    draft, source = Draft(Place(shown(source)), base=BASE), source.absolute()
     kind = "conda" if kind == "requirements" and is_list(source) else kind
     reader = _Reader(source, SourceDirectory(recipe_directory.resolve(), Path("/"), ""), draft)
     steps = reader.compiled(kind) if kind in ("cmake", "autotools") else reader.python(kind, whole_directory)
@@ -85,7 +85,7 @@ class _Reader:
         packages, unknown = needed_by(
             "\n".join(read_text(path, any_bytes=True) for name in names for path in self._directory.glob(name))
         )
-        yield from [{"use": "mpich"}] if "libmpich-dev" in packages else []
+        yield from [{"use": "mpich"}] if MPI in packages else []
         yield from (
             Harmless(f"it looks for {name}: add Debian's package for that to `build_packages`") for name in unknown
         )
@@ -119,17 +119,11 @@ class _Reader:
         if kind == "project" or (whole_directory and has_python and not pip.projects and is_project(self._directory)):
             is_lock = source.suffix == ".lock" or PYLOCK.fullmatch(source.name)
             named = source.name if is_lock and source.name != "pixi.lock" else ""
-            listed, has_pixi = self._directory / "requirements.txt", kind == "project" and not named
-            project = read_project(
-                self._directory, Asked(lock=named, may_use_pixi=has_pixi, is_all=kind == "project"), at
-            )
+            alone, listed = kind == "project", self._directory / "requirements.txt"
+            asked = Asked(lock=named, may_use_pixi=alone and not named, is_only_source=alone)
+            project = read_project(self._directory, asked, at)
             given |= {"project": self._relative(self._directory), "lock": named}
-            if (
-                whole_directory
-                and kind == "project"
-                and not (project.requirements or project.lock)
-                and listed.is_file()
-            ):
+            if whole_directory and alone and not (project.requirements or project.lock) and listed.is_file():
                 pip.read_file(listed, at)
                 given["requirements"] = (self._relative(listed),)
         projects = (

@@ -73,7 +73,7 @@ def run_steps(
 
 
 def _exec(words: Iterable[str]) -> str:
-    """Under Docker no shell comes first, so leave no trace of ours."""
+    """Docker runs these words without a shell, so unset the variables that ours has added."""
     return f"unset PWD SHLVL; exec {shell.join(words)}"
 
 
@@ -133,7 +133,7 @@ def _mount(written: str, copies: CopyTranslator, number: int) -> Iterator[dict[s
 def _private_mount(
     kind: str, fields: dict[str, str], mount: dict[str, Any], number: int, *, exactly: bool
 ) -> Iterator[dict[str, Any] | str]:
-    """Unless it is wanted `exactly`, a secret in its usual place needs no mount, since every step has it there."""
+    """Translate a secret or ssh mount. Every step has the secrets in /run/secrets, so only `exactly` mounts those."""
     if kind == "ssh":
         name = fields.get("id") or "default"
         to, option = mount["to"] or f"/run/buildkit/ssh_agent.{number}", f"--ssh {name}"

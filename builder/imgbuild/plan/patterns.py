@@ -53,7 +53,7 @@ class IgnoreLines:
         self._lines.append(_Line(text, compile_pattern(text, crosses=True), line.lstrip().startswith("!")))
 
     def ignores(self, name: str, has_children: bool) -> bool:
-        """With `has_children`, that is with everything in it."""
+        """Whether `name` is ignored. With `has_children`, everything below it must be ignored too."""
         exceptions = (line for line in self._lines if line.is_exception and has_children)
         return self._verdict(name)[0] and not any(line.may_match_below(name) for line in exceptions)
 

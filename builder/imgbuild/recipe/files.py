@@ -23,6 +23,7 @@ OUTPUT_ENDINGS = (".sqsh", ".sif", ".cdx.json", ".spdx.json")
 JOB_FILE = re.compile(r"slurm-[\d_]+\.out|job-[\d.]+\.(out|err|log)|job-(?P<results>[\d_.]+)")
 JOB_MARK = ".imgbuild-job"  # job.sh puts this into each directory that it makes.
 STORE_SIGNS = ("needs", "incoming", "images", "data")  # login.sh makes these in a remote directory.
+STORE_DIRECTORIES = (*STORE_SIGNS, "variables", "projects", "records", "cache")
 
 _Found = TypeVar("_Found", Path, os.DirEntry[str])
 
@@ -137,17 +138,11 @@ def our_own_files(outputs: str) -> Rule:
             return True
         if not has_children:
             return False
-        if (
-            path in caches
-            or _has(path, JOB_MARK)
-            or _is_remote_directory(path)
-            or name.startswith(places.SCRATCH_PREFIX)
-        ):
+        if path in caches or _has(path, JOB_MARK) or name.startswith(places.SCRATCH_PREFIX):
             return True
-        is_in_store = name in (*STORE_SIGNS, "variables", "projects", "records", "cache") and _is_remote_directory(
-            path.parent
-        )
-        return is_in_store or is_shared_context(path) or bool(generated_text(path))
+        if _is_remote_directory(path) or (name in STORE_DIRECTORIES and _is_remote_directory(path.parent)):
+            return True
+        return is_shared_context(path) or bool(generated_text(path))
 
     return rule
 
@@ -196,16 +191,14 @@ def walk(
             raise bad_input(f"cannot copy {shown(Path(*path.parts[:8]))}/...: it is over {MAX_DEPTH} directories deep")
         below = walk(path, rules, every_directory=every_directory)
         first = next(below, None)
-        # A rule may have let a directory pass only for the sake of what it holds.
-        if (
-            every_directory
-            if first
-            else (every_directory or not any(path.iterdir())) and not _leaves_out(rules, path, False)
-        ):
-            yield entry
         if first:
+            if every_directory:
+                yield entry
             yield first
             yield from below
+        # Ask again: a rule may have let the directory pass only for the sake of what it holds.
+        elif (every_directory or not any(path.iterdir())) and not _leaves_out(rules, path, False):
+            yield entry
 
 
 def _leaves_out(rules: Sequence[Rule], path: Path, has_children: bool) -> bool:

@@ -155,7 +155,8 @@ def apply_lock(
                 plan = with_commits(plan, entry.commits or {})
                 plan = with_pins(plan, [found for found in entry.packages or () if found.key[1] != SYSTEM], ())
             else:
-                plan = _with_packages(entry, _apply(entry, plan, shown(path), locked, progress), locked, progress)
+                plan = _with_bases_and_environment(entry, plan, shown(path), locked, progress)
+                plan = _with_packages(entry, plan, locked, progress)
         elif locked and path.exists():
             raise Error(f"{shown(path)} is stale: it has no {plan.variant} for {plan.platform}", advice=RELOCK)
         elif locked:
@@ -182,7 +183,7 @@ def _with_packages(entry: Entry, plan: Plan, locked: bool, progress: Progress) -
     return replace(with_pins(plan, entry.packages, entry.others or ()), locked_at=entry.time or "")
 
 
-def _apply(entry: Entry, plan: Plan, file: str, locked: bool, progress: Progress) -> Plan:
+def _with_bases_and_environment(entry: Entry, plan: Plan, file: str, locked: bool, progress: Progress) -> Plan:
     pinned = replace(plan, pins=tuple((base, entry.bases[base]) for base in plan.bases if base in entry.bases))
     changed = entry.inputs is not None and entry.inputs != _inputs(plan)
     stale = ""

@@ -168,9 +168,8 @@ class StepResolver:
                 raise bad_input(f'"{path}" cannot be part of a mount', model.at, "It may have no spaces or quotes.")
         mode, owner = None if model.mode is None else values.file_mode(self.scope, model.mode), None
         if model.owner is not None:
-            uid, _, gid = _matching(self.scope, model.owner, r"(?a)\d{1,9}(:\d{1,9})?", "a UID or UID:GID").partition(
-                ":"
-            )
+            ids = _matching(self.scope, model.owner, r"(?a)\d{1,9}(:\d{1,9})?", "a UID or UID:GID")
+            uid, _, gid = ids.partition(":")
             owner = int(uid), int(gid or uid)
         mount = plan.Mount(to, stage, source, writable=values.flag(self.scope, model.writable), mode=mode, owner=owner)
         return mount._replace(cache=named.get("cache", ""), secret=named.get("secret", ""), ssh=named.get("ssh", ""))

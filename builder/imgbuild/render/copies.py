@@ -54,8 +54,12 @@ def _add(stage: StageWriter, copy: Copy) -> None:
     assert copy.origin
     temporary = posixpath.join(BUILD_DIRECTORY, "copy", name if _is_plain(name) else "file")
     stage.instructions.append(replace(copy, to=temporary))
-    place = plain.rows([stage.helper(copy.origin, "place.sh"), temporary, copy.to])
-    stage.system(copy.origin, place, (f"rm -rf {temporary}",))
+    _move(stage, copy.origin, temporary, copy.to)
+
+
+def _move(stage: StageWriter, origin: p.Origin, temporary: str, to: str) -> None:
+    place = plain.rows([stage.helper(origin, "place.sh"), temporary, to])
+    stage.system(origin, place, (f"rm -rf {temporary}",))
 
 
 def _is_plain(name: str) -> bool:
@@ -69,10 +73,9 @@ def _through_a_link(stage: StageWriter, step: p.Copy | p.CopyFromStage) -> None:
     choice = f"if [ -d {to} ]; then ln -sfn {inside} {name}; else ln -sfn {to} {name}; fi"
     stage.system(step.origin, (f"mkdir -p {BUILD_DIRECTORY}/target",), (choice,))
     if isinstance(step, p.CopyFromStage) and stage.inputs.copying.takes_links_for_directories:
-        add(stage, replace(step, to=(temporary := f"{BUILD_DIRECTORY}/copied"), inner_name=""))
-        stage.system(
-            step.origin, plain.rows([stage.helper(step.origin, "place.sh"), temporary, link]), (f"rm -rf {temporary}",)
-        )
+        temporary = f"{BUILD_DIRECTORY}/copied"
+        add(stage, replace(step, to=temporary, inner_name=""))
+        _move(stage, step.origin, temporary, link)
     else:
         add(stage, replace(step, to=link, inner_name=""))
 

@@ -29,7 +29,7 @@ def lower(plan: p.Plan, inputs: BuildInputs) -> Program:
     shared = Shared(plan := with_verbs(plan), inputs)
     image = _StageLowering(shared, None, ended={}).add_steps(plan.steps)
     if inputs.base:
-        image.keep_from_base(inputs.base)
+        image.keep_entrypoint(inputs.base)
     scripts = {f"/{path.name}": script_file(path, private=inputs.private) for path in environment.BAKING_SCRIPTS}
     image.instructions.append(Copy(None, shared.source("imgbuild/bake", scripts), f"{environment.HOME}/", mode=0o755))
     runtime = _runtime(plan, inputs.base or RuntimeConfig())
@@ -112,8 +112,8 @@ class _StageLowering(StageWriter):
             self._add(step, steps[number + 1 :])
         return self
 
-    def keep_from_base(self, base: RuntimeConfig) -> None:
-        """Keep a removed entrypoint as a command."""
+    def keep_entrypoint(self, base: RuntimeConfig) -> None:
+        """If the base's entrypoint is removed, keep it as a command."""
         plan = self.shared.plan
         if any(base.entrypoint) and plan.entrypoint in ("strip", "bake"):
             origin = p.Origin(Place(str(plan.recipe)))

@@ -34,7 +34,7 @@ class BuildInputs:
 
     private: bool = False
     base: RuntimeConfig | None = None
-    to_pull: RuntimeConfig | None = None  # The same, for an engine that pulls the base itself.
+    to_pull: RuntimeConfig | None = None  # The base's config, for an engine that pulls the base itself.
     archives: Mapping[str, Path] = field(default_factory=dict)  # Docker archives that hold bases, by name.
     downloads: Mapping[str, Path] = field(default_factory=dict)  # Verified copies of fetched files, by sha256.
     checkouts: Mapping[p.Git, Path] = field(default_factory=dict)  # Archives of `git` steps, named by their sha256.

@@ -19,12 +19,7 @@ from imgbuild.recipe.projects.versions import parse_range, poetry_range
 
 MAX_LOCK_BYTES = 32 << 20
 PYLOCK = re.compile(r"pylock(\.[^.]+)?\.toml")
-KINDS = {
-    "uv.lock": "uv",
-    "pylock.toml": "pylock",
-    "poetry.lock": "poetry",
-    "pixi.lock": "pixi",
-}  # The first one counts.
+KINDS = {"uv.lock": "uv", "pylock.toml": "pylock", "poetry.lock": "poetry", "pixi.lock": "pixi"}
 NOT_FOLLOWED = {
     "pdm.lock": "`pdm export --format pylock --output pylock.toml` writes a lock that is.",
     "Pipfile.lock": "`pipenv requirements --hash` writes a file for `requirements`.",
@@ -75,7 +70,7 @@ def pixi_manifest(directory: Path) -> tuple[Toml, dict[str, Any]] | None:
 
 
 def _refuse_empty(file: Path) -> None:
-    """It would count as missing, and so pin nothing."""
+    """An empty file would count as missing, and so pin nothing."""
     if file.is_file() and not file.stat().st_size:
         raise bad_input(f"{shown(file)} is empty", advice="Write it again, or remove it.")
 
@@ -87,7 +82,7 @@ def kind_of(file: Path, at: Place) -> str:
 
 
 def refuse_unfollowed(directory: Path, at: Place) -> None:
-    """For a project of which no lock and no list of requirements is followed."""
+    """Fail if a project that is installed from its metadata alone has a lock or pixi dependencies to lose."""
     ignoring = "To install only what its metadata asks for, set `lock: none`."
     if (pixi := pixi_manifest(directory)) and any("dependencies" in key for key, _ in _every_table(pixi[1])):
         summary = f"{shown(pixi[0].path)} has pixi's dependencies, which this would leave out"
@@ -103,14 +98,19 @@ def read_lock(kind: str, file: Path, project: Toml, name: str) -> Lock:
         return _pixi(file)
     toml = Toml(file, MAX_LOCK_BYTES)
     lock = Lock(kind, file, toml.text)
-    {"uv": _uv, "pylock": _pylock, "poetry": _poetry}[kind](lock, toml, project, name)
+    if kind == "uv":
+        _uv(lock, toml, name)
+    elif kind == "pylock":
+        _pylock(lock, toml)
+    else:
+        _poetry(lock, toml, project)
     lock.members = {Path(os.path.normpath(file.parent / path)): editable for path, editable in lock.members.items()}
     lock.members.pop(project.path.parent, None)
     lock.archives = [file.parent / path for path in lock.archives]
     return lock
 
 
-def _uv(lock: Lock, toml: Toml, project: Toml, name: str) -> None:
+def _uv(lock: Lock, toml: Toml, name: str) -> None:
     lock.python = parse_range(toml.get("requires-python", ""), toml.place("requires-python"))
     packages: dict[str, list[dict[str, Any]]] = {}
     for package in toml.tables("package"):
@@ -119,14 +119,9 @@ def _uv(lock: Lock, toml: Toml, project: Toml, name: str) -> None:
         raise bad_input(f"this is not uv's lock file for {name or 'the workspace'}", toml.place("["), "Run `uv lock`.")
     reached = [name] if name else list(packages)
     for package in (one for other in reached for one in packages.get(other, ())):
-        lists = [
-            package.get("dependencies"),
-            *(
-                found
-                for key in ("optional-dependencies", "dev-dependencies")
-                for found in toml.get(key, {}, package).values()
-            ),
-        ]
+        lists = [package.get("dependencies")]
+        for key in ("optional-dependencies", "dev-dependencies"):
+            lists += toml.get(key, {}, package).values()
         needs = (str(need.get("name")) for one in lists for need in toml.tables("list", {"list": one}))
         reached += (need for need in dict.fromkeys(needs) if need not in reached)
         for how, place in toml.get("source", {}, package).items():
@@ -169,7 +164,7 @@ def _stale(lock: Toml, project: Toml, names: Sequence[str], advice: str) -> Erro
     return bad_input(summary, advice=advice)
 
 
-def _pylock(lock: Lock, toml: Toml, project: Toml, name: str) -> None:
+def _pylock(lock: Lock, toml: Toml) -> None:
     if not toml.get("lock-version", ""):
         raise bad_input('this is no pylock.toml: it has no "lock-version"', toml.place("["))
     lock.python = parse_range(toml.get("requires-python", ""), toml.place("requires-python"))
@@ -182,12 +177,11 @@ def _pylock(lock: Lock, toml: Toml, project: Toml, name: str) -> None:
 
 
 def check_pylock(lock: Lock, project: Toml, required: Sequence[Requirement]) -> None:
-    """Such a file does not say what it was made from."""
+    """A pylock.toml does not say what it was made from, so check that it meets each requirement."""
     toml, versions = Toml(lock.file, MAX_LOCK_BYTES), dict[str, list[str]]()
     for package in toml.tables("packages"):
-        versions.setdefault(canonicalize_name(toml.get("name", "", package)), []).append(
-            toml.get("version", "", package)
-        )
+        name = canonicalize_name(toml.get("name", "", package))
+        versions.setdefault(name, []).append(toml.get("version", "", package))
 
     def is_met(one: Requirement) -> bool:
         found = versions.get(canonicalize_name(one.name), [])
@@ -197,15 +191,14 @@ def check_pylock(lock: Lock, project: Toml, required: Sequence[Requirement]) -> 
         raise _stale(toml, project, lacking, "Write it again, with the extras that you need.")
 
 
-def _poetry(lock: Lock, toml: Toml, project: Toml, name: str) -> None:
+def _poetry(lock: Lock, toml: Toml, project: Toml) -> None:
     if lock.text and not toml.get("metadata/content-hash", ""):
         raise bad_input("this is not Poetry's lock file", toml.place("["), "Run `poetry lock`.")
     lock.python = poetry_range(toml.get("metadata/python-versions", "*"), toml.place("python-versions"))
-    for source in (
-        toml.get("source", {}, package) | {"develop": package.get("develop")} for package in toml.tables("package")
-    ):
+    for package in toml.tables("package"):
+        source = toml.get("source", {}, package)
         if source.get("type") == "directory":
-            lock.members[Path(toml.get("url", "", source))] = bool(source["develop"])
+            lock.members[Path(toml.get("url", "", source))] = bool(package.get("develop"))
         elif source.get("type") == "file":
             lock.archives.append(Path(toml.get("url", "", source)))
     if not lock.text:

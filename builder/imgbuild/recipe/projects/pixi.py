@@ -8,6 +8,8 @@ from imgbuild import shell
 from imgbuild.errors import Place, bad_input, suggest
 from imgbuild.recipe.projects.locks import pixi_manifest
 
+PLATFORMS = {"amd64": "linux-64", "arm64": "linux-aarch64"}
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -27,18 +29,12 @@ def read_workspace(directory: Path, environment: str, architecture: str, at: Pla
         raise bad_input(
             f'pixi has no environment "{environment}" here', at, suggest(environment, environments, "It has")
         )
-    chosen = (
-        environments[environment]
-        if isinstance(environments[environment], dict)
-        else {"features": environments[environment]}
-    )
+    chosen = environments[environment]
+    if not isinstance(chosen, dict):
+        chosen = {"features": chosen}
     features = [toml.get(f"feature/{name}", {}, top) for name in reversed(toml.get("features", [], chosen))]
     features = features if toml.get("no-default-feature", False, chosen) else [top, *features]
-    targets = (
-        "unix",
-        "linux",
-        {"amd64": "linux-64", "arm64": "linux-aarch64"}.get(architecture, f"linux-{architecture}"),
-    )
+    targets = ("unix", "linux", PLATFORMS.get(architecture, f"linux-{architecture}"))
     tables = [
         one for feature in features for one in (feature, *(toml.get(f"target/{name}", {}, feature) for name in targets))
     ]

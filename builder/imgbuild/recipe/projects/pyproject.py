@@ -29,7 +29,7 @@ class Asked:
     groups: Sequence[str] = ()
     lock: str = ""  # A file in its directory, or NO_LOCK. Empty for the first that it has.
     may_use_pixi: bool = False
-    is_all: bool = False  # No list of requirements comes with it, so a lock that is passed over would be missed.
+    is_only_source: bool = False  # No list of requirements comes with it, so no lock may be passed over.
     more_groups: Sequence[str] = ()  # From `run --group`. They change nothing that is installed without them.
 
 
@@ -95,19 +95,15 @@ def read_project(directory: Path, asked: Asked, at: Place) -> Project:
         locks.check_pylock(lock, toml, required)
     _check_names("extra", asked.extras if is_static else (), [*extras, *(lock.extras if lock else ())], at)
     if not (lock and lock.kind == "pixi"):
-        _check_names(
-            "group",
-            [*asked.groups, *asked.more_groups],
-            lock.groups if lock and lock.kind == "pylock" else _groups(toml),
-            at,
-        )
+        groups = lock.groups if lock and lock.kind == "pylock" else _groups(toml)
+        _check_names("group", [*asked.groups, *asked.more_groups], groups, at)
     declared = [toml.get("project/dependencies", []), toml.get("project/optional-dependencies", {})]
     declaration = (
         [declared, toml.get("tool/uv", {}), lock.text if lock else ""] if is_static else _setup_texts(directory)
     )
     declaration += [lock.text] if lock and not is_static else []
     declaration += [toml.get("dependency-groups", {})] if asked.groups else []
-    indexes = [one for keys in ("tool/uv/index", "tool/poetry/source") for one in _distinct(toml, root, keys)]
+    indexes = [one for keys in ("tool/uv/index", "tool/poetry/source") for one in _tables_of_both(toml, root, keys)]
     return Project(
         directory,
         name,
@@ -128,7 +124,7 @@ def read_project(directory: Path, asked: Asked, at: Place) -> Project:
     )
 
 
-def _distinct(toml: Toml, root: Toml, keys: str) -> list[dict[str, Any]]:
+def _tables_of_both(toml: Toml, root: Toml, keys: str) -> list[dict[str, Any]]:
     return toml.tables(keys) + (root.tables(keys) if root.path != toml.path else [])
 
 
@@ -145,7 +141,7 @@ def _lock(toml: Toml, root: Toml, name: str, asked: Asked, at: Place) -> Lock | 
     if asked.may_use_pixi and locks.pixi_manifest(directory):
         return locks.read_lock("pixi", directory / "pixi.lock", toml, name)
     for file in (root.path.parent / "uv.lock", directory / "pylock.toml", directory / "poetry.lock"):
-        if file.is_file() and (asked.is_all or file.name == "uv.lock"):
+        if file.is_file() and (asked.is_only_source or file.name == "uv.lock"):
             return locks.read_lock(locks.kind_of(file, at), file, toml, name)
     # A wheel's metadata has neither Poetry's sources nor its groups, and without a package there is no wheel.
     poetry = toml.get("tool/poetry", {})
@@ -156,7 +152,7 @@ def _lock(toml: Toml, root: Toml, name: str, asked: Asked, at: Place) -> Lock | 
         or ((asked.groups or asked.more_groups) and ("group" in poetry or "dev-dependencies" in poetry))
     ):
         return locks.read_lock("poetry", directory / "poetry.lock", toml, name)
-    if asked.is_all:
+    if asked.is_only_source:
         locks.refuse_unfollowed(directory, at)
     return None
 
@@ -187,9 +183,9 @@ def _python(toml: Toml, lock: Lock | None) -> SpecifierSet:
     own = parse_range(toml.get("project/requires-python", ""), toml.place("requires-python"))
     own &= poetry_range(toml.get("tool/poetry/dependencies/python", "*"), toml.place("python ="))
     # uv writes the same range into its lock in other words.
-    return (
-        own & lock.python if lock and not (own and lock.kind == "uv" and lock.file.parent == toml.path.parent) else own
-    )
+    if not lock or (own and lock.kind == "uv" and lock.file.parent == toml.path.parent):
+        return own
+    return own & lock.python
 
 
 def _setup_texts(directory: Path) -> list[Any]:

@@ -20,7 +20,7 @@ TOO_MUCH = {
 
 
 class Toml:
-    """One that does not exist is empty."""
+    """A parsed file. A missing file reads as empty."""
 
     def __init__(self, path: Path, limit: int = 1 << 20) -> None:
         self.path, self.text = path, read_text(path, limit) if path.exists() else ""

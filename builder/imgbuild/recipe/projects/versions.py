@@ -27,11 +27,11 @@ def poetry_range(text: str, at: Place) -> SpecifierSet:
         operator, version = term[1] or "", term[2]
         if operator in ("^", "~"):
             return f">={version},=={'.'.join(version.split('.')[: 1 if operator == '^' else 2])}.*"
-        return (
-            ""
-            if version == "*"
-            else f"{operator or '=='}{version}{'.*' * (not operator and version.count('.') < 2 and '*' not in version)}"
-        )
+        if version == "*":
+            return ""
+        if not operator and version.count(".") < 2 and "*" not in version:
+            return f"=={version}.*"
+        return f"{operator or '=='}{version}"
 
     parts = (re.finditer(r"(\^|~=?|[<>!=]=|[<>])? *([^\s,]+)", part) for part in re.split(r"\|+", text))
     ranges = [parse_range(",".join(map(standard, terms)), at) for terms in parts]

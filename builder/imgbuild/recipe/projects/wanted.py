@@ -113,15 +113,15 @@ def read_wanted(kind: str, given: Given) -> Wanted:
 def _projects(
     given: Given, pip: Requirements, named: Sequence[Text], *, may_use_pixi: bool, has_file: bool
 ) -> list[Project]:
-    """The first is the one that `groups` are about. The others are those that requirements name."""
+    """Read the `named` projects, then those that requirements name. `groups` apply to the first."""
     top, asked, chosen = given.directory.path, dict[Text, Asked](), "".join(given.words("lock"))
-    is_all, only_locks = not (given.words("requirements") or has_file), set[Text]()
+    is_only_source, only_locks = not (given.words("requirements") or has_file), set[Text]()
     for name in named:
         is_pylock = PYLOCK.fullmatch(last := Path(name).name)
         path = pip.relative((top / name).parent if is_pylock or last in PROJECT_FILES else top / name, name.at)
         # A pylock.toml among the requirements does not ask for the project beside it.
         only_locks |= {path} if is_pylock and path not in asked and path not in pip.projects else set()
-        asked[path] = Asked(given.words("extras"), (), last if is_pylock else chosen, may_use_pixi, is_all)
+        asked[path] = Asked(given.words("extras"), (), last if is_pylock else chosen, may_use_pixi, is_only_source)
     for path, extras in pip.projects.items():
         earlier = asked.get(path) or Asked(lock=chosen)
         asked[path] = replace(earlier, extras=[*extras, *earlier.extras])
@@ -150,7 +150,7 @@ def _for_pip(given: Given, pip: Requirements, projects: Sequence[Project]) -> di
     described = [_described(project, given.in_stage(project.directory)) for project in projects]
     if groups := given.words("groups"):
         described[0]["groups"] = groups
-    # imgbuild.lock has a digest of the request, so what it has not always held goes into the manifests.
+    # imgbuild.lock has a digest of the request, so a new key here would outdate it. Put those in the manifests.
     request = {
         "prefix": given.params["prefix"],
         "requirements": pip.lines,
@@ -196,7 +196,7 @@ def _code(given: Given, pip: Requirements, projects: Sequence[Project]) -> list[
 
 
 def _manifests(given: Given, projects: Sequence[Project], *, has_own_index: bool) -> dict[str, Any]:
-    """These files are passed as text, because uv does not read UTF-16."""
+    """Describe the projects' manifests and locks. Manifests are passed as text, because uv does not read UTF-16."""
     texts, locks = {path: text for project in projects for path, text in project.manifests.items()}, {}
     for project in projects:
         if lock := project.lock:
