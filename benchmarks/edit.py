@@ -69,9 +69,9 @@ def largest_sif(login):
     return max(login.home.glob("imgbuild/images/*.sif"), key=lambda path: path.stat().st_size)
 
 
-def by_hand(login, project):
-    """Return the seconds that rsync and a bind mount take. Like imgbuild, they share one login."""
-    ssh = f"ssh -oControlPath={login.directory}/master -oControlMaster=auto -oControlPersist=60"
+def by_hand(login, project, *, shares_login):
+    """Return the seconds that rsync and a bind mount take."""
+    ssh = "ssh" + f" -oControlPath={login.directory}/master -oControlMaster=auto -oControlPersist=60" * shares_login
     job = f"srun apptainer exec --bind train.py:/app/train.py {largest_sif(login)} python /app/train.py"
     project.edit()
     line = f"rsync -e '{ssh}' {project.directory}/train.py {HOST}: && {ssh} {HOST} {job}"
@@ -86,14 +86,17 @@ def edits(login, small, large, engine):
         before, large.memory = set(login.home.rglob("*")), 0
         large.submit(login, runtime)
         added = sum(path.stat().st_size for path in set(login.home.rglob("*")) - before if path.is_file())
-        by_hand(login, large)
+        by_hand(login, large, shares_login=True)
         rounds = [
-            (small.submit(login, runtime), large.submit(login, runtime), by_hand(login, large)) for _ in range(EDITS)
+            [project.submit(login, runtime) for project in (large, small)]
+            + [by_hand(login, large, shares_login=shares) for shares in (False, True)]
+            for _ in range(EDITS)
         ]
-        of_small, of_large, of_hack = map(statistics.median, zip(*rounds, strict=True))
-        beside = [f"{other:.1f} s; {of_large / other:.2f} times" for other in (of_small, of_hack)]
-        rows.append([runtime, f"{of_large:.1f} s", *beside, f"{added / 1e3:.0f} kB", megabytes(large.memory)])
-    head = ["runtime", "to the job's end", "a small image", "rsync and a bind mount", "added on the cluster", "memory"]
+        own, *others = map(statistics.median, zip(*rounds, strict=True))
+        beside = [f"{other:.2f} s; {own / other:.2f} times" for other in others]
+        rows.append([runtime, f"{own:.2f} s", *beside, f"{added / 1e3:.0f} kB", megabytes(large.memory)])
+    head = ["runtime", "to the job's end", "a small image", "rsync and a bind mount", "the same over an open login"]
+    head += ["added on the cluster", "memory"]
     table(
         f"One edited line in an image of {megabytes(largest_sif(login).stat().st_size)}, engine {engine}", head, *rows
     )
@@ -135,8 +138,10 @@ def with_builtin(ours, base, cluster):
 
 
 def with_docker(ours, base, cluster):
-    small, large = (Project(ours, base, name, "docker") for name in (SMALL, TORCH))
-    edits(LoginNode(cluster), small, large, "docker")
+    login, small, large = LoginNode(cluster), *(Project(ours, base, name, "docker") for name in (SMALL, TORCH))
+    edits(login, small, large, "docker")
+    large.remove()
+    shutil.rmtree(login.home)
 
 
 def many_files(ours, base, cluster):
@@ -149,16 +154,17 @@ def many_files(ours, base, cluster):
         directory / "imgbuild.yaml",
         f"name: many\nbase: {base}\nsteps: [copy: {{from: ., to: /app, gitignore: true}}]\n",
     )
-    used = []
+    argv, used, edited = ["env", "-C", directory, *ours, "run", "--engine=builtin", "--", "true"], [], []
     for _ in range(2 + EDITS):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        run(*ours, "run", "--engine=builtin", "--", "true", cwd=directory, timeout=PATIENCE)
+        run(*argv, timeout=PATIENCE)
         used.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2]))
-    table(
-        f"`run` with nothing changed, on {MANY_FILES:,} files and 2 GB of data",
-        ["CPU"],
-        [f"{statistics.median(used[2:]):.1f} s"],
-    )
+    for number in range(EDITS):
+        write(directory / "train.py", f"print({number})")
+        edited.append(measure(*argv))
+    row = [f"{statistics.median(seconds):.1f} s" for seconds in (used[2:], [one.seconds for one in edited])]
+    head = ["CPU with nothing changed", "after an edit", "its memory"]
+    table(f"`run` on {MANY_FILES:,} files and 2 GB of data", head, [*row, megabytes(max(one.memory for one in edited))])
 
 
 def main():
