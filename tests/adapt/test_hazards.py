@@ -72,6 +72,12 @@ def test_a_build_repairs_what_its_own_steps_leave_in_those_places(busybox):
     assert imgbuild("run", "--engine=builtin", "--", "sh", "-c", "tool; cat ~/.solverrc").stdout == "works\nsetting\n"
 
 
+def test_a_link_in_a_directory_whose_name_starts_like_dev_is_repaired_too(busybox):
+    tool = "mkdir /tmp/Tool /devel && echo works >/tmp/Tool/data && ln -s /tmp/Tool/data /devel/"
+    write("imgbuild.yaml", f"name: a\nbase: {busybox}\nsteps:\n  - run: {tool}")
+    assert imgbuild("run", "--engine=builtin", "--", "cat", "/devel/data").stdout == "works\n"
+
+
 def test_an_image_without_a_shell_gets_one(cluster, work):
     source = write("main.c", '#include <stdio.h>\nint main(void) { return puts("works") < 0; }')
     subprocess.run(["gcc", "-static", "-o", "app", source], check=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 import urllib.request
 from pathlib import Path
@@ -236,6 +237,10 @@ def test_shell_enters_the_container_and_reaches_a_server_on_its_loopback(laptop,
     )
     with forwarding(laptop, port) as process:
         assert [get(f"http://127.0.0.1:{port}/large") == large for _ in range(3)] == [True] * 3
+        with socket.create_connection(("127.0.0.1", port), 60) as half_closed, half_closed.makefile("rb") as answer:
+            half_closed.sendall(b"GET /large HTTP/1.0\r\n\r\n")
+            half_closed.shutdown(socket.SHUT_WR)
+            assert answer.read().endswith(large)
         assert "cannot listen on port" in laptop.jobs("shell", "last", "--port", port, status=1).stderr
         laptop.jobs("cancel", "last")
         assert process.wait(60) == 0
@@ -278,6 +283,7 @@ def test_a_grid_over_the_sites_limit_is_refused_before_anything_is_sent(laptop):
         (["submit", "--sweep=lr=1", "--array=0-3", "--", "echo", "{lr}"], "--array %4"),
         (["submit", "--resume=1", "--signal=KILL@60", "--", "true"], "--signal takes"),
         (["jobs", "fetch"], "takes a job"),
+        (["jobs", "12", "cancel"], "imgbuild jobs cancel 12"),
         (["jobs", "logs", "x"], "is no job"),
         (["jobs", "logs", "last"], "no job has been submitted"),
         (["jobs", "cancel", "1", "--failed"], "goes with `jobs rerun`"),

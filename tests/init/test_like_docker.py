@@ -339,10 +339,11 @@ def test_a_clones_token_stops_the_build(busybox):
         ('ENV T="${TOKEN:?missing}"', "Dockerfile:2:1: TOKEN has no value: missing"),
         ("COPY private /app/", "because .dockerignore lists it"),
         ("COPY [a /app/", "Dockerfile:2:1:"),
+        (f"ADD --checksum=sha256:{'0' * 64} --chown=7 http://127.0.0.1:9/a /a", "--chown is left out"),
         ("FROM scratch AS f\nRUN true\nFROM @\nCOPY --from=f / /", "a stage from scratch has no shell"),
     ],
 )
-def test_what_docker_rejects_stops_at_its_line(busybox, text, words):
+def test_what_docker_rejects_or_we_cannot_match_stops_at_its_line(busybox, text, words):
     write(".dockerignore", write("private", "").name)
     write("Dockerfile", f"FROM @\n{text}".replace("@", busybox))
     assert words in imgbuild("build", "--file=Dockerfile", "--engine=builtin", status=2).stderr

@@ -66,7 +66,8 @@ def _changed(root: Path, files: MergedFiles, *, since: int) -> Iterator[tuple[st
                 if status.st_ctime_ns < since or path in NETWORK_FILES:
                     continue
                 old = files.at(path)
-                mode = old.entry.mode if old and not outside.is_symlink() else stat.S_IMODE(status.st_mode)
+                is_same_kind = old and old.entry.kind == stat.S_IFMT(status.st_mode)
+                mode = old.entry.mode if old and is_same_kind else stat.S_IMODE(status.st_mode)
                 if stat.S_ISLNK(status.st_mode):
                     yield path, Written(mode, b"", str(outside.readlink()))
                 elif stat.S_ISREG(status.st_mode):

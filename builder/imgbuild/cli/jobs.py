@@ -70,6 +70,8 @@ def jobs(
     from imgbuild.jobs import enter, find
 
     if action.replace("_", "").isdecimal() or action == "last":
+        if job:
+            raise bad_input(f"the action comes before the job: imgbuild jobs {job} {action}")
         action, job = "list", action
     check_choice("action", action, ACTIONS)
     asked.check(action)

@@ -53,7 +53,12 @@ def try_site(given: SiteOptions, image: Sequence[str], chosen: Variants, more: S
     # One GPU on each node, if the site's jobs have any.
     gpus = asked.gpus and asked.resources().gpu_count and f"{asked.gpus.rstrip('0123456789')}2"
     passed = place | {"keep": to.keep, "partition": asked.partition, "gpus": gpus, "mpi": asked.mpi}
-    passed |= {"bind": asked.bind, "env": asked.env, "time": str(JOB_MINUTES)}
+    passed |= {
+        "bind": asked.bind,
+        "env": asked.env,
+        "env-file": list(map(str, asked.env_file or ())),
+        "time": str(JOB_MINUTES),
+    }
     words = [
         f"--{name}={one}"
         for name, value in passed.items()

@@ -35,7 +35,7 @@ class CopyTranslator:
         target: dict[str, Any] = {"to": (to := or_else(to, "."))}
         target |= {"mode": flags["chmod"]} if "chmod" in flags else {}
         target |= {"owner": as_owner(flags["chown"])} if "chown" in flags else {}
-        for name in flags.keys() - FLAGS:
+        for name in sorted(flags.keys() - FLAGS):
             yield f"--{name} is left out: `copy` has no such option"
         if not re.fullmatch(rf"[0-7]{{3,5}}|{SYMBOLIC_MODE.pattern}", self.draft.value_of(target.get("mode", "644"))):
             yield f"--chmod={target.pop('mode')} is left out: it is no mode"
@@ -61,6 +61,8 @@ class CopyTranslator:
                 if "checksum" not in flags or not actual.startswith("http"):
                     yield f"ADD {actual} is left out: add a `fetch` step, which needs its sha256"
                     continue
+                if "owner" in target:
+                    yield "--chown is left out: `fetch` has no owner, so run chown in a later step"
                 sha256, mode = flags["checksum"].removeprefix("sha256:"), target.get("mode", "0600")
                 yield {"fetch": {"url": source, "sha256": sha256, "to": to, "mode": mode}}
             else:

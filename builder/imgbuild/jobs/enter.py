@@ -18,6 +18,8 @@ from imgbuild.progress import Progress
 from imgbuild.system import process
 
 CHUNK = 48 << 10
+# bash cannot close half of a socket. A client that has closed its half gets answers until they pause for this long.
+LINGER_SECONDS = 30
 
 
 def parse_ports(texts: Sequence[str]) -> dict[int, int]:
@@ -104,6 +106,7 @@ class _Relay:
     def __init__(self, orders: IO[bytes]) -> None:
         self._orders, self._lock = orders, threading.Lock()
         self._connections: dict[bytes, socket.socket] = {}
+        self._answered: dict[bytes, threading.Event] = {}
         self._numbers = itertools.count(1)
 
     def accept(self, listener: socket.socket, port: int) -> None:
@@ -113,12 +116,16 @@ class _Relay:
 
     def _carry(self, connection: socket.socket, port: int) -> None:
         self._connections[number := b"%d" % next(self._numbers)] = connection
+        self._answered[number] = answered = threading.Event()
         with connection, contextlib.suppress(OSError, ValueError):
             self._send(number, b"open %d" % port)
             with contextlib.suppress(OSError):
                 while data := connection.recv(CHUNK):
                     self._send(number, b"data " + base64.b64encode(data))
-            del self._connections[number]
+                while number in self._connections and answered.wait(LINGER_SECONDS):
+                    answered.clear()
+            self._connections.pop(number, None)
+            del self._answered[number]
             self._send(number, b"close")
 
     def _send(self, number: bytes, text: bytes) -> None:
@@ -129,9 +136,15 @@ class _Relay:
     def answer(self, lines: IO[bytes]) -> None:
         with contextlib.suppress(ValueError):  # The stream has been closed.
             for number, word, *text in map(bytes.split, lines):
-                with contextlib.suppress(OSError, KeyError):
-                    connection = self._connections[number]
-                    if word == b"data":
-                        connection.sendall(base64.b64decode(text[0]))
-                    else:
-                        connection.shutdown(socket.SHUT_RDWR)
+                with contextlib.suppress(KeyError):
+                    self._pass_on(number, base64.b64decode(text[0]) if word == b"data" else None)
+                    self._answered[number].set()
+
+    def _pass_on(self, number: bytes, data: bytes | None) -> None:
+        """Without `data`, the server has closed the connection."""
+        with contextlib.suppress(OSError):
+            if data is not None:
+                self._connections[number].sendall(data)
+                return
+        with contextlib.suppress(OSError):
+            self._connections.pop(number).shutdown(socket.SHUT_RDWR)

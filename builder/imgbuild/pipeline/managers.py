@@ -30,8 +30,11 @@ def _family(engine: Engine, base: Base) -> str:
     """Return the family of the base's package manager: "" if it has none, or if the engine keeps no images."""
     if base.config is None:
         return ""
-    if not isinstance(family := cache.read_record("checks", key := f"package manager {base.contents}"), str):
-        script = 'PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH; for name; do command -v "$name" && break; done'
-        found = engine.run(base.name, ["/bin/sh", "-c", script, "sh", *FAMILIES]).text
-        cache.write_record("checks", key, family := FAMILIES.get(found.rpartition("/")[2], ""))
+    if isinstance(known := cache.read_record("checks", key := f"package manager {base.contents}"), str):
+        return known
+    script = 'PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH; for name; do command -v "$name" && break; done; :'
+    result = engine.run(base.name, ["/bin/sh", "-c", script, "sh", *FAMILIES])
+    family = FAMILIES.get(result.text.rpartition("/")[2], "")
+    if not result.status:
+        cache.write_record("checks", key, family)
     return family

@@ -22,6 +22,10 @@ REFERRERS = re.compile(
 )
 
 
+def _is_mounted_over(path: str) -> bool:
+    return f"{path}/".startswith(tuple(f"{directory}/" for directory in MOUNTED_OVER))
+
+
 def _candidates(image: ExaminedImage) -> list[str]:
     tops = (f"{directory}/{name}" for directory in MOUNTED_OVER for name in image.files.names(directory))
     return [top for top in tops if any(node.entry.size for node in tree_at(image, top).values())]
@@ -50,7 +54,7 @@ def _hidden(image: ExaminedImage, startup: Startup) -> list[str]:
     texts = [text for path, text in _scripts(image, startup) if not path.startswith(tuple(f"{top}/" for top in tops))]
     texts += (os.fsencode(image.files.realpath(path)) for path in filter(None, named_paths(image, startup)))
     links = (path for path, node in list(image.files.walk()) if node.entry.kind == stat.S_IFLNK)
-    texts += (os.fsencode(image.files.realpath(path)) for path in links if not path.startswith(MOUNTED_OVER))
+    texts += (os.fsencode(image.files.realpath(path)) for path in links if not _is_mounted_over(path))
     return sorted({os.fsdecode(top) for text in texts for top in _mention_pattern(tops).findall(text)})
 
 
@@ -75,16 +79,17 @@ def _repair(repairs: Repairs) -> None:
 
     for path, node in (pair for top in tops for pair in tree_at(image, top).items()):
         mode = node.entry.mode & 0o700 if is_private(image, path, node) else with_bits(node, 0o444)
+        mode &= 0o7777 if node.children is not None else 0o1777  # Nobody gains a setuid program.
         repairs.put(MOVED + path, node.entry._replace(mode=mode), node.content)
     for path, node in list(image.files.walk()):
-        if node.entry.kind == stat.S_IFLNK and not path.startswith(MOUNTED_OVER):
+        if node.entry.kind == stat.S_IFLNK and not _is_mounted_over(path):
             # A relative link may lead into what has moved, or out of it.
             start = posixpath.dirname(path.removeprefix(MOVED))
             target = posixpath.normpath(posixpath.join(start, os.fsdecode(node.entry.target)))
             if moved_text(target) != target or path.startswith(f"{MOVED}/"):
                 repairs.put(path, node.entry._replace(target=os.fsencode(moved_text(target))))
     for path, text in _scripts(image, startup, (f"{MOVED}/",)):
-        if moved(text) != text and not path.startswith(MOUNTED_OVER) and (node_there := image.files.at(path)):
+        if moved(text) != text and not _is_mounted_over(path) and (node_there := image.files.at(path)):
             repairs.put(path, node_there.entry, moved(text))
     runtime = image.runtime
     repairs.configure(

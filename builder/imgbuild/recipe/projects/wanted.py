@@ -277,7 +277,7 @@ def _for_pixi(given: Given, project: Project, wanted: Wanted, *, has_more: bool)
     """To pixi, what others call a group is an environment."""
     for group in given.words("groups"):
         raise bad_input("pixi has environments in place of groups", group.at, "Choose one with `environment`.")
-    environment = [*given.words("environment"), *given.more_groups][-1]
+    environment = ["default", *given.words("environment"), *given.more_groups][-1]
     workspace = read_workspace(project.directory, environment, given.architecture, getattr(environment, "at", given.at))
     wanted.warnings += workspace.warnings
     files = {"manifest": given.in_stage(workspace.manifest), "lock": given.in_stage(project.directory / "pixi.lock")}
