@@ -87,11 +87,11 @@ def test_a_setup_py_project_with_local_wheels_installs_no_dependency_again(pytho
     write("setup.py", setup)
     write("app.py", VERSIONS)
     first = build("--file", "requirements.txt", "--base", python_base, "--image", "localhost/project")
-    assert "Install the dependencies" in first.stderr and inside("sh", "-c", "cd / && python -m app") == "1.0 3.0"
+    assert "Install the dependencies" in first.stderr and inside("sh", "-c", "cd /tmp && python -m app") == "1.0 3.0"
     write("app.py", "print('edited')")
     second = build("--file", "requirements.txt", "--base", python_base, "--image", "localhost/project")
     assert not [line for line in second.stderr.splitlines() if "running" in line and "Install the dep" in line]
-    assert inside("sh", "-c", "cd / && python -m app") == "edited" and "imgbuild" not in inside("pip", "list")
+    assert inside("sh", "-c", "cd /tmp && python -m app") == "edited" and "imgbuild" not in inside("pip", "list")
 
 
 def test_pip_install_user_works_on_a_base_that_imgbuild_has_built(python_base):

@@ -198,6 +198,18 @@ def test_a_job_that_is_told_to_stop_is_queued_again_but_only_so_often(laptop, cl
     assert laptop.json("last")[0]["state"] == "CANCELLED"
 
 
+@needs_pyxis
+def test_a_job_that_may_resume_can_be_interrupted(cluster, debian):
+    imgbuild("convert", f"docker-daemon:{debian}", "--sqsh=debian.sqsh")
+    laptop = Laptop(LoginNode(cluster), "debian.sqsh")
+    script = "trap 'echo interrupted; exit' INT; echo up; while :; do sleep 1 & wait; done"
+    job = laptop.submit("--runtime=pyxis", "--resume=1", "--", "sh", "-c", script)
+    appears(job["log"], "up")
+    run(*cluster(), "scancel", "-sINT", job["job"])
+    appears(job["log"], "interrupted")
+    wait_for_queue(cluster)
+
+
 @pytest.mark.heavy
 def test_a_counter_that_needs_three_time_limits_reaches_its_end(laptop):
     runtimes = ["apptainer", *["pyxis"] * (not needs_pyxis.args[0])]

@@ -71,6 +71,13 @@ def test_the_bundled_mpis_serve_infiniband_and_efa(cluster, bundled, variant):
         assert ("netmod [ofi]" in done.output) == ((variant, kind) == ("mpich", "EFA"))
 
 
+@pytest.mark.parametrize(("value", "network"), [("^ud", "InfiniBand"), ("^ib", "TCP"), ("sm,tcp", "TCP")])
+def test_leaving_one_transport_out_is_not_choosing_tcp(cluster, bundled, value, network):
+    with with_port(cluster, "InfiniBand"):
+        _, [said] = job(cluster, bundled("mpich")["sif"], f"--env=UCX_TLS={value}", "--", "true")
+    assert said.startswith(network)
+
+
 def test_slingshot_needs_the_sites_mpi(cluster, bundled, site_mpi):
     with with_port(cluster, "Slingshot"):
         done, _ = job(cluster, bundled("mpich")["sif"], "--", "mpi-selftest")
@@ -93,6 +100,12 @@ def test_a_recipe_gets_verbs_once_and_an_edit_does_not_install_them_again(with_n
         docker_run(built["image"], "sh", "-c", "cat /b; stat --format=%y /var/lib/dpkg/status").stdout
         == f"two{installed}"
     )
+
+
+def test_an_mpi_in_a_build_stage_does_not_stand_for_the_images_verbs():
+    steps = "stages: {side: {steps: [use: mpich]}}\nsteps: [copy: {stage: side, from: /opt/mpi, to: /a}]"
+    write("imgbuild.yaml", f"name: a\nbase: localhost/none:1\n{steps}")
+    assert imgbuild_json("show")[0]["verbs"]
 
 
 def test_no_verbs_are_added_to_a_dockerfile_on_request_or_over_an_images_own(with_nccl):

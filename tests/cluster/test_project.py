@@ -280,6 +280,13 @@ def test_a_script_that_the_job_would_lack_stops_it(work, script, monkeypatch):
     assert f"the job would not have {script.format(Path.cwd())}" in said
 
 
+def test_a_mistyped_script_is_not_queued():
+    write("imgbuild.yaml", "name: a\nbase: localhost/unused:1")
+    write("train.py", "")
+    said = imgbuild("submit", "--host=nowhere.invalid", "--", "python", "trian.py", status=2).stderr
+    assert "there is no trian.py" in said and 'Did you mean "train.py"' in said
+
+
 def test_a_dry_run_says_what_would_be_sent_and_changes_nothing(login, cluster, busybox, work):
     write("imgbuild.yaml", f"name: dry\nbase: {busybox}")
     for name, text in {

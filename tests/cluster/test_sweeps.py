@@ -121,6 +121,12 @@ def test_a_failing_setup_line_stops_the_job(cluster, make):
     assert done.status == 1 and "--setup failed: module load absent" in done.output and "ran\n" not in done.output
 
 
+def test_a_setup_line_that_exports_everything_does_not_export_the_scripts_own(cluster, make):
+    make()
+    done = submit(cluster, job("app.sif", "--setup", "set -a; A=given", "--", "env"))
+    assert "A=given\n" in done.output and "job_work=" not in done.output
+
+
 def test_a_node_copies_an_image_once_and_keeps_only_a_few(cluster, make, work):
     (node := work / "node").mkdir()
 

@@ -147,5 +147,6 @@ def _rerun(chosen: "Chosen", asked: ActionOptions, *, keep: int) -> None:
     from imgbuild.jobs.rerun import rerun
 
     entry = rerun(chosen, only_failed=asked.failed, keep=keep)
+    print(f"This runs the code and the image of job {chosen.name}. To run later edits, submit again.", file=sys.stderr)
     logs = [*entry.record.logs, "0", "0"] if asked.follow else None
     report(Submitted.of(entry, sent=0), chosen.remote, logs, as_json=asked.as_json)

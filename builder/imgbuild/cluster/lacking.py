@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgbuild.cluster.project import Project
 from imgbuild.cluster.site import Site
-from imgbuild.errors import bad_input, shown
+from imgbuild.errors import bad_input, shown, suggest
 from imgbuild.launch import Launch
 from imgbuild.launch.command import named_files
 from imgbuild.launch.given import absolute
@@ -40,9 +40,22 @@ def check_project(launch: Launch, project: Project | None, progress: Progress) -
         advice = "No project is sent, since that needs a recipe in a directory other than your home."
     advice += " Send others with --stage, or copy them into the image."
     _check(launch, has, progress, advice=advice, may_stop=True)
+    _check_spelling(launch)
     links = (project.root / name for name in project.sizes if (project.root / name).is_symlink()) if project else ()
     if project and (broken := [shown(link) for link in links if link.exists() and _leads_away(link, project, launch)]):
         progress.warn(f"these links lead to what is not sent: {', '.join(broken[:5])}{' ...' * (len(broken) > 5)}")
+
+
+def _check_spelling(launch: Launch) -> None:
+    """Python looks for a script in no other place, and nothing has run yet that could write it."""
+    program, script = (*launch.command, "", "")[:2]
+    if not re.fullmatch(r"(.*/)?python[\d.]*", program) or not re.fullmatch(r"\w[\w/-]*\.py", script):
+        return
+    is_mounted = any(Path(script).is_relative_to(bind.target) for bind in launch.binds)
+    if not (Path(script).exists() or is_mounted or launch.results or launch.setup):
+        nearby = [str(path) for path in Path(script).parent.glob("*.py")]
+        advice = suggest(script, nearby, "That directory has") or "A script of the image's needs its whole path."
+        raise bad_input(f"there is no {script}", advice=advice)
 
 
 def _leads_away(link: Path, project: Project, launch: Launch) -> bool:

@@ -17,10 +17,8 @@ def kept_file(name: str, version: str, *, kind: str, compression: str, write: Ca
     """
     prefix, digest = (_digest(text) for text in (name, f"{REVISION} {compression} {version}"))
     path = cache.directory("converted") / f"{prefix[:16]}-{digest}.{kind}"
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if cache.is_ours(file):
-            cache.mark_used(path)
-            return path
+    if _can_reuse(path):
+        return path
     write(Outputs(compression=compression, sqsh=path) if kind == "sqsh" else Outputs(compression=compression, sif=path))
     for old in path.parent.glob(f"{prefix[:16]}-*.{kind}"):
         if old != path:
@@ -30,12 +28,15 @@ def kept_file(name: str, version: str, *, kind: str, compression: str, write: Ca
 
 def last_kept(name: str, kind: str) -> Path | None:
     """Return whichever version `kept_file` has."""
-    for path in cache.directory("converted").glob(f"{_digest(name)[:16]}-*.{kind}"):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if cache.is_ours(file):
-                cache.mark_used(path)
-                return path
-    return None
+    return next(filter(_can_reuse, cache.directory("converted").glob(f"{_digest(name)[:16]}-*.{kind}")), None)
+
+
+def _can_reuse(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if cache.is_ours(file):
+            cache.mark_used(path)
+            return True
+    return False
 
 
 @contextlib.contextmanager

@@ -69,7 +69,7 @@ class Converted:
 
 
 def convert_image(
-    image: Image, outputs: Outputs, progress: Progress = SILENT, *, before_replacing: Callable[[], object] = tuple
+    image: Image, outputs: Outputs, progress: Progress = SILENT, *, before_replacing: Callable[[], object] | None = None
 ) -> Converted:
     """Write the image as a .sqsh, a SIF or both. Files that are up to date are left alone.
 
@@ -108,7 +108,7 @@ def _write(
     settings: Settings,
     head: Callable[[int], bytes],
     progress: Progress,
-    before_replacing: Callable[[], object],
+    before_replacing: Callable[[], object] | None,
 ) -> dict[Path, os.stat_result]:
     """Neither file replaces an existing one until both are complete and on the disk."""
     with progress.task(f"Writing {' and '.join(map(str, outputs.paths))}") as task, contextlib.ExitStack() as stack:
@@ -126,7 +126,8 @@ def _write(
                 ours[path] = stack.enter_context(os.fdopen(os.dup(target.file.fileno()), "rb"))
         except OSError as error:
             raise places.cannot_write(min(outputs.paths, key=_free_space), error) from error
-        before_replacing()
+        if before_replacing:
+            before_replacing()
         # Freeing a large old file takes the kernel as long as writing the new one.
         with threads.pool(len(targets)) as pool:
             list(pool.map(contextlib.ExitStack.close, unfinished))

@@ -144,7 +144,7 @@ class _VariantBuilder:
         image, _ = self.images.build(plan, progress)
         with process.stopped_on_error(threads.pool(1)) as pool:
             checks = pool.submit(self._accept, engine, image, plan, progress)
-            return publish_variant([(plan, engine, image)], self.options, progress, accepted=checks.result)
+            return publish_variant([(plan, engine, image)], self.options, progress, wait_for_checks=checks.result)
 
     def _sif(self, plan: Plan, progress: Progress) -> Built:
         built = _planned_sif(plan, self.options)

@@ -12,7 +12,7 @@ from imgbuild.errors import Error, hide
 from imgbuild.plan.describe import without_credentials
 from imgbuild.progress import SILENT, Progress
 from imgbuild.recipe.pins import git_key, with_commits
-from imgbuild.system import cache, local, process
+from imgbuild.system import cache, local, places, process
 from imgbuild.system.digests import file_digest
 
 CREDENTIALS = (
@@ -51,7 +51,7 @@ def _location(step: p.Git) -> str:
     with contextlib.suppress(ValueError):
         if (password := urlsplit(step.url).password) and "@" in step.url:
             hide(unquote(password), "@")
-    return step.url if re.match(r"[^/]+:", step.url) else str((step.directory / Path(step.url).expanduser()).resolve())
+    return step.url if re.match(r"[^/]+:", step.url) else str((step.directory / places.expanded(step.url)).resolve())
 
 
 def _git(location: str, *words: str | Path, timeout: float | None = None) -> process.Result:

@@ -14,6 +14,7 @@ from imgbuild.pipeline.matrix import local_base
 from imgbuild.pipeline.options import BuildOptions
 from imgbuild.pipeline.recording import Recording
 from imgbuild.plan import Git, Plan, Run
+from imgbuild.plan.verbs import with_verbs
 from imgbuild.progress import Progress
 from imgbuild.recipe.lock import Entry, Lock, captured_entry, changing_lock, key_of, lock_path, read_lock
 from imgbuild.recipe.pins import git_key, keys_of
@@ -63,7 +64,7 @@ def lock(
 
 def _captured(plan: Plan, at_commits: Plan, options: BuildOptions, progress: Progress) -> Entry:
     # A cached step would have the packages of the day on which it ran.
-    installs = bool(keys_of(plan)) or any(isinstance(step, Run) for step in plan.every_step)
+    installs = bool(keys_of(with_verbs(plan))) or any(isinstance(step, Run) for step in plan.every_step)
     options = replace(options, no_cache=installs, allow_files=[Path("/")])  # This image gets no name, and goes nowhere.
     builder, recording = ImageBuilder(options, progress), Recording(at_commits)
     with cache.scratch() as scratch:

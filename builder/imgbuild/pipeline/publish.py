@@ -80,18 +80,19 @@ class Pushed:
 
 
 def publish(
-    image: Image, destination: Destination, progress: Progress, accepted: Callable[[], object] = tuple
+    image: Image, destination: Destination, progress: Progress, wait_for_checks: Callable[[], object] | None = None
 ) -> Pushed | None:
     """Convert an image, push the files, and push the image. Return None if it is not to be pushed.
 
     The image tag is pushed last, so whoever sees the new tag finds its SIF and .sqsh already there.
-    `accepted` waits for checks that are still running, and raises if one fails.
+    `wait_for_checks` raises if one of those that are still running fails.
     """
     if destination.outputs.paths:
-        convert_image(image, destination.outputs, progress, before_replacing=accepted)
+        convert_image(image, destination.outputs, progress, before_replacing=wait_for_checks)
     else:
         warn_of_unsupported_variables(image.config.runtime, progress)
-    accepted()
+    if wait_for_checks:
+        wait_for_checks()
     if destination.push_to is None:
         return None
     from imgbuild.registry.artifact import File, push_artifacts
@@ -109,7 +110,7 @@ def publish_variant(
     images: Sequence[tuple[Plan, Store, str]],
     options: BuildOptions,
     progress: Progress,
-    accepted: Callable[[], object] = tuple,
+    wait_for_checks: Callable[[], object] | None = None,
 ) -> list[Built]:
     """Publish one variant. `images` has a plan, an engine and an image ID for each platform."""
     results, manifests, reference = [], [], options.reference(images[0][0])
@@ -126,7 +127,7 @@ def publish_variant(
             if options.push:  # The SIF and .sqsh record the ID that the image will have when it is pulled.
                 image = replace(image, config=parse_config(config.data))
             write_sbom(image, plan, options, progress)
-            if pushed := publish(image, destination, progress, accepted):
+            if pushed := publish(image, destination, progress, wait_for_checks):
                 manifests.append((pushed.manifest, plan.platform))
         gpu = bool(destination.outputs.paths) and config.runtime.gpu
         built = replace(planned(plan, options), generic_artifacts=pushed.generic_files if pushed else ())

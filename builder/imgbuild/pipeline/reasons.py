@@ -72,7 +72,9 @@ def _change(instruction: Instruction, now: object, before: object, running: Orig
     match now, before:
         case [_, dict(new)], [_, dict(old)] if new and old and new != old:
             names = sorted(name for name in {*new, *old} if new.get(name) != old.get(name))
-            what = "is new" if names[0] not in old else "is gone" if names[0] not in new else "has changed"
+            what = "is new" if names[0] not in old else "has changed"
+            if names[0] not in new:
+                what = "is now left out" if Path(names[0]).exists() else "is gone"
             others = f", and {len(names) - 1} more differ" if len(names) > 1 else ""
             return f"{shown(Path(names[0]))} {what}{others}"
     if instruction.origin != running and instruction.origin:

@@ -136,6 +136,7 @@ class Recipe:
         if resolver.unused_groups:
             raise bad_input("--group is for a project, and no python or conda block of this variant has one")
         used = sorted(resolver.used_blocks)
+        has_mpi_block = any(block.name == "mpi" and block.is_bundled for block, _ in image.blocks_with_params)
         own_keys: list[object]
         if beside == bundled_directory().resolve():
             # Of a bundled recipe, only the command line is the user's own.
@@ -166,7 +167,7 @@ class Recipe:
             says_entrypoint=chosen.last("entrypoint") is not None,
             groups=tuple(overrides.groups),
             skips_triggers=onbuild is not None,
-            verbs=verbs and "mpi" not in used,  # That block installs them.
+            verbs=verbs and not has_mpi_block,  # That block installs them.
             without_fabrics=lambda: self.plan(variant, replace(overrides, fabrics=False)),
         )
 

@@ -1,5 +1,6 @@
 """Expands and checks one step of a recipe, giving a step of a plan."""
 
+import json
 import os
 import posixpath
 import re
@@ -211,7 +212,16 @@ class StepResolver:
             raise bad_input(f'"{written}" is a directory, and "file" needs the name of a file', model.path.at)
         manager = "" if model.pins is None else _matching(self.scope, model.pins, "pip|conda", "pip or conda")
         content = self.scope.text(model.content)
+        if manager and not _is_json_object(content):
+            raise bad_input('with "pins", the content must be a JSON object', model.content.at)
         return plan.File(self.origin, path, content=content, manager=manager, name=name, **self._mode_and_owner(model))
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def script(scope: Scope, node: Text) -> str:

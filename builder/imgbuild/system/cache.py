@@ -105,7 +105,7 @@ def remove_abandoned_scratch(parent: Path) -> None:
 
 def read_record(part: str, key: str) -> Any:
     """Return the JSON that `write_record` stored, or None if it is missing or damaged."""
-    path = root() / part / hashlib.sha256(key.encode()).hexdigest()
+    path = root() / part / hashlib.sha256(os.fsencode(key)).hexdigest()
     with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
         if is_ours(file):
             mark_used(path)
@@ -114,7 +114,7 @@ def read_record(part: str, key: str) -> Any:
 
 
 def write_record(part: str, key: str, value: object) -> None:
-    with atomic.replace(directory(part) / hashlib.sha256(key.encode()).hexdigest(), 0o600, durable=False) as file:
+    with atomic.replace(directory(part) / hashlib.sha256(os.fsencode(key)).hexdigest(), 0o600, durable=False) as file:
         file.write(json.dumps(value).encode())
 
 

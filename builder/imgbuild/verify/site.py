@@ -87,7 +87,7 @@ def _best(working: Sequence[Trial], *, is_asked: bool) -> Trial | None:
 
 
 def _trial(words: Sequence[str], runtime: str, host_mpi: str, progress: Progress) -> tuple[Trial, str]:
-    script = Path(__file__).with_name("gpus.sh").read_text() + SCRIPT.read_text()
+    script = "# imgbuild verify\n" + Path(__file__).with_name("gpus.sh").read_text() + SCRIPT.read_text()
     options = [f"--runtime={runtime}", f"--host-mpi={host_mpi}", "--allow-tcp", "--follow", "--workdir=."]
     options += ["--nodes=2", "--ntasks=2", "--job-name=imgbuild-verify"]
     command = ["/bin/sh", "-c", script, "sh", "", selftest_source(), "--pingpong"]

@@ -15,7 +15,7 @@ imgbuild_path=$PATH
         [[ ! -r $imgbuild_file ]] || { source "$imgbuild_file"; break; }
     done
 } </dev/null >/dev/null 2>&1
-set +eux +o pipefail
+set +aeux +o pipefail
 unset -f exec exit logout
 
 # The directories that they have dropped from PATH come back.

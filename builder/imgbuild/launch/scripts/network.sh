@@ -37,7 +37,8 @@ imgbuild_tcp_chooser() {
     for name; do
         eval "value=\${$name-}"
         case $name=,$value, in
-            UCX_TLS=*[,^]ib,* | UCX_TLS=*[,^][rd]c[,_]* | UCX_TLS=*[,^]ud[,_]*) case $value in ^*) ;; *) continue ;; esac ;;
+            UCX_TLS=,^ib,* | UCX_TLS=,^*,ib,* | UCX_TLS=,^*rc*ud* | UCX_TLS=,^*ud*rc*) ;;
+            UCX_TLS=*,ib,* | UCX_TLS=*,[rd]c[,_]* | UCX_TLS=*,ud[,_]*) continue ;;
             *=,^* | *=,, | UCX_NET_DEVICES=*:* | UCX_NET_DEVICES=,all, | OMPI_MCA_btl=*,openib,* | OMPI_MCA_btl=*,ofi,*) continue ;;
             NCCL_IB_DISABLE=,1, | NCCL_NET=,[Ss]ocket, | UCX_NET_DEVICES=* | OMPI_MCA_pml=,ob1, | *[,:]tcp[,\;]* | *,sockets,*) ;;
             *) continue ;;

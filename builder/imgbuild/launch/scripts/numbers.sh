@@ -11,7 +11,7 @@ with_numbers() {
         for pair in %=% "$@"; do
             [[ ${pair%%=*} != "${BASH_REMATCH[2]}" ]] || value=${pair#*=}
         done
-        if [[ $value == *[!0-9]* ]]; then printf %s "$value"; else printf "%0${BASH_REMATCH[1]}d" "$value"; fi
+        if [[ $value == *[!0-9]* || $value == 0?* ]]; then printf %s "$value"; else printf "%0${BASH_REMATCH[1]}d" "$value"; fi
     done
     printf %s "$rest"
 }

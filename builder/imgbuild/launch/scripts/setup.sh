@@ -5,7 +5,7 @@ source ./launch.sh
 for imgbuild_line in "${launch_setup[@]}"; do
     eval "$imgbuild_line" || { echo "job: --setup failed: $imgbuild_line" >&2 && exit 1; }
 done
-set +eux +o pipefail
+set +aeux +o pipefail
 
 # A variable of the user's that has the name of one of this script's would reach the command with our value. So those
 # in lower case leave the environment here, and start.sh sets them again.

@@ -5,6 +5,9 @@
 imgbuild_shielded() {
     imgbuild_pipes=$(PATH=/usr/bin:/bin mktemp -d /.imgbuild-running/XXXXXX) &&
         PATH=/usr/bin:/bin mkfifo "$imgbuild_pipes/reports" "$imgbuild_pipes/lifeline" || exit
+    # A shell's background command ignores these two, and only GNU env can undo that.
+    # shellcheck disable=SC2016
+    ! /usr/bin/env --default-signal=INT /bin/sh -c : 2>/dev/null || set -- /usr/bin/env --default-signal=INT,QUIT /bin/sh -c 'exec "$@"' sh "$@"
     exec 7<&0
     ( (
         exec 8>"$imgbuild_pipes/reports" 9<"$imgbuild_pipes/lifeline"

@@ -47,7 +47,11 @@ fi
 # What imgbuild.lock says that `run` steps have installed.
 _locked=/.imgbuild/build/locked
 [ ! -f "$_locked-apt" ] || [ "$1" = system ] || _apt_conf="$_apt_conf Dir::Etc::Preferences \"$_locked-apt\";"
-[ ! -f "$_locked-pip" ] || export PIP_CONSTRAINT="${PIP_CONSTRAINT-} $_locked-pip" UV_CONSTRAINT="${UV_CONSTRAINT-$_locked-pip}"
+if [ -f "$_locked-pip" ]; then
+    export PIP_CONSTRAINT="${PIP_CONSTRAINT-} $_locked-pip"
+    _added="$_added|PIP_CONSTRAINT"
+    default UV_CONSTRAINT "$_locked-pip"
+fi
 printf '%s\n' "$_apt_conf" >"$_scratch/apt.conf"
 [ ! -f "${APT_CONFIG-}" ] || cat "$APT_CONFIG" >>"$_scratch/apt.conf"
 export APT_CONFIG="$_scratch/apt.conf"
