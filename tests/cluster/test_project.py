@@ -281,9 +281,9 @@ def test_a_script_that_the_job_would_lack_stops_it(work, script, monkeypatch):
 
 
 def test_a_mistyped_script_is_not_queued():
-    write("imgbuild.yaml", "name: a\nbase: localhost/unused:1")
-    write("train.py", "")
-    said = imgbuild("submit", "--host=nowhere.invalid", "--", "python", "trian.py", status=2).stderr
+    recipe = write("project/imgbuild.yaml", "name: a\nbase: localhost/unused:1")
+    write("project/train.py", "")
+    said = imgbuild("submit", "--recipe", recipe, "--host=nowhere.invalid", "--", "python", "trian.py", status=2).stderr
     assert "there is no trian.py" in said and 'Did you mean "train.py"' in said
 
 

@@ -40,20 +40,20 @@ def check_project(launch: Launch, project: Project | None, progress: Progress) -
         advice = "No project is sent, since that needs a recipe in a directory other than your home."
     advice += " Send others with --stage, or copy them into the image."
     _check(launch, has, progress, advice=advice, may_stop=True)
-    _check_spelling(launch)
+    _check_spelling(launch, project.root / launch.subdirectory if project else here)
     links = (project.root / name for name in project.sizes if (project.root / name).is_symlink()) if project else ()
     if project and (broken := [shown(link) for link in links if link.exists() and _leads_away(link, project, launch)]):
         progress.warn(f"these links lead to what is not sent: {', '.join(broken[:5])}{' ...' * (len(broken) > 5)}")
 
 
-def _check_spelling(launch: Launch) -> None:
+def _check_spelling(launch: Launch, start: Path) -> None:
     """Python looks for a script in no other place, and nothing has run yet that could write it."""
     program, script = (*launch.command, "", "")[:2]
     if not re.fullmatch(r"(.*/)?python[\d.]*", program) or not re.fullmatch(r"\w[\w/-]*\.py", script):
         return
     is_mounted = any(Path(script).is_relative_to(bind.target) for bind in launch.binds)
-    if not (Path(script).exists() or is_mounted or launch.results or launch.setup):
-        nearby = [str(path) for path in Path(script).parent.glob("*.py")]
+    if not ((start / script).exists() or is_mounted or launch.results or launch.setup):
+        nearby = [str(path.relative_to(start)) for path in (start / script).parent.glob("*.py")]
         advice = suggest(script, nearby, "That directory has") or "A script of the image's needs its whole path."
         raise bad_input(f"there is no {script}", advice=advice)
 
