@@ -117,6 +117,12 @@ def test_files_of_every_size_come_back_whole(compression):
         assert {path: content for path, (_, content) in own(listing(root)).items()} == files
 
 
+def test_noise_that_repeats_is_still_compressed():
+    layout("image", [[entry("weights", random.Random(0).randbytes(9001) * 500)]])
+    imgbuild("convert", "image", "--sqsh", "a.sqsh")
+    assert Path("a.sqsh").stat().st_size < 9001 * 100
+
+
 @pytest.mark.testbed
 def test_special_files_names_and_attributes_survive():
     capability = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0).decode(errors="surrogateescape")

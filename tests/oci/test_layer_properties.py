@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imgbuild import Error, Outputs, convert_image, open_source
+from imgbuild.convert.merged import open_files
+from imgbuild.convert.readback import open_converted
+from imgbuild.progress import SILENT
 from testbed.layouts import add_blob, blob_path, entry, layout, manifest_of, tar, write_index
 from testbed.machine import new_directory, run
 from testbed.runtimes import listing, mounted
@@ -64,6 +67,49 @@ def test_any_stack_gives_the_tree_that_umoci_unpacks(stack):
     run("unsquashfs", "-d", directory / "unsquashed", directory / "out.sqsh")
     with mounted(directory / "out.sqsh") as root:
         assert own(root) == own(directory / "unsquashed") == own(directory / "umoci")
+    shutil.rmtree(directory)
+
+
+def in_any_order(changes):
+    """Entries as no builder would write them: repeated, before their parents, and through links."""
+    entries, last_file = [], None
+    for kind, parts, number in changes:
+        path = "./" * (number % 5 == 0) + "/".join(parts)
+        entries += (entry("/".join(parts[:depth]) + "/", mode=0o700 + number % 8) for depth in range(1, number % 4))
+        if kind in ("delete", "empty"):
+            entries.append("/".join([*parts[:-1], f".wh.{parts[-1]}" if kind == "delete" else ".wh..wh..opq"]))
+        elif kind == "twin" and last_file:
+            entries.append(f"{path} => {last_file}")
+        elif kind in ("link", "directory"):
+            entries.append(f"{path} -> /{NAMES[number % 3]}" if kind == "link" else f"{path}/")
+        else:
+            entries.append(f"{(last_file := path)}={number}")
+    return entries
+
+
+@settings(max_examples=300)
+@given(st.lists(st.lists(CHANGES, min_size=1, max_size=10), min_size=1, max_size=3))
+def test_a_tree_that_is_read_on_demand_is_the_one_that_is_converted(stack):
+    def facts(opened):
+        try:
+            with opened() as files:
+                found = ((path, node) for path, node in files.walk() if path[1:2] in NAMES and path[2:3] in ("", "/"))
+                return {path: (*node.entry[1:3], node.entry.target, files.read(path)) for path, node in found}
+        except Error as error:
+            return error.summary.split()[1:3]
+
+    @contextlib.contextmanager
+    def on_demand():
+        with open_source(str(directory / "image")) as image, open_files(image, SILENT) as files:
+            yield files
+
+    def converted():
+        convert(directory)
+        return open_converted(directory / "out.sqsh")
+
+    directory = new_directory("stack")
+    layout(directory / "image", [in_any_order(changes) for changes in stack])
+    assert facts(on_demand) == facts(converted)
     shutil.rmtree(directory)
 
 

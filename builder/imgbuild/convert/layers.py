@@ -25,13 +25,13 @@ from imgbuild.convert.pack import UNCOMPRESSED, Digests, Packer, Place, Run, cha
 from imgbuild.errors import Error, afresh_if_stale
 from imgbuild.oci.image import Layer, Readable
 from imgbuild.oci.layer import read_layer, read_new_layer
-from imgbuild.oci.listing import Listing
+from imgbuild.oci.listing import Listing, Span
 from imgbuild.oci.members import Member, TarStream
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 from imgbuild.system import atomic, cache, limits, places, threads
 
-MAGIC = b"imgbuild layer 4"
+MAGIC = b"imgbuild layer 5"
 TRAILER = struct.Struct("<QII16s")
 MARSHAL_VERSION = 4
 CHECKSUM_BUFFER = 1 << 18
@@ -194,8 +194,9 @@ def _checksum(file: BinaryIO, start: int, end: int) -> int:
 
 
 def _load(diff_id: str, codec: Codec, file: BinaryIO, index: bytes, *, is_checked: bool) -> Packed:
-    runs, rows, paths, unusual, starts, digested, digests = marshal.loads(isal_zlib.decompress(index))
+    runs, rows, paths, unusual, spans, starts, digested, digests = marshal.loads(isal_zlib.decompress(index))
     listing = Listing(rows, paths, {row: Entry._make(fields) for row, fields in unusual})
+    listing.spans = {span[0] - 1: Span._make(span) for span in spans}
     known = Digests(array("q", digested), digests)
     return Packed(diff_id, codec, file, list(map(Run._make, runs)), listing, array("q", starts), known, is_checked)
 
@@ -247,11 +248,11 @@ class _Packing:
         diff_id = read(add)
         runs, digests = packer.finish(), packer.digests()
         start = file.tell()
-        listing.paths = bytes(listing.paths)
+        listing.finish()
         unusual = [(row, tuple(entry)) for row, entry in listing.unusual.items()]
-        index = [tuple(run) for run in runs], listing.rows, listing.paths, unusual, starts, *digests
-        file.write(isal_zlib.compress(marshal.dumps(index, MARSHAL_VERSION)))
-        file.flush()
-        file.write(TRAILER.pack(start, _checksum(file, 0, start), _checksum(file, start, file.tell()), MAGIC))
+        spans = list(map(tuple, listing.spans.values()))
+        index = list(map(tuple, runs)), listing.rows, listing.paths, unusual, spans, starts, *digests
+        file.write(stored := isal_zlib.compress(marshal.dumps(index, MARSHAL_VERSION)))
+        file.write(TRAILER.pack(start, packer.checksum, isal_zlib.crc32(stored), MAGIC))
         file.flush()
         return Packed(diff_id, self.codec, os.fdopen(os.dup(file.fileno()), "rb"), runs, listing, starts, digests)

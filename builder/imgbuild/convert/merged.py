@@ -26,10 +26,13 @@ def merged(
     *,
     thorough: bool = True,
 ) -> tuple[Tree[Content], int]:
-    """Return the tree, valid until `stack` closes, and how many layers were not cached."""
+    """Return the tree, valid until `stack` closes, and how many layers were not cached.
+
+    `thorough` is for a caller that reads every file.
+    """
     packs, compressed = packed_layers(image, codec, fallback, stack, progress, thorough=thorough)
-    tree = tree_of([packs[layer.diff_id] for layer in image.layers], progress.warn)
-    for packed in packs.values():
+    tree = tree_of([packs[layer.diff_id] for layer in image.layers], progress.warn, lazily=not thorough)
+    for packed in packs.values() if thorough else ():
         packed.listing.paths = b""  # The tree has the names now.
     return tree, compressed
 
@@ -45,10 +48,10 @@ def packed_layers(
     return pack_layers(image.layers, codec, fallback, stack, progress, thorough=thorough)
 
 
-def tree_of(layers: Iterable[Packed], warn: Callable[[str], None]) -> Tree[Content]:
+def tree_of(layers: Iterable[Packed], warn: Callable[[str], None], *, lazily: bool = True) -> Tree[Content]:
     tree: Tree[Content] = Tree(warn)
     for layer in layers:
-        tree.apply_listed(layer)
+        tree.apply_listed(layer, lazily=lazily)
     return tree
 
 

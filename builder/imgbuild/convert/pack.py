@@ -5,10 +5,13 @@ A file of a block or more becomes a run of data blocks. Smaller files share frag
 
 import bisect
 import hashlib
+import heapq
 from array import array
 from collections import deque
 from concurrent.futures import Executor, Future
 from typing import BinaryIO, NamedTuple
+
+from isal import isal_zlib
 
 from imgbuild.convert.codec import BLOCK, Codec
 from imgbuild.oci.image import Readable
@@ -61,6 +64,7 @@ class Packer:
         self._file = file
         self._codec = codec
         self._position = 0
+        self.checksum = 0  # The CRC-32 of all that it has written.
         self._pending: deque[Future[tuple[list[tuple[int, int, bytes]], bytes]]] = deque()
         self._batch: list[tuple[int, bytes, bool]] = []
         self._starts: dict[int, int] = {}
@@ -101,10 +105,13 @@ class Packer:
     def digests(self) -> Digests:
         """After `finish`."""
         self._place_by_digest.pop(digest_of(), None)
-        by_place = {place: digest for digest, place in self._place_by_digest.items()}
+        small = ((place, digest) for digest, place in self._place_by_digest.items())
+        places, data = array("q"), bytearray()
+        for place, digest in heapq.merge(small, ((run * BLOCK, digest) for run, digest in self._large.items())):
+            places.append(place)
+            data += digest
         self._place_by_digest.clear()
-        by_place |= {run * BLOCK: digest for run, digest in self._large.items()}
-        return Digests(places := array("q", sorted(by_place)), b"".join(map(by_place.__getitem__, places)))
+        return Digests(places, bytes(data))
 
     def _new_run(self, size: int) -> int:
         self._words.append([])
@@ -141,6 +148,7 @@ class Packer:
     def _write_next(self) -> None:
         words, blocks = self._pending.popleft().result()
         self._file.write(blocks)
+        self.checksum = isal_zlib.crc32(blocks, self.checksum)
         for run, word, digest in words:
             self._starts.setdefault(run, self._position)
             self._words[run].append(word)

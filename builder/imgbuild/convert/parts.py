@@ -23,7 +23,7 @@ from imgbuild.convert.outputs import Outputs, settings_for
 from imgbuild.convert.squashfs import write_squashfs
 from imgbuild.errors import Error
 from imgbuild.oci.image import Config, Image, parse_config
-from imgbuild.oci.merge import Node
+from imgbuild.oci.merge import Node, hold_the_same
 from imgbuild.oci.tar import Entry
 from imgbuild.progress import Progress
 from imgbuild.system import atomic, cache
@@ -124,6 +124,8 @@ def _difference(old: Inode, new: Inode) -> tuple[Inode, int, int]:
             differing[name], removed = Node(Entry(b"", stat.S_IFCHR, 0)), removed + 1
         for name, node in after.items():
             earlier = before.get(name)
+            if earlier and hold_the_same(earlier, node) and _is_same(earlier, node):
+                continue
             if node.children is not None:
                 differing[name] = Node(node.entry)
                 pending.append(((earlier and earlier.children) or {}, node, differing[name]))

@@ -34,14 +34,18 @@ class TarStream:
 
     def __init__(self, members: Iterable[Member]) -> None:
         self._chunks = _chunks(members)
-        self._buffer = bytearray()
+        self._rest = memoryview(b"")
 
     def read(self, size: int, /) -> bytes:
-        while len(self._buffer) < size and (chunk := next(self._chunks, None)) is not None:
-            self._buffer += chunk
-        data = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        return data
+        pieces = []
+        while size:
+            if not self._rest:
+                if (chunk := next(self._chunks, None)) is None:
+                    break
+                self._rest = memoryview(chunk)
+            pieces.append(piece := self._rest[:size])
+            self._rest, size = self._rest[size:], size - len(piece)
+        return b"".join(pieces)
 
 
 def _chunks(members: Iterable[Member]) -> Iterator[bytes]:

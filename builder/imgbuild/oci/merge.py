@@ -1,16 +1,15 @@
 """Layers merged into one tree, in memory: whiteouts, hard links and writes through symbolic links."""
 
 import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from imgbuild.errors import Error
-from imgbuild.oci.listing import Listing
+from imgbuild.oci.listing import MAX_NAME, WHITEOUT, Listing, Span
 from imgbuild.oci.tar import HARD_LINK, Entry
 
-WHITEOUT = b".wh."
 OPAQUE = b".wh..wh..opq"
-MAX_NAME = 255
 MAX_DEPTH = 2048
 MAX_LINKS = 40
 MAX_IMPLIED = 1_000_000
@@ -58,37 +57,81 @@ class _ListedFile(Node[Content]):
 Directory = dict[bytes, Node[Content]]
 
 
+class _ListedDirectory(Node[Content]):
+    """A directory that reads its span when it is first looked into. So a tree costs what is used of it."""
+
+    __slots__ = ("unread",)
+    _reading = threading.Lock()
+
+    def __init__(self, entry: Entry, layer: ListedLayer[Content], span: Span, prefix: int) -> None:
+        """`prefix` is the length of what the span's paths have before this directory's names."""
+        self.entry, self.content = entry, None
+        self.unread: tuple[ListedLayer[Content], Span, int] | None = layer, span, prefix
+
+    def __getattr__(self, name: str) -> Directory[Content] | None:
+        """Python calls this only while `children` is not set."""
+        if name != "children":
+            raise AttributeError(name)
+        with self._reading:
+            if self.unread:
+                self.add_to(read := Node[Content](self.entry))
+                self.children, self.unread = read.children, None
+        return self.children
+
+    def add_to(self, directory: Node[Content]) -> None:
+        assert self.unread
+        tree: Tree[Content] = Tree(lambda warning: None, directory)
+        tree.add_all(_nodes(*self.unread, lazily=True))
+
+
+def _unread(node: Node[Content]) -> tuple[ListedLayer[Content], Span, int] | None:
+    return node.unread if type(node) is _ListedDirectory else None
+
+
+def hold_the_same(one: Node[Content], other: Node[Content]) -> bool:
+    """Whether two directories are known to, without a look into either."""
+    return bool(unread := _unread(one)) and unread == _unread(other)
+
+
+def _nodes(
+    layer: ListedLayer[Content], span: Span | None, prefix: int, *, lazily: bool
+) -> Iterator[tuple[bytes, Node[Content]]]:
+    for row, path, entry in layer.listing.with_paths(span, skips_spans=lazily):
+        if entry is None:
+            yield path[prefix:], _ListedFile(layer, row)
+        elif lazily and (inner := layer.listing.spans.get(row)):
+            yield path[prefix:], _ListedDirectory(entry, layer, inner, len(path.removesuffix(b"/")) + 1)
+        else:
+            yield path[prefix:], Node(entry, layer.content(row))
+
+
 class Tree(Generic[Content]):
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self.root: Node[Content] = Node(Entry(b"", stat.S_IFDIR))
+    def __init__(self, warn: Callable[[str], None], root: Node[Content] | None = None) -> None:
+        self.root: Node[Content] = root or Node(Entry(b"", stat.S_IFDIR))
         self._warn = warn
         self._warned_links: set[bytes] = set()
         self._implied_count = 0
 
     def apply(self, entries: Sequence[Entry], contents: Iterable[Content | None]) -> None:
         """Put a layer on top."""
-        self._apply_whiteouts(entries)
-        self._add_all((entry.path, Node(entry, content)) for entry, content in zip(entries, contents, strict=True))
+        self._apply_whiteouts([(entry.path, entry) for entry in entries])
+        self.add_all((entry.path, Node(entry, content)) for entry, content in zip(entries, contents, strict=True))
 
-    def apply_listed(self, layer: ListedLayer[Content]) -> None:
-        listing = layer.listing
-        if WHITEOUT in listing.paths or any(WHITEOUT in entry.path for entry in listing.unusual.values()):
-            self._apply_whiteouts(listing)
+    def apply_listed(self, layer: ListedLayer[Content], *, lazily: bool = True) -> None:
+        """Unless it is done `lazily`, the tree no longer needs the listing's paths afterwards."""
+        if layer.listing.has_whiteouts:
+            rows = layer.listing.with_paths(None, skips_spans=False)
+            self._apply_whiteouts([(path, entry) for _, path, entry in rows if entry or WHITEOUT in path])
+        self.add_all(_nodes(layer, None, 0, lazily=lazily))
 
-        def nodes() -> Iterator[tuple[bytes, Node[Content]]]:
-            for row, path, entry in listing.with_paths():
-                yield path, Node(entry, layer.content(row)) if entry else _ListedFile(layer, row)
-
-        self._add_all(nodes())
-
-    def _apply_whiteouts(self, entries: Sequence[Entry] | Listing) -> None:
+    def _apply_whiteouts(self, entries: Sequence[tuple[bytes, Entry | None]]) -> None:
         """They hide only lower layers' files, so they are applied first."""
-        if whiteouts := [entry.path for entry in entries if WHITEOUT in entry.path]:
-            directories = {_split(entry.path) for entry in entries if entry.kind == stat.S_IFDIR}
+        if whiteouts := [path for path, _ in entries if WHITEOUT in path]:
+            directories = {_split(path) for path, entry in entries if entry and entry.kind == stat.S_IFDIR}
             for path in whiteouts:
                 self._hide(_split(path), directories)
 
-    def _add_all(self, nodes: Iterable[tuple[bytes, Node[Content]]]) -> None:
+    def add_all(self, nodes: Iterable[tuple[bytes, Node[Content]]]) -> None:
         known: dict[bytes, Directory[Content]] = {}  # By their paths, as the layer spells them.
         for path, node in nodes:
             parent, _, name = path.removesuffix(b"/").rpartition(b"/")
@@ -105,7 +148,11 @@ class Tree(Generic[Content]):
             if name.startswith(WHITEOUT):
                 continue
             present = directory.get(name)
-            if present and present.entry.kind != stat.S_IFREG and None in (present.children, node.children):
+            if (
+                present
+                and present.entry.kind != stat.S_IFREG
+                and (_unread(node) or None in (present.children, node.children))
+            ):
                 known.clear()  # A path may have led through what is replaced.
             self._add(directory, name, path, node)
 
@@ -116,9 +163,12 @@ class Tree(Generic[Content]):
         while pending:
             original, copy = pending.pop()
             copy.children = children = dict(original.children or {})
-            for name in [name for name, node in children.items() if node.children is not None]:
-                directory, children[name] = children[name], Node(children[name].entry)
-                pending.append((directory, children[name]))
+            for name, node in list(children.items()):
+                if unread := _unread(node):
+                    children[name] = _ListedDirectory(node.entry, *unread)
+                elif node.children is not None:
+                    children[name] = Node(node.entry)
+                    pending.append((node, children[name]))
         return other
 
     def find(self, path: bytes) -> Node[Content] | None:
@@ -138,6 +188,8 @@ class Tree(Generic[Content]):
             directory[name] = target
         elif entry.kind == stat.S_IFDIR and (present := directory.get(name)) and present.children is not None:
             present.entry = entry
+            if isinstance(node, _ListedDirectory):
+                node.add_to(present)
         else:
             directory[name] = node
 

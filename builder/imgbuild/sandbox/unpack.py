@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from imgbuild.oci.listing import WHITEOUT
 from imgbuild.oci.members import Member
-from imgbuild.oci.merge import WHITEOUT
 from imgbuild.oci.tar import HARD_LINK, Entry
 from imgbuild.system import owners
 from imgbuild.system.owners import Mark

@@ -10,6 +10,7 @@ import math
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -22,6 +23,8 @@ BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 TREE = re.compile(r"tree-[0-9a-f]{8}-.+")
 MAX_SHARE_OF_DISK = 0.25
 ST_NOEXEC = 8  # `os` has it only on Linux.
+
+_found_whole: dict[tuple[str, int], float] = {}  # By a tree and its stamp's ctime: when.
 
 
 def filesystem_of(path: Path) -> str:
@@ -89,11 +92,11 @@ def keep_tree(path: Path, target: Path, size: int, *, is_final: bool = True) -> 
     """
     (path / "size").write_text(str(size))
     if is_final:
-        listing = {
-            directory.removeprefix(f"{path}/"): (os.lstat(directory).st_ctime_ns, [entry.name for entry in entries])
-            for directory, entries in trees.directories(f"{path}/root")
-        }
-        (path / "stamp").write_text(json.dumps(listing))
+        times, names = {}, {}
+        for directory, entries in trees.directories(f"{path}/root"):
+            times[key := directory.removeprefix(f"{path}/")] = os.lstat(directory).st_ctime_ns
+            names[key] = [entry.name for entry in entries]
+        (path / "stamp").write_text(f"{json.dumps(times)}\n{json.dumps(names)}")
         os.utime(path / "stamp", (0, 0))
     if target.exists() and not is_whole(target):
         _remove(target)
@@ -101,16 +104,25 @@ def keep_tree(path: Path, target: Path, size: int, *, is_final: bool = True) -> 
         path.rename(target)
 
 
-def is_whole(tree: Path) -> bool:
-    """Whether no cleaner of /tmp has removed any of its files. Only directories with a changed ctime are read."""
+def is_whole(tree: Path, *, within_seconds: float = 0) -> bool:
+    """Whether no cleaner of /tmp has removed any of its files. Only directories with a changed ctime are read.
+
+    A look that is no older than `within_seconds` counts too.
+    """
     try:
-        return all(
-            os.lstat(f"{tree}/{directory}").st_ctime_ns == changed
-            or {path.name for path in (tree / directory).iterdir()}.issuperset(names)
-            for directory, (changed, names) in json.loads((tree / "stamp").read_bytes() or "{}").items()
-        )
+        key, now = (top := str(tree), os.lstat(f"{top}/stamp").st_ctime_ns), time.monotonic()
+        if now - _found_whole.get(key, -math.inf) < within_seconds:
+            return True
+        with (tree / "stamp").open("rb") as stamp:
+            times = json.loads(stamp.readline() or "{}")
+            changed = [name for name, then in times.items() if os.lstat(f"{top}/{name}").st_ctime_ns != then]
+            names = json.load(stamp) if changed else {}
+        if not all({path.name for path in (tree / name).iterdir()}.issuperset(names[name]) for name in changed):
+            return False
     except (OSError, ValueError):
         return False
+    _found_whole[key] = now
+    return True
 
 
 def items() -> list[cache.Item]:

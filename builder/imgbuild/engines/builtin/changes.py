@@ -12,8 +12,9 @@ from typing import Any
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
 from imgbuild.oci.layer import CHUNK
+from imgbuild.oci.listing import WHITEOUT
 from imgbuild.oci.members import Member
-from imgbuild.oci.merge import WHITEOUT, Node
+from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import HARD_LINK, Entry
 from imgbuild.sandbox.unpack import CAPABILITY, RESERVED_ATTRIBUTES
 from imgbuild.system import owners

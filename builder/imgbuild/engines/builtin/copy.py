@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
@@ -14,8 +14,9 @@ from imgbuild.oci import tarball
 from imgbuild.oci.files import Files
 from imgbuild.oci.image import Readable
 from imgbuild.oci.layer import CHUNK
+from imgbuild.oci.listing import WHITEOUT
 from imgbuild.oci.members import Member, members_of
-from imgbuild.oci.merge import WHITEOUT, Node, Tree
+from imgbuild.oci.merge import Node, Tree
 from imgbuild.oci.tar import HARD_LINK, Entry, exactly
 from imgbuild.plan.patterns import IgnoreLines
 from imgbuild.render.instructions import Copy, Source, size_and_time
@@ -127,19 +128,21 @@ class Copying:
         places = {"": to}
         for name, node in self._wanted(directory):
             parent, _, last = name.rpartition("/")
-            places[name] = path = posixpath.join(places[parent], last)
+            path = posixpath.join(places[parent], last)
             may_follow = self._follows_links and node.children is not None
             if may_follow and (real := self._target.realpath(path)) != path and self._is_directory(real):
                 self._directory(real)  # Such as /bin, where it is a link to /usr/bin.
-                places[name] = real
+                path = real
             else:
                 self._place(path, node)
+            if node.children is not None:
+                places[name] = path
 
-    def _wanted(self, directory: Node[Any]) -> list[tuple[str, Node[Any]]]:
+    def _wanted(self, directory: Node[Any]) -> Iterable[tuple[str, Node[Any]]]:
         """Return what a directory holds and `ignore` leaves, each by its relative path, parents first."""
-        found = list(flattened(self._below(directory, "")))
         if not self._copy.ignore:
-            return found
+            return flattened(self._below(directory, ""))
+        found = list(flattened(self._below(directory, "")))
         kept = [PurePosixPath(name) for name, _ in found if not self._ignore.ignores(name, has_children=False)]
         names = {str(path) for name in kept for path in (name, *name.parents)}
         return [pair for pair in found if pair[0] in names]
@@ -171,7 +174,7 @@ class Copying:
             entry = entry._replace(uid=self._owner[0], gid=self._owner[1])
         if self._copy.mode is not None and entry.kind != stat.S_IFLNK:
             entry = entry._replace(mode=self._copy.mode)
-        self.placed[path] = self._copies.setdefault(node, Node(entry, node.content))
+        self.placed[path] = node if entry == node.entry else self._copies.setdefault(node, Node(entry, node.content))
 
     def _is_directory(self, path: str) -> bool:
         return (node := self.placed.get(path) or self._target.at(path)) is not None and node.children is not None

@@ -6,13 +6,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from imgbuild.convert.layers import Packed
 from imgbuild.engines.builtin.changes import OPAQUE
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.errors import Error
 from imgbuild.oci.files import Files
 from imgbuild.oci.members import Member, members_of
-from imgbuild.oci.merge import WHITEOUT
 from imgbuild.sandbox.unpack import unpack
 from imgbuild.system import cache, local, trees
 from imgbuild.system.once import Once
@@ -45,14 +43,14 @@ class Overlay:
     def _path(self, kind: str, count: int) -> Path:
         key = self._snapshot.key(count)
         # The directory of a layer that deletes is right only on the layers that it was made on.
-        if kind == "layer" and not _deletes(packed := self._snapshot.packed(count - 1, count)[0]):
+        if kind == "layer" and not (packed := self._snapshot.packed(count - 1, count)[0]).listing.has_whiteouts:
             key = packed.diff_id.removeprefix("sha256:")
         name = f"{kind}-{'owners' if self._with_owners else 'bare'}-{key}"
         return self._scratch.parent / local.tree_name(name)
 
     def _tree(self, path: Path, members: Callable[[], Iterable[Member]]) -> Path:
         local.claim(path, self._scratch)
-        if not local.is_whole(path):
+        if not local.is_whole(path, within_seconds=1):
             # Stages that start together wait for one of them to unpack their base.
             _unpacked.get(path, self._unpack, path, members)
             _unpacked.forget(path)
@@ -94,17 +92,13 @@ class Overlay:
         [packed] = self._snapshot.packed(count - 1)
         # The kernel marks a new directory as opaque, which on other layers would hide their files.
         with contextlib.suppress(PermissionError):
-            for directory, _ in () if _deletes(packed) else trees.directories(str(upper)):
+            for directory, _ in () if packed.listing.has_whiteouts else trees.directories(str(upper)):
                 if OPAQUE in os.listxattr(directory):
                     os.removexattr(directory, OPAQUE)
             local.keep_tree(upper.parent, self._path("layer", count), sum(entry.size for entry in packed.listing))
 
     def finish(self) -> None:
         """Its directories go with the scratch directory."""
-
-
-def _deletes(layer: Packed) -> bool:
-    return WHITEOUT in layer.listing.paths or any(WHITEOUT in one.path for one in layer.listing.unusual.values())
 
 
 def _merged(snapshot: Snapshot, count: int) -> Iterator[Member]:

@@ -13,7 +13,7 @@ from imgbuild.engines.builtin.container import Mount
 from imgbuild.engines.builtin.images import Images, StoredLayer
 from imgbuild.engines.builtin.snapshot import Snapshot
 from imgbuild.oci.files import Files
-from imgbuild.oci.merge import WHITEOUT
+from imgbuild.oci.listing import WHITEOUT
 from imgbuild.plan.describe import fingerprint
 from imgbuild.system import cache
 

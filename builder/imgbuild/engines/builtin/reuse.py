@@ -1,10 +1,10 @@
-"""The parts of a copy that need not be stored again. The rest, with all directories, becomes one more layer."""
+"""The parts of a copy that need not be stored again. The rest becomes one more layer."""
 
 import posixpath
 import stat
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,6 +12,7 @@ from imgbuild.convert.codec import Codec
 from imgbuild.convert.layers import Packed
 from imgbuild.engines.builtin.images import StoredLayer
 from imgbuild.engines.builtin.snapshot import Snapshot
+from imgbuild.oci.files import Files
 from imgbuild.oci.merge import Node
 from imgbuild.oci.tar import HARD_LINK
 from imgbuild.render.copies import LARGE_FILE
@@ -62,10 +63,25 @@ def shards(placed: Placed) -> Iterator[tuple[list[object], Placed]]:
     for path in files.keys() - groups.keys() if len(files) > MANY_FILES else ():
         groups[zlib.crc32(ascii(posixpath.dirname(path)).encode()) % SHARDS].append(path)
     for paths in sorted(map(sorted, groups.values())):
-        directories = map(PurePosixPath, set(map(posixpath.dirname, paths)))
-        parents = sorted({str(one) for path in directories for one in (path, *path.parents)} - {"/"})
         identity: list[object] = [(path, repr(placed[path].entry[1:]), _digest(placed[path])) for path in paths]
-        yield identity, {path: placed[path] for path in (*parents, *paths)}
+        yield identity, {path: placed[path] for path in (*sorted(_parents(paths)), *paths)}
+
+
+def rest(placed: Placed, stored: Collection[str], files: Files) -> Placed:
+    """Return what `files` still lacks once the `stored` paths are there, with its parents."""
+
+    def is_there(path: str, node: Node[Any]) -> bool:
+        present = files.at(path) if node.children is not None else None
+        return path in stored or bool(present and present.entry[1:] == node.entry[1:])
+
+    wanted = {path for path, node in placed.items() if not is_there(path, node)}
+    wanted |= _parents(wanted)
+    return {path: node for path, node in placed.items() if path in wanted}
+
+
+def _parents(paths: Iterable[str]) -> set[str]:
+    directories = map(PurePosixPath, set(map(posixpath.dirname, paths)))
+    return {str(one) for path in directories for one in (path, *path.parents)} - {"/"}
 
 
 def _digest(file: Node[Any]) -> str:

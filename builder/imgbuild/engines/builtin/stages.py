@@ -162,8 +162,8 @@ class _StageBuild:
         """Add an instruction's layers. Each of `inputs` describes all else that it depends on, the cheapest first."""
         build, count, keys = self._build, len(self.snapshot.layers), []
         for describe in inputs:
-            what = [REVISION, str(build.job.plan.platform), self.snapshot.key(), described(instruction), describe()]
-            if record := self._find(key := fingerprint(what)):
+            start = REVISION, str(build.job.plan.platform), self.snapshot.key()
+            if record := self._find(key := fingerprint([*start, described(instruction), describe()])):
                 created, diff_ids, outcome = record
                 self.snapshot.layers += map(StoredLayer, diff_ids)
                 break
@@ -205,7 +205,8 @@ class _StageBuild:
         return layer is not None
 
     def _add_rest(self, copying: Copying, stored: Collection[str]) -> None:
-        self._add_layer(copying.members({path: node for path, node in copying.placed.items() if path not in stored}))
+        rest = reuse.rest(copying.placed, stored, self.snapshot.files()) if stored else copying.placed
+        self._add_layer(copying.members(rest))
 
     def _copy_from_context(self, copy: Copy, source: Source) -> None:
         def unpack() -> None:
