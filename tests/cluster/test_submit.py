@@ -245,6 +245,13 @@ def test_the_users_option_beats_a_variable_of_the_login_shell(cluster, small):
     run(*cluster(), "scancel", job)
 
 
+def test_a_submission_reads_the_start_up_files_once_and_outlasts_a_sites_idle_limit(login, busybox):
+    write(login.home / ".bash_profile", "echo read >>~/count; readonly TMOUT=1")
+    write("imgbuild.yaml", f"name: slow\nbase: {busybox}\nsteps: [run: sleep 2 && echo {login.home.name}]\n")
+    submit(login, "--", "true")
+    assert (login.home / "count").read_text() == "read\n"
+
+
 def test_a_killed_submits_login_ends_once_it_is_idle(login, small, cluster):
     argv = ["submit", small["sif"], "--host", HOST, "--hold", "--follow", "--", "true"]
     with spawn(

@@ -1,14 +1,14 @@
 """The options of commands that build, and the IMAGE of those that build only if they must."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from imgbuild.cli import options
 from imgbuild.cli.options import option
-from imgbuild.cli.variants import Variant, with_lock
+from imgbuild.cli.variants import Variant, platforms, with_lock
 from imgbuild.errors import bad_input
 
 if TYPE_CHECKING:
@@ -48,8 +48,14 @@ class Subject:
     building: Building
     compression: str
     groups: Sequence[str] = ()
+    _plans: "dict[str, Plan]" = field(default_factory=dict, init=False)  # By platform.
 
     def plan(self, platform: str | None) -> "Plan":
+        if (key := ",".join(platforms(platform))) not in self._plans:
+            self._plans[key] = self._only_plan(platform)
+        return self._plans[key]
+
+    def _only_plan(self, platform: str | None) -> "Plan":
         plans = self.chosen.plans(platform, groups=self.groups)
         if len(plans) > 1:
             raise bad_input(f"choose one variant and platform, not {len(plans)}: {', '.join(p.variant for p in plans)}")

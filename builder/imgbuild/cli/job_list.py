@@ -85,9 +85,7 @@ def clean(places: Sequence[Place], *, dry_run: bool, as_json: bool) -> None:
     found = []
     for host, directory in places:
         with logged_in(host) as remote:
-            answers = remote.call(
-                "clean", directory, "" if dry_run else "frees", doing=f"clean {directory}", login=True
-            )
+            answers = remote.call("clean", directory, "" if dry_run else "frees", doing=f"clean {directory}")
         before, after = (
             {name: int(count) << 10 for count, name in map(str.split, text.splitlines())} for text in answers
         )

@@ -117,7 +117,7 @@ def _cancel(chosen: "Chosen", asked: ActionOptions) -> None:
     entry, active = chosen.job.entry, [task.name for task in chosen.job.tasks if not task.has_ended]
     if active:
         words = entry.directory, entry.record.id, entry.cluster, chosen.name
-        chosen.remote.call("cancel", *words, doing="cancel the job", login=True)
+        chosen.remote.call("cancel", *words, doing="cancel the job")
     if asked.as_json:
         options.print_json({"job": chosen.name, "cancelled": active})
     else:

@@ -33,7 +33,7 @@ def try_site(given: SiteOptions, image: Sequence[str], chosen: Variants, more: S
     from imgbuild.cli.display import display
     from imgbuild.cli.job_options import JobOptions
     from imgbuild.cli.sites import Destination, with_site
-    from imgbuild.cluster.site import visited
+    from imgbuild.cluster.site import visit
     from imgbuild.recipe.choose import find_recipes
     from imgbuild.schedulers import runs
     from imgbuild.sources import file_kind
@@ -65,8 +65,8 @@ def try_site(given: SiteOptions, image: Sequence[str], chosen: Variants, more: S
         if value
         for one in (value if isinstance(value, list) else [value])
     ]
-    with visited(to.host, to.remote_dir, ()) as found:  # The jobs share this login.
-        kind = file_kind(image[0]) if image else None
+    with visit(to.host, to.remote_dir, ()) as reach_site:  # The jobs share this login.
+        found, kind = reach_site(), file_kind(image[0]) if image else None
         first = found.runtime(asked.runtime, kind)
         runtimes = [first] if asked.runtime else [name for name in found.runtimes if runs(name, kind)]
         host_mpi = asked.launch((), found.paths).host_mpi

@@ -67,7 +67,7 @@ def submit(
     from imgbuild.cli.submitted import report
     from imgbuild.cluster import lacking
     from imgbuild.cluster.project import in_own_directory, parcel, project_root
-    from imgbuild.cluster.site import visited
+    from imgbuild.cluster.site import visit
     from imgbuild.cluster.submit import NoTop, check_places, logs_to_follow, on_site, refuses_tops, submit
     from imgbuild.launch.image import file_name
     from imgbuild.launch.sweep import parse_sweep
@@ -93,19 +93,20 @@ def submit(
 
     trial = job_for(None)
     _check(asked, trial.launch)
-    plan = subject.plan(platform) if name is None else None
-    source = subject.source(platform, progress) if name is not None else None
-    has_workdir = bool(asked.workdir or trial.option("-D", "--chdir"))
-    project = None if has_workdir else _project(subject, plan, asked, trial.launch, is_local=not to.host)
-    starts_in_own = bool(project or (to.host and not has_workdir))
-    if starts_in_own:
-        lacking.check_project(in_own_directory(trial.launch, project), project, progress)
-
     with contextlib.ExitStack() as stack:
+        inherited = [variable for variable, value in trial.launch.env.items() if value is None]
+        reach_site = stack.enter_context(visit(to.host, to.remote_dir, inherited))
+        plan = subject.plan(platform) if name is None else None
+        source = subject.source(platform, progress) if name is not None else None
+        has_workdir = bool(asked.workdir or trial.option("-D", "--chdir"))
+        project = None if has_workdir else _project(subject, plan, asked, trial.launch, is_local=not to.host)
+        starts_in_own = bool(project or (to.host and not has_workdir))
+        if starts_in_own:
+            lacking.check_project(in_own_directory(trial.launch, project), project, progress)
         place = stack.enter_context(cache.scratch()) / "project" if project and not dry_run else None
         copy = parcel(project, place) if project else None
-        inherited = [variable for variable, value in trial.launch.env.items() if value is None]
-        site = stack.enter_context(visited(to.host, to.remote_dir, inherited))
+
+        site = reach_site()
         job = job_for(site.paths)
         launch = lacking.with_fallbacks(job.launch, site)
         if starts_in_own:

@@ -8,8 +8,8 @@ import re
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -20,16 +20,24 @@ from imgbuild.system import process
 
 SSH_FAILED = 255
 ANSWER = b"\0imgbuild-says\0"  # Before each value, to tell it from what the user's start-up files print.
+END = b"\0imgbuild-ends\0"
 MASTER_OPTIONS = ("ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=4")
 IDLE_SECONDS = 300
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
-@dataclass(frozen=True)
 class Remote:
-    host: str | None
-    scripts: Sequence[Path]  # They have the scheduler's and the runtimes' functions.
-    ssh: Sequence[str] = ()
+    """Calls share one login shell, since start-up files can take seconds. It also keeps the connection from idling."""
+
+    def __init__(self, host: str | None, scripts: Sequence[Path], ssh: Sequence[str] = ()) -> None:
+        """The `scripts` have the scheduler's and the runtimes' functions."""
+        self.host, self._scripts, self._ssh = host, scripts, ssh
+        self._shell: process.Conversation | None = None
+        self._stack, self._turn = contextlib.ExitStack(), threading.Lock()
+
+    def close(self) -> None:
+        self._shell = None
+        self._stack.close()
 
     @property
     def name(self) -> str:
@@ -42,16 +50,23 @@ class Remote:
         user, at, host = self.host.rpartition("@")
         return f"{user}{at}[{host}]:{path}" if ":" in host else f"{self.host}:{path}"
 
-    def call(self, *words: str, doing: str, login: bool = False) -> list[str]:
+    def call(self, *words: str, doing: str) -> list[str]:
         """Call a function of login.sh, and return its answers. `doing` completes "cannot ..." if it fails."""
-        command, script = self._calling(f"{shell.join(words)} && answer done", login=login)
-        result = process.run(command, stdin=script)
-        _, *answers = result.stdout.split(ANSWER)
-        # The last answer only says that the function has run, and that no start-up file has taken the shell over.
-        if result.status or not answers:
-            details = process.Result(1, result.stderr).tail or "  The shell there has ended without a word."
+        call = _packed(shell.join(words))
+        with self._turn:
+            script = b""
+            if not self._shell or self._shell.child.poll() is not None:
+                command, script = self._calling("serve", login=True)
+                self._shell = self._stack.enter_context(process.conversation(command))
+            # If this is interrupted, the next call must not get its answer.
+            asked, self._shell = self._shell, None
+            said = asked.ask(b"%b%d\n%b" % (script, len(call), call), END)
+            self._shell = asked
+        *answers, status, errors = said.removesuffix(END).split(ANSWER)[1:] if said else (b"", asked.complaints)
+        if status != b"0":
+            details = process.Result(1, errors).tail or "  The shell there has ended without a word."
             raise Error(f"cannot {doing} on {self.name}", details=details)
-        return list(map(os.fsdecode, answers[:-1]))
+        return list(map(os.fsdecode, answers))
 
     def show(self, *words: str, stdout: IO[bytes] | None = None, login: bool = False) -> int:
         """Call a function whose output is for the user, and return its exit status. Its input ends when we do."""
@@ -61,7 +76,7 @@ class Remote:
     def follow(self, job: str, *arguments: str, to_stderr: bool) -> int:
         """Show a job's log, and return its exit status."""
         status = self.show("follow", job, *arguments, stdout=sys.stderr.buffer if to_stderr else None, login=True)
-        if status == SSH_FAILED and self.host and not _is_connected(self.ssh, self.host):
+        if status == SSH_FAILED and self.host and not _is_connected(self._ssh, self.host):
             advice = f"Job {job} goes on there. To follow it again: imgbuild jobs logs --follow {job}"
             raise Error(f"the connection to {self.host} is lost", advice=advice)
         return status
@@ -69,40 +84,50 @@ class Remote:
     def command(self, *words: str, terminal: bool = False) -> list[str]:
         """Return the command line that runs these words there."""
         options = ["-tt", "-oLogLevel=ERROR"] * terminal
-        return [*self.ssh, *options, "--", self.host, shell.join(words)] if self.host else list(words)
+        return [*self._ssh, *options, "--", self.host, shell.join(words)] if self.host else list(words)
 
     def rsync(self, *arguments: str) -> list[str]:
         if not self.host:
             return ["rsync", *arguments]
         # rsync splits this itself: within quotes, a doubled quote stands for one.
-        ssh = " ".join("'" + word.replace("'", "''") + "'" for word in self.ssh)
+        ssh = " ".join("'" + word.replace("'", "''") + "'" for word in self._ssh)
         return ["rsync", f"--rsh={ssh}", *arguments]
 
     def _calling(self, call: str, *, login: bool) -> tuple[list[str], bytes]:
         """Return a command line and its input. Arguments travel there, where no other shell or `ps` sees them."""
         first = [SCRIPTS / "profile.sh"] if login and self.host else []
-        script = gzip.compress(os.fsencode(f"{bundle(*first, *self.scripts, SCRIPTS / 'login.sh')}{call}\n"), 3)
+        script = _packed(bundle(*first, *self._scripts, SCRIPTS / "login.sh") + call)
         read = f'eval "$(head -c {len(script)} | gzip -dc)"'
         return self.command("bash", *(["--noprofile", "-l"] if first else []), "-c", read), script
 
 
-@contextlib.contextmanager
-def connected(host: str | None, scripts: Sequence[Path]) -> Iterator[Remote]:
+def _packed(script: str) -> bytes:
+    return gzip.compress(os.fsencode(f"{script}\n"), 3)
+
+
+class NotOpen(Exception):
+    """There is no connection, and it is not yet the time for ssh's questions."""
+
+
+def connected(host: str | None, scripts: Sequence[Path], *, may_ask: bool = True) -> contextlib.closing[Remote]:
     """Open a connection that later commands share too, unless the user has one open. ssh may ask questions."""
     process.require("rsync", "a cluster", "Install it with the system's package manager.")
-    if host is None:
-        yield Remote(None, scripts)
-        return
+    return contextlib.closing(Remote(host, scripts, () if host is None else _connect(host, may_ask=may_ask)))
+
+
+def _connect(host: str, *, may_ask: bool) -> list[str]:
+    """Return the words that start ssh on that connection."""
     if not re.fullmatch(r"([^\s/:-][^\s/:]*@)?([\w.][\w.%+-]*|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)", host):
         advice = "A port, a key or a jump host belongs in ~/.ssh/config, under a name that you then give here."
         raise bad_input(f'--host takes [USER@]HOST, not "{host}"', advice=advice)
     process.require("ssh", "--host", "Install OpenSSH's client.")
     ssh = ["ssh", "-T", "-oClearAllForwardings=yes", "-oRemoteCommand=none"]
     if _is_connected(ssh, host):
-        yield Remote(host, scripts, ssh)
-        return
+        return ssh
     ssh.append(f"-oControlPath={_socket(ssh, host)}")
     if not _is_connected(ssh, host):
+        if not may_ask:
+            raise NotOpen
         options = (*MASTER_OPTIONS, f"ControlPersist={_idle_seconds()}", "ControlMaster=auto")
         with tempfile.TemporaryFile() as said:
             # A second factor's instructions come on stderr.
@@ -111,9 +136,7 @@ def connected(host: str | None, scripts: Sequence[Path]) -> Iterator[Remote]:
                 said.seek(0)
                 raise Error(f"cannot connect to {host}", details=process.Result(1, said.read()).tail)
     # Without the master, ssh would connect anew, and ask for the second factor again.
-    remote = Remote(host, scripts, [*ssh, "-oControlMaster=no", "-oBatchMode=yes"])
-    with process.at_the_end(remote.command("cat")):  # So that it is not idle during a long build.
-        yield remote
+    return [*ssh, "-oControlMaster=no", "-oBatchMode=yes"]
 
 
 def _idle_seconds() -> int:

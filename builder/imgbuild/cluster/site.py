@@ -1,16 +1,17 @@
 """What a cluster has, as its login node tells."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import runtimes, schedulers
-from imgbuild.cluster.remote import Remote, connected
+from imgbuild.cluster.remote import NotOpen, Remote, connected
 from imgbuild.errors import Error, check_choice
 from imgbuild.launch.given import Paths, absolute
 from imgbuild.oci.platform import Platform, parse_platform
 from imgbuild.schedulers import slurm
+from imgbuild.system import process, threads
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,24 @@ class Site:
 
 
 @contextlib.contextmanager
-def visited(host: str | None, directory: str | None, variables: Iterable[str]) -> Iterator[Site]:
-    """Connect, and look around without changing anything."""
+def visit(host: str | None, directory: str | None, variables: Iterable[str]) -> Iterator[Callable[[], Site]]:
+    """Yield a function that connects, and looks around without changing anything.
+
+    Over a connection that is open already, the look begins at once, and the function waits for it.
+    """
     scripts = [*slurm.LOGIN_SCRIPTS, *(runtimes.on_nodes(name).SCRIPT for name in runtimes.ON_NODES)]
-    with connected(host, scripts) as remote:
-        asked = directory or "", " ".join(runtimes.ON_NODES), " ".join(variables)
-        home, found, machine, cluster, limit, present, unset = remote.call("survey", *asked, doing="submit", login=True)
+    asked = directory or "", " ".join(runtimes.ON_NODES), " ".join(variables)
+
+    def look(*, may_ask: bool) -> Site:
+        remote = stack.enter_context(connected(host, scripts, may_ask=may_ask))
+        home, found, machine, cluster, limit, present, unset = remote.call("survey", *asked, doing="submit")
         platform = parse_platform(machine)
-        yield Site(remote, Path(home), absolute(found), platform, cluster, int(limit), present.split(), unset.split())
+        return Site(remote, Path(home), absolute(found), platform, cluster, int(limit), present.split(), unset.split())
+
+    def site() -> Site:
+        threads.first_done([early])
+        return look(may_ask=True) if isinstance(early.exception(), NotOpen) else early.result()
+
+    with contextlib.ExitStack() as stack, process.stopped_on_error(threads.pool(1)) as pool:
+        early = pool.submit(look, may_ask=False)
+        yield site

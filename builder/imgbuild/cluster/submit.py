@@ -91,7 +91,7 @@ def submit(job: Job, parcels: Sequence[Parcel], site: Site, progress: Progress, 
         raise
     arguments = [store, token, site.cluster, str(keep >> 10), record.text(), slurm.batch_text(job), values]
     arguments += [str(site.paths.directory), " ".join(moved), *asked]
-    number, cluster = remote.call("submit", *arguments, doing="submit the job", login=True)
+    number, cluster = remote.call("submit", *arguments, doing="submit the job")
     entry = Entry(number, cluster, remote.host, store, record)
     try:
         remember(entry)
@@ -146,7 +146,7 @@ def _check_top(job: Job, site: Site) -> None:
     image, key = job.launch.image, _verdict_key(site, job.runtime)
     if image.top and not cache.read_record("checks", key):
         trial = job.runtime, str(image.location), str(image.top), image.id, "".join(image.removed[:1])
-        works = bool(site.remote.call("takes_top", *trial, doing="try the image", login=True))
+        works = bool(site.remote.call("takes_top", *trial, doing="try the image"))
         with contextlib.suppress(Error):
             cache.write_record("checks", key, works)
         if not works:

@@ -77,7 +77,7 @@ def send_all(parcels: Sequence[Parcel], site: Site, token: str, keep: int, progr
     remote, directory = site.remote, site.directory
     sizes = (word for one in parcels for word in (one.path, str(one.source.stat().st_size if one.is_image else 0)))
     words = str(directory), token, site.cluster, str(keep >> 10), *sizes
-    places = remote.call("open_store", *words, doing=f"use {directory}", login=True)
+    places = remote.call("open_store", *words, doing=f"use {directory}")
     missing = [(parcel, found.split("\n")) for parcel, found in zip(parcels, places, strict=True) if found]
     return sum(threads.each(lambda pair: _send(*pair, site, token, progress), missing, at_once=len(missing) or 1))
 

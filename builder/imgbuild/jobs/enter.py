@@ -68,7 +68,7 @@ def _step(chosen: Chosen, task: Task, call: Sequence[str], *, terminal: bool) ->
     # The job may still be preparing the node.
     waiting = 'for _ in {1..600}; do [ ! -s "$0/ready" ] || exec bash "$0/task" "$@"; sleep 0.5; done; exit 1'
     words += ["bash", "-c", waiting, notes["work"], *call]
-    [script] = chosen.remote.call("write_entry", entry.directory, entry.record.id, *words, doing="enter", login=True)
+    [script] = chosen.remote.call("write_entry", entry.directory, entry.record.id, *words, doing="enter")
     return chosen.remote.command("bash", script, terminal=terminal)
 
 

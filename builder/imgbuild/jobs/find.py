@@ -51,7 +51,7 @@ class Scope:
         if not self.directory and (known or not self.host):
             return list(dict.fromkeys(known))
         with logged_in(self.host) as remote:
-            return [(self.host, remote.call("locate", self.directory or "", doing="look", login=True)[0])]
+            return [(self.host, remote.call("locate", self.directory or "", doing="look")[0])]
 
     def jobs(self, progress: Progress, *, of_all_projects: bool) -> list[JobState]:
         """Another machine's job counts as this project's if their directories have one name."""

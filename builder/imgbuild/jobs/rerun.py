@@ -27,7 +27,7 @@ def rerun(chosen: Chosen, *, only_failed: bool, keep: int) -> Entry:
         rerun_of=entry.job,
     )
     words = [entry.directory, record.id, record.login_cluster, str(keep >> 10), entry.record.id, record.text(), array]
-    if not (answer := remote.call("rerun", *words, doing="submit the job", login=True)):
+    if not (answer := remote.call("rerun", *words, doing="submit the job")):
         source = (
             f"Its code was commit {record.commit}{', with changes' if record.changes else ''}. "
             if record.commit

@@ -63,9 +63,7 @@ def array_numbers(text: str) -> list[int]:
 
 def read_jobs(remote: Remote, directory: str, token: str = "") -> list[JobState]:
     """With a `token`, only that job."""
-    cluster, clock, open_tokens, table, lines = remote.call(
-        "list_records", directory, token, doing="list the jobs", login=True
-    )
+    cluster, clock, open_tokens, table, lines = remote.call("list_records", directory, token, doing="list the jobs")
     files = defaultdict[str, dict[str, list[str]]](lambda: defaultdict(list))
     for path, _, line in (line.partition("\0") for line in lines.split("\n") if line):
         files[posixpath.basename(posixpath.dirname(path))][posixpath.basename(path)].append(line)
@@ -112,7 +110,7 @@ def _settle(remote: Remote, jobs: Sequence[JobState], cancelled: set[str]) -> No
     accounted: dict[tuple[str, str], str] = {}
     for cluster in {entry.cluster for entry, _ in silent}:
         numbers = ",".join({entry.job for entry, _ in silent if entry.cluster == cluster})
-        [text] = remote.call("accounted", cluster, numbers, doing="ask Slurm", login=True)
+        [text] = remote.call("accounted", cluster, numbers, doing="ask Slurm")
         for job, tasks, state in re.findall(r"(?m)^(\d+)(?:_\[?([^]|]*)\]?)?\|(\w+)", text):
             accounted |= {(cluster, name): state for name in [f"{job}_{n}" for n in array_numbers(tasks)] or [job]}
     for entry, task in silent:

@@ -22,6 +22,7 @@ from imgbuild.system import limits, places, threads
 TAIL_LINES = 25
 GRACE_SECONDS = 1  # Between SIGTERM and SIGKILL. srun needs a moment to cancel its job.
 TIMED_OUT = -1000
+PIPE_BYTES = 1 << 16
 
 Variables = Mapping[str, str | None]  # Changes to our own environment for a child; None removes a variable.
 
@@ -180,16 +181,38 @@ def on_terminal(argv: Sequence[str], *, typed: bytes | None = None, **streams: A
     return status if status >= 0 else 128 - status
 
 
+@dataclass(frozen=True)
+class Conversation:
+    """A program that answers what it reads. Its input ends with this process, even by SIGKILL."""
+
+    child: subprocess.Popen[bytes]
+    stderr: IO[bytes]
+
+    def ask(self, question: bytes, end: bytes) -> bytes | None:
+        """Return what it prints, up to and with `end`. None if it ends first."""
+        assert self.child.stdin and self.child.stdout
+        said = bytearray()
+        with contextlib.suppress(BrokenPipeError):
+            while question:
+                question = question[self.child.stdin.write(question) :]
+        while chunk := self.child.stdout.read(PIPE_BYTES):
+            said += chunk
+            if said.endswith(end):
+                return bytes(said)
+        self.child.wait()
+        return None
+
+    @property
+    def complaints(self) -> bytes:
+        return _contents(self.stderr)
+
+
 @contextlib.contextmanager
-def at_the_end(argv: Sequence[str]) -> Iterator[None]:
-    """Start a program whose input ends with the block, or with this process, even by SIGKILL."""
-    quiet = subprocess.DEVNULL
-    child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
-    try:
-        yield
-    finally:
-        child.kill()
-        child.communicate()
+def conversation(argv: Sequence[str]) -> Iterator[Conversation]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with tempfile.TemporaryFile() as stderr, _spawn(argv, None, _ALL, stderr=stderr, **pipes) as child:
+        yield Conversation(child, stderr)
+        _terminate(child)
 
 
 def become(argv: Sequence[str], env: Variables | None = None) -> NoReturn:

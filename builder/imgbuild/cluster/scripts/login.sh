@@ -14,6 +14,17 @@ source ./prune.sh
 
 answer() { printf '\0imgbuild-says\0%s' "$@"; }
 
+# Reads calls, each as its size and then that many bytes of gzip. The last two answers are its status and its errors.
+serve() {
+    local imgbuild_size imgbuild_call imgbuild_errors
+    # Without a limit of its own, read would obey a site's TMOUT.
+    while read -r -t 9999999 imgbuild_size && imgbuild_call=$(head -c "$imgbuild_size" | gzip -dc); do
+        { imgbuild_errors=$(exec 2>&1 >&3 3>&- </dev/null && eval "$imgbuild_call"); } 3>&1
+        answer "$?" "$imgbuild_errors"
+        printf '\0imgbuild-ends\0'
+    done
+}
+
 # remote_directory DIRECTORY: prints its absolute path.
 remote_directory() {
     local directory=${1:-${SCRATCH:-$HOME}/imgbuild}
