@@ -45,16 +45,25 @@ write_start() {
     } >"$1/passwd"
 }
 
+# mount_source VARIABLE INDEX: sets it to what the runtime is given for that mount. Unless the path is one of our own, that
+# is a link to it, so that the runtime's options never hold a user's text.
+mount_source() {
+    local path=${job_mounts[$2]}
+    [[ $path == "$job_work"/disk/* && ${path#"$job_work"} != *[^[:alnum:]/._]* ]] || path=$job_work/mounts/$2
+    printf -v "$1" %s "$path"
+}
+
 # in_container seed|start GPU [OPTION...]: becomes the runtime, which runs that script. The options are srun's, for a plugin.
 in_container() {
-    local script=$1 gpu=$2 image=$launch_image arguments=("${launch_command[@]}") listed=() i
+    local script=$1 gpu=$2 image=$launch_image arguments=("${launch_command[@]}") listed=() source i
     shift 2
     if [[ $script == seed ]]; then
         arguments=("${launch_writable[@]}")
         listed=("$job_work/disk/tmp:$job_home_inside:rw" "$job_work/writable:/.imgbuild-seed:rw")
     else
         for ((i = 0; i < ${#job_mounts[@]}; i += 3)); do
-            listed+=("$job_work/mounts/$i:${job_mounts[i + 1]}:${job_mounts[i + 2]%'?'}")
+            mount_source source "$i"
+            listed+=("$source:${job_mounts[i + 1]}:${job_mounts[i + 2]%'?'}")
         done
     fi
     listed+=("$job_work/start:/.imgbuild-start:ro")

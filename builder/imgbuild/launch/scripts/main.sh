@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2034
 # A job from start to end, under any scheduler or none. The scheduler's script has these functions:
 #
-#   start_keepers PARENT        runs keep_node on every node, with this input and output
-#   brief_keepers               prints what they must read first
+#   start_keepers PARENT        runs keep_node on every node, with this input and output, once it has read what
+#   brief_keepers               prints
 #   prepare_tasks               on each node, after it is prepared
 #   start_tasks seed|start GPU  runs in_container for each node, or for each task
 #   signal_tasks PID REACH SIGNAL
@@ -14,8 +14,8 @@ source ./launch.sh
 source ./job.sh
 source ./keeper.sh
 
-start_keepers() { keep_node "$1" 0 "$HOSTNAME" '' 0; }
-brief_keepers() { :; }
+start_keepers() { ignore_signals && read -r _ && keep_node "$1" 0 "$HOSTNAME" '' 0; }
+brief_keepers() { echo; }
 prepare_tasks() { :; }
 start_tasks() { unset "${job_dropped[@]}" && in_container "$@"; }
 signal_tasks() { pass_on "$@"; }
@@ -50,11 +50,6 @@ run_job() {
     runtime_find
     on_signals keep_signal
     trap : PIPE
-    if ! open_job; then
-        say "cannot prepare ${job_own:-$job_results}"
-        close_job
-        return 1
-    fi
     # In a process group of their own, they get none of the signals that are sent to ours.
     set -m
     coproc start_keepers "${4-}"
@@ -62,6 +57,13 @@ run_job() {
     keepers=$!
     exec {orders}>&"${COPROC[1]}" {reports}<&"${COPROC[0]}"
     eval "exec ${COPROC[1]}>&-"
+    if ! open_job; then
+        say "cannot prepare ${job_own:-$job_results}"
+        exec {orders}>&-
+        close_job
+        wait "$keepers" 2>/dev/null
+        return 1
+    fi
     brief_keepers >&"$orders"
     while ((count)) && read -r mark word make index name disk <&"$reports"; do
         [[ $mark == imgbuild ]] || continue

@@ -123,18 +123,22 @@ mount_points() {
 
 # make_mount_points TABLE: Apptainer would not make these, and Docker would make them as root.
 make_mount_points() {
-    local source point
+    local source point directories=() files=()
     while IFS= read -r -d '' source && IFS= read -r -d '' point; do
-        if [[ -d $source ]]; then mkdir -p -- "$point"; else exists "$point" || { mkdir -p -- "${point%/*}" && : >>"$point"; }; fi
+        if [[ -d $source ]]; then directories+=("$point"); else exists "$point" || directories+=("${point%/*}") files+=("$point"); fi
     done < <(mount_points "$@")
+    ((${#directories[@]} == 0)) || mkdir -p -- "${directories[@]}"
+    for point in "${files[@]}"; do : >>"$point"; done
 }
 
 # remove_mount_points DIRECTORY TABLE: not for a directory that jobs share, where this would undo another's mounts.
-remove_mount_points() {
-    local point
+remove_mount_points() (
+    local point directories=()
+    cd -- "$1" 2>/dev/null || return 0
     while IFS= read -r -d '' _ && IFS= read -r -d '' point; do
         [[ $point == "$1"/* ]] || continue
         [[ ! -f $point || -s $point ]] || { rm -f -- "$point" && point=${point%/*}; }
-        while [[ $point != "$1" ]] && rmdir -- "$point" 2>/dev/null; do point=${point%/*}; done
+        [[ $point == "$1" ]] || directories+=("${point#"$1"/}")
     done < <(mount_points "${@:2}")
-}
+    rmdir -p -- "${directories[@]}" 2>/dev/null || :
+)

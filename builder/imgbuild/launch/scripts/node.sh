@@ -45,11 +45,11 @@ clean_node() {
 
 # prepare_node INDEX COPIES: with an empty COPIES, the image and the staged data are used where they are.
 prepare_node() {
-    local copies=$2 disk=$job_work/disk staged=$launch_stage directory
+    local copies=$2 disk=$job_work/disk staged=$launch_stage directory directories=()
     [[ -z $job_caches ]] || load_caches "$job_caches" "$disk" || return
-    mkdir -p "$job_work"/{start,mounts} "$disk"/{dataset,tmp,tmp_log,glvnd,running} || return
-    for directory in "${job_mounts[@]}"; do [[ $directory != "$disk"/home/* ]] || mkdir -p "$directory" || return; done
-    for directory in "${launch_writable[@]}"; do mkdir -p "${launch_kept:-$disk/writable}$directory" || return; done
+    for directory in "${job_mounts[@]}"; do [[ $directory != "$disk"/home/* ]] || directories+=("$directory"); done
+    for directory in "${launch_writable[@]}"; do directories+=("${launch_kept:-$disk/writable}$directory"); done
+    mkdir -p "$job_work"/{start,mounts} "$disk"/{dataset,tmp,tmp_log,glvnd,running} "${directories[@]}" || return
     chmod 1777 "$disk/tmp" && ln -s "${launch_kept:-$disk/writable}" "$job_work/writable" || return
     [[ -z $launch_is_file ]] || runtime_image "$job_work" "$copies" || return
     [[ -z $copies ]] || ! is_no_disk "$disk" || copies=''
@@ -66,20 +66,21 @@ prepare_node() {
         ln -s "$directory" "$job_work/per-user" || return
     fi
     write_host_mpi "$job_work/mpi" || return
-    link_sources "$job_work/mounts" "${job_mounts[@]}" && make_mount_points "${job_mounts[@]}" && write_start "$job_work/start" &&
+    link_sources && make_mount_points "${job_mounts[@]}" && write_start "$job_work/start" &&
         restore "$job_results" "$job_results/.imgbuild-copies/$job_id.$1" "$disk/tmp_log" && runtime_prepare "$job_work"
 }
 
-# link_sources DIRECTORY TABLE: makes a link to each source, named for its index.
+# Makes the links that mount_source names.
 link_sources() {
-    local links=$1 table=("${@:2}") i
-    for ((i = 0; i < ${#table[@]}; i += 3)); do
-        if [[ -e ${table[i]} ]]; then
-            ln -s "${table[i]}" "$links/$i" || return
-        elif [[ ${table[i + 2]} == *'?' ]]; then # Only the first node has it.
-            mkdir "$links/$i" || return
+    local source i
+    for ((i = 0; i < ${#job_mounts[@]}; i += 3)); do
+        mount_source source "$i"
+        if [[ -e ${job_mounts[i]} ]]; then
+            [[ $source == "${job_mounts[i]}" ]] || ln -s "${job_mounts[i]}" "$source" || return
+        elif [[ ${job_mounts[i + 2]} == *'?' ]]; then # Only the first node has it.
+            mkdir "$source" || return
         else
-            say "there is no ${table[i]} on $HOSTNAME"
+            say "there is no ${job_mounts[i]} on $HOSTNAME"
             return 1
         fi
     done

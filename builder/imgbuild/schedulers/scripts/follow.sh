@@ -51,17 +51,17 @@ follow() {
         # The controller is asked less often as time goes by, down to once a minute, and when a log says that a task ends.
         for ((tick = 0; tick < pause; tick++)); do
             ! read -r -t 0 || exit # The input has ended, so nobody is reading. ssh's shared login would keep us.
-            if [[ -z $active ]]; then :; elif ((SECONDS < 10 || ending)); then sleep 0.05; else sleep 0.25; fi
+            if [[ -z $active ]]; then :; elif ((ending)); then sleep 0.02; elif ((SECONDS < 10)); then sleep 0.05; else sleep 0.25; fi
             for log in "${!logs[@]}"; do
                 [[ $(wc -c 2>/dev/null <"$log" || echo 0) != "${shown[$log]}" ]] || continue
                 [[ $task != *_* || $log == "$last_log" ]] || echo "==> $log <==" >&2
                 { shown[$log]=$(show_log "$log" "${shown[$log]}") || exit; } 3>&"${logs[$log]}"
                 last_log=$log
-                [[ -z $active || $(tail -n 1 "$log") != 'job: the results are in '* ]] || ((running > 1)) || ending=4 pause=0
+                [[ -z $active || $(tail -n 1 "$log") != 'job: the results are in '* ]] || ((running > 1)) || ending=6 pause=0
             done
         done
         [[ -n $active ]] || break
-        if ((ending)); then ending=$((ending - 1)) pause=$((2 ** (4 - ending) / 2)); else pause=$((SECONDS < 10 ? 4 + 2 * SECONDS : SECONDS < 240 ? SECONDS : 240)); fi
+        if ((ending)); then ending=$((ending - 1)) pause=$((2 ** (6 - ending) / 2)); else pause=$((SECONDS < 10 ? 4 + 2 * SECONDS : SECONDS < 240 ? SECONDS : 240)); fi
         if ! facts=$(scontrol show job "$1" 2>&1); then
             ((++failures < 30)) && [[ $facts != *"Invalid job id"* ]] && continue
             echo "error: cannot follow job $1: $facts" >&2 && exit 1

@@ -23,14 +23,14 @@ start_keepers() {
     once_on_each_node keepers_step
 }
 
-# The script travels on the standard input, which `ps` does not show.
+# The script travels on the standard input, which `ps` does not show. srun passes that on slowly, so it is compressed.
 keepers_step() {
     # shellcheck disable=SC2016
     exec srun "$@" --overlap --export=ALL --job-name=keeper --kill-on-bad-exit=0 --wait=0 \
-        bash -c 'trap "" USR1 USR2 TERM; IFS= read -r -d "" script && eval "$script" && keep_slurm_node'
+        bash -c 'trap "" USR1 USR2 TERM; read -r size || exit 0; eval "$(head -c "$size" | base64 -d | gzip -dc)" && keep_slurm_node'
 }
 
-brief_keepers() { job_script && printf '\0'; }
+brief_keepers() { local script && script=$(job_script | gzip -1 | base64) && wc -c <<<"$script" && printf '%s\n' "$script"; }
 
 keep_slurm_node() {
     local parent=${SLURM_TMPDIR:-${TMPDIR:-/tmp}}
