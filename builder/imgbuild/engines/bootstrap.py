@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.engines.buildah import has_subordinate_ids
 from imgbuild.engines.host import HostSettings
 from imgbuild.errors import Error
 from imgbuild.oci.image import DEFAULT_PATH, Config, Image, Layer, RuntimeConfig, config_from_document, timestamp
@@ -20,6 +19,7 @@ from imgbuild.runtimes import Unavailable, sandbox
 from imgbuild.sandbox.namespace import Request
 from imgbuild.system import cache, local, owners, process
 from imgbuild.system.digests import file_digest
+from imgbuild.system.subordinate import has_subordinate_ids
 
 LABEL = "imgbuild.base.bootstrapped"
 RELEASES = {

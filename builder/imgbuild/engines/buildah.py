@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import pwd
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +22,7 @@ from imgbuild.registry.credentials import Access
 from imgbuild.render.stage import Copying
 from imgbuild.runtimes import Unavailable
 from imgbuild.system import cache, local, process
+from imgbuild.system.subordinate import has_subordinate_ids
 
 RESULTS = "/run/imgbuild-results"
 # It fails on purpose, so that the builder commits no layer.
@@ -164,19 +163,6 @@ class Buildah(DockerfileEngine):
 
     def as_base(self, image: str) -> contextlib.AbstractContextManager[str]:
         return contextlib.nullcontext(image)
-
-
-def has_subordinate_ids() -> bool:
-    if os.geteuid() == 0:
-        return True
-    if not shutil.which("newuidmap"):
-        return False
-    with contextlib.suppress(OSError, KeyError):
-        user = pwd.getpwuid(os.geteuid()).pw_name
-        if shutil.which("getsubids"):  # It also knows the ranges that a directory service holds.
-            return process.run(["getsubids", user]).status == 0
-        return re.search(rf"(?m)^({re.escape(user)}|{os.geteuid()}):", Path("/etc/subuid").read_text()) is not None
-    return False
 
 
 def _explained(result: process.Result) -> process.Result:

@@ -60,17 +60,23 @@ class Reasons:
 
 
 def _summary(instruction: Instruction) -> list[object]:
-    """Return an instruction's digest, and the digests of the user's files that it copies."""
-    files = {}
+    """Return an instruction's digest, and the user's files that it copies. For many files, one text is far smaller."""
+    files = []
     if isinstance(instruction, Copy) and isinstance(source := instruction.source, Source):
         own = ((path, file) for path, file in source.files if isinstance(file.content, Path))
-        files = {str(file.content): f"{source.digests[path][7:23]} {file.traits}" for path, file in own}
-    return [fingerprint(described(instruction)), files]
+        files = sorted(f"{file.content!s}\0{source.digests[path][7:23]} {file.traits}\0" for path, file in own)
+    return [fingerprint(described(instruction)), "".join(files)]
+
+
+def _files(text: str) -> dict[str, str]:
+    words = iter(text.split("\0"))
+    return dict(zip(words, words, strict=False))
 
 
 def _change(instruction: Instruction, now: object, before: object, running: Origin | None) -> str:
     match now, before:
-        case [_, dict(new)], [_, dict(old)] if new and old and new != old:
+        case [_, str(new_text)], [_, str(old_text)] if new_text and old_text and new_text != old_text:
+            new, old = _files(new_text), _files(old_text)
             names = sorted(name for name in {*new, *old} if new.get(name) != old.get(name))
             what = "is new" if names[0] not in old else "has changed"
             if names[0] not in new:

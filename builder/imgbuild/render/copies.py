@@ -109,7 +109,7 @@ def _from_context(stage: StageWriter, step: p.Copy) -> None:
         stage.instructions.append(copy(source, each=True))
     elif as_it_is:
         paths = {f"/{member}": step.source / member for member in (".", *(step.members or ()))}
-        digests = {f"/{member}": state.content for member, state in member_states(step).items()}
+        digests = {f"/{member}": f"sha256:{state.content}" for member, state in member_states(step).items()}
         stage.instructions.append(copy(source_of(name, files.preserved(paths, digests)), to=step.to.rstrip("/") + "/"))
     elif step.members is None:
         file, to = files.plain_file(step.source), step.to + posixpath.basename(name) * step.to.endswith("/")
@@ -125,7 +125,9 @@ def _directory(stage: StageWriter, step: p.Copy, name: str) -> None:
     special = {member: step.source / member for member, state in states.items() if not stat.S_ISREG(state.mode)}
     commands: list[Command] = []
     regular = {
-        f"/{member}": ContextFile(step.source / member, bool(state.mode & 0o100), sha256=state.content)
+        f"/{member}": ContextFile(
+            step.source / member, bool(state.mode & 0o100), known_digest=f"sha256:{state.content}"
+        )
         for member, state in states.items()
         if member not in special
     }

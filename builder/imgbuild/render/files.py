@@ -28,7 +28,7 @@ def preserved(paths: Mapping[str, Path], digests: Mapping[str, str]) -> dict[str
         else:
             first = first_names.setdefault((found.st_dev, found.st_ino), name)
             status = status._replace(target=first if first != name else "")
-            files[name] = ContextFile(paths[first], status=status, sha256=digests.get(name, ""))
+            files[name] = ContextFile(paths[first], status=status, known_digest=digests.get(name, ""))
     return files
 
 

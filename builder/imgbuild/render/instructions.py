@@ -27,12 +27,12 @@ class ContextFile:
     content: bytes | Path
     executable: bool = False
     status: Status | None = None  # If it is to be copied as it is. Then it may be a link or a directory too.
-    sha256: str = field(default="", compare=False)  # In hexadecimal, if it is known already.
+    known_digest: str = field(default="", compare=False)
 
     @property
     def digest(self) -> str:
-        if self.sha256:
-            return f"sha256:{self.sha256}"
+        if self.known_digest:
+            return self.known_digest
         return digest_of(self.content) if isinstance(self.content, bytes) else file_digest(self.content)
 
     @property

@@ -33,11 +33,12 @@ PARTS = {
     "logs": r".+\.build\.log",
     "partial": rf"\.imgbuild-{abandoned.OWNER}-(?P<digest>[0-9a-f]{{64}})-\w+\.download",
     "converted": r"[0-9a-f]{16}-[0-9a-f]{64}\.(sqsh|sif)",
+    "copies": r"[0-9a-f]{16}-[0-9a-f]{64}",  # These keep the times of their originals, and are used by linking.
     "outputs": r"[0-9a-f]{64}",
     **dict.fromkeys(("pushed", "checks", "builds", "checkouts", "digests"), r"[0-9a-f]{64}"),
     **dict.fromkeys(("blobs", "images", "tags", "steps", "packages"), r"[0-9a-f]{64}"),  # The built-in engine's.
 }
-LARGE_PARTS = ("layers", "downloads", "bases", "blobs", "converted", "packages", "partial")
+LARGE_PARTS = ("layers", "downloads", "bases", "blobs", "converted", "copies", "packages", "partial")
 SCRATCH = re.compile(rf"imgbuild-{abandoned.OWNER}-\w{{8}}")
 CLOCK_TICK = 0.01  # A file's time can be this far behind the clock.
 STARTED = time.time() - CLOCK_TICK
@@ -154,7 +155,7 @@ def parse_size(text: str, what: str) -> int:
 def items() -> list[Item]:
     """List the entries, least recently used first."""
     found = (
-        Item(part, path, status.st_size, status.st_mtime)
+        Item(part, path, status.st_size, status.st_ctime if part == "copies" else status.st_mtime)
         for part, pattern in PARTS.items()
         for path, status in _listing(root() / part)
         if re.fullmatch(pattern, path.name) and stat.S_ISREG(status.st_mode)

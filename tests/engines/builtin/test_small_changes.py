@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from imgbuild.render import context
 from imgbuild.system import digests
 from testbed.machine import imgbuild, imgbuild_json, in_process, run, write
 from testbed.projects import IMAGE, build, inside, installed, recipe
-from testbed.runtimes import listing, mounted
+from testbed.runtimes import docker_run, listing, mounted
 
 pytestmark = pytest.mark.usefixtures("work")
 
@@ -32,6 +33,24 @@ def test_an_edit_stores_neither_a_large_file_nor_most_small_ones_again(remote_bu
     assert sizes[1] - sizes[0] < 1_500_000
     with mounted("out/project-latest.sqsh") as root:
         assert listing(root / "app") == listing("project")
+
+
+def test_docker_gets_a_large_file_without_a_new_copy_until_that_changes(busybox, monkeypatch, work):
+    monkeypatch.setattr(context, "SETTLED_SECONDS", -1)
+    monkeypatch.setenv("IMGBUILD_CACHE", str(work / "cache"))
+    recipe(busybox, "copy: {from: project, to: /app}")
+    inodes = []
+    for number, (edit, letter) in enumerate([("one", b"a"), ("two", None), ("two", b"b")]):
+        write("project/code", edit)
+        if letter:
+            data = write("project/data.bin", letter * (17 << 20))
+        in_process("build", "--engine=docker")
+        seen = docker_run("localhost/project", "sh", "-c", "cat /app/code; tail -c 1 /app/data.bin").stdout
+        assert seen == edit + data.read_text()[-1] and data.stat().st_nlink == 1
+        [copy] = (work / "cache/copies").iterdir()
+        os.link(copy, f"held-{number}")  # So that no later file gets its inode.
+        inodes.append(copy.stat().st_ino)
+    assert inodes[0] == inodes[1] != inodes[2]
 
 
 def test_a_large_file_is_hashed_again_only_when_it_has_changed(monkeypatch, work):
