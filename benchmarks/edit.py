@@ -1,9 +1,11 @@
 """Times an edit from `submit` to its job's end, on an image with PyTorch's CUDA build, for docs/performance.md."""
 
 import argparse
+import os
 import resource
 import shutil
 import statistics
+import time
 
 from rebuild import remote_base
 
@@ -48,9 +50,11 @@ class Project:
     def call(self, name, *words, env=None):
         return measure(*self._command, name, *self._options, *words, env=self._env | (env or {}))
 
-    def submit(self, login, runtime):
-        """Return the seconds from an edit to the job's end."""
+    def submit(self, login, runtime, start=0):
+        """Return the seconds from an edit to the job's end. It starts at this fraction of a second."""
         self.edit()
+        os.sync()
+        time.sleep((start - time.time()) % 1)
         check = ["sh", "-c", f"python /app/train.py | grep -F 'edit {self.edits}.'"]
         measured = self.call("submit", "--host", HOST, "--runtime", runtime, "--follow", "--", *check, env=login.env)
         self.memory = max(self.memory, measured.memory)
@@ -87,10 +91,11 @@ def edits(login, small, large, engine):
         large.submit(login, runtime)
         added = sum(path.stat().st_size for path in set(login.home.rglob("*")) - before if path.is_file())
         by_hand(login, large, shares_login=True)
+        # Slurm starts batch jobs on the full second, so the rounds are spread evenly over one.
         rounds = [
-            [project.submit(login, runtime) for project in (large, small)]
+            [project.submit(login, runtime, number / EDITS) for project in (large, small)]
             + [by_hand(login, large, shares_login=shares) for shares in (False, True)]
-            for _ in range(EDITS)
+            for number in range(EDITS)
         ]
         own, *others = map(statistics.median, zip(*rounds, strict=True))
         beside = [f"{other:.2f} s; {own / other:.2f} times" for other in others]
