@@ -41,7 +41,8 @@ def settle(prefix, python):
                 tops.add(site / name.partition("/")[0])
                 directories.add((site / name).parent)
     if tops:
-        subprocess.run([python, "-m", "compileall", "-qq", "-j0", *sorted(tops)])
+        # Packages' own tests can be a third of their code, and jobs do not import them.
+        subprocess.run([python, "-m", "compileall", "-qq", "-j0", "-x", "/site-packages/.*/tests/", *sorted(tops)])
     for path in (path for directory in directories for path in directory.glob("__pycache__/*")):
         if path.stat().st_mtime > FIRST + SPAN:
             set_time(path, FIRST)

@@ -54,14 +54,11 @@ done
 
 # Puts a line at the top of a start-up file, which lets startup.sh read that file instead.
 shield() {
-    [ -f "$1" ] && ! grep -q "$_here/startup.sh" "$1" || return 0
-    {
-        # shellcheck disable=SC2016
-        printf '[ ! -r %s ] || { imgbuild_file=${BASH_SOURCE:-%s}; . %s; [ -z "$imgbuild_read" ] || return 0; }\n' \
-            "$_here/startup.sh" "$(quote "$1")" "$_here/startup.sh"
-        cat "$1"
-    } >"$_work/shielded"
-    cat "$_work/shielded" >"$1"
+    read_value "$1" || return 0
+    case $_value in *"$_here/startup.sh"*) return 0 ;; esac
+    # shellcheck disable=SC2016
+    printf '[ ! -r %s ] || { imgbuild_file=${BASH_SOURCE:-%s}; . %s; [ -z "$imgbuild_read" ] || return 0; }\n%s' \
+        "$_here/startup.sh" "$(quote "$1")" "$_here/startup.sh" "$_value" >"$1"
 }
 
 write_replay() {

@@ -163,16 +163,19 @@ judge_alias() {
     fi
 }
 
+# has_changed NAME: whether the files have changed this variable, and that matters.
+has_changed() {
+    read_value "$_work/first/env/$1" && _new=$_value || return
+    ! { read_value "$_work/before/$1" && [ "$_value" = "$_new" ]; } && ! belongs_to_the_shell "$1" && ! is_excluded "$1"
+}
+
 judge_variable() {
     _name=$1
-    read_value "$_work/first/env/$_name" && _new=$_value
+    has_changed "$_name" || return 0
     _other=$_new
     ! read_value "$_work/second/env/$_name" || _other=$_value
     set --
     ! read_value "$_work/before/$_name" || set -- "$_value"
-    if [ "$#" -eq 1 ] && [ "$1" = "$_new" ] || belongs_to_the_shell "$_name" || is_excluded "$_name"; then
-        return 0
-    fi
     if is_search_path "$_name" "$_new"; then
         read_value "$_work/image/$_name" || _value=
         _earlier=$_value
@@ -250,8 +253,12 @@ judge() {
             report entrypoint "${_value%% *}" "${_value#* }"
         fi
         # The same files under another HOME show which values depend on who runs, and where.
-        ln -s "${_home:-/}" "$_work/home"
-        observe "$_work/second" "$_work/home" "$@" || :
+        for _file in "$_work"/first/env/*; do
+            has_changed "${_file##*/}" || continue
+            ln -s "${_home:-/}" "$_work/home"
+            observe "$_work/second" "$_work/home" "$@" || :
+            break
+        done
 
         for _file in "$_work"/first/aliases/*; do
             [ ! -f "$_file" ] || judge_alias "${_file##*/}"

@@ -14,8 +14,11 @@ fail() {
 # The built-in engine mounts the packages of earlier builds in kept/, by their sha256, and keeps what lands in new/.
 _cache=/run/imgbuild-packages
 
+# Docker's bases turn this cache off, and each call would spend a second reading the lists again.
+apt_get() { apt-get -o Dir::Cache::pkgcache=pkgcache.bin "$@"; }
+
 link_kept_packages() {
-    apt-get install -qq --print-uris -o Acquire::ForceHash=SHA256 --no-install-recommends "$@" 2>/dev/null |
+    apt_get install -qq --print-uris -o Acquire::ForceHash=SHA256 --no-install-recommends "$@" 2>/dev/null |
         while read -r _ _name _ _hash; do
             _kept=$_cache/kept/${_hash#*:}
             if [ -f "$_kept" ] && [ "$(sha256sum <"$_kept")" = "${_hash#*:}  -" ]; then
@@ -72,13 +75,14 @@ done
 
 case $_family in
     apt)
-        apt-get update
+        apt_get update
         if [ -d "$_cache" ]; then
             set -- -o "Dir::Cache::archives=$_cache/new" "$@"
             link_kept_packages "$@"
         fi
-        DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
-        apt-get clean
+        export DEBIAN_FRONTEND=noninteractive
+        apt_get install -y --no-install-recommends "$@"
+        apt_get clean
         rm -rf /var/lib/apt/lists/*
         ;;
     dnf)
