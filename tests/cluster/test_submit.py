@@ -252,6 +252,13 @@ def test_a_submission_reads_the_start_up_files_once_and_outlasts_a_sites_idle_li
     assert (login.home / "count").read_text() == "read\n"
 
 
+def test_a_bashrc_that_reads_a_line_does_no_harm_and_one_that_takes_the_shell_over_is_an_error(login, small):
+    write(login.home / ".bashrc", "read answer")
+    submit(login, small["sif"], "--dry-run", "--", "true")
+    write(login.home / ".bashrc", "exec sh")
+    assert "ended without a word" in submit(login, small["sif"], "--", "true", status=1).stderr
+
+
 def test_a_killed_submits_login_ends_once_it_is_idle(login, small, cluster):
     argv = ["submit", small["sif"], "--host", HOST, "--hold", "--follow", "--", "true"]
     with spawn(

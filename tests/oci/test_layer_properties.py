@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from imgbuild import Error, Outputs, convert_image, open_source
@@ -88,7 +88,9 @@ def in_any_order(changes):
 
 
 @settings(max_examples=300)
-@given(st.lists(st.lists(CHANGES, min_size=1, max_size=10), min_size=1, max_size=3))
+@given(st.lists(st.lists(CHANGES, min_size=1, max_size=10).map(in_any_order), min_size=1, max_size=3))
+@example([["a/", "a/b/", "a/b/x=1", "a/b/", "a/b/y=2"]])
+@example([["a/", "a/b/", "a/b/x=1"], ["a/", "a/b=file", "a/b/", "a/b/y=2"]])
 def test_a_tree_that_is_read_on_demand_is_the_one_that_is_converted(stack):
     def facts(opened):
         try:
@@ -108,7 +110,7 @@ def test_a_tree_that_is_read_on_demand_is_the_one_that_is_converted(stack):
         return open_converted(directory / "out.sqsh")
 
     directory = new_directory("stack")
-    layout(directory / "image", [in_any_order(changes) for changes in stack])
+    layout(directory / "image", stack)
     assert facts(on_demand) == facts(converted)
     shutil.rmtree(directory)
 

@@ -21,6 +21,7 @@ from imgbuild.system import process
 SSH_FAILED = 255
 ANSWER = b"\0imgbuild-says\0"  # Before each value, to tell it from what the user's start-up files print.
 END = b"\0imgbuild-ends\0"
+PREAMBLE = b"exit\n" * 8 + b"\n"  # For a .bashrc that reads a line, or that starts another shell in place of ours.
 MASTER_OPTIONS = ("ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=4")
 IDLE_SECONDS = 300
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -62,7 +63,7 @@ class Remote:
             asked, self._shell = self._shell, None
             said = asked.ask(b"%b%d\n%b" % (script, len(call), call), END)
             self._shell = asked
-        *answers, status, errors = said.removesuffix(END).split(ANSWER)[1:] if said else (b"", asked.complaints)
+        *answers, status, errors = said.split(ANSWER)[1:] if said else (b"", asked.complaints)
         if status != b"0":
             details = process.Result(1, errors).tail or "  The shell there has ended without a word."
             raise Error(f"cannot {doing} on {self.name}", details=details)
@@ -97,8 +98,8 @@ class Remote:
         """Return a command line and its input. Arguments travel there, where no other shell or `ps` sees them."""
         first = [SCRIPTS / "profile.sh"] if login and self.host else []
         script = _packed(bundle(*first, *self._scripts, SCRIPTS / "login.sh") + call)
-        read = f'eval "$(head -c {len(script)} | gzip -dc)"'
-        return self.command("bash", *(["--noprofile", "-l"] if first else []), "-c", read), script
+        read = f'while read -r && test "$REPLY"; do :; done; eval "$(head -c {len(script)} | gzip -dc)"'
+        return self.command("bash", *(["--noprofile", "-l"] if first else []), "-c", read), PREAMBLE + script
 
 
 def _packed(script: str) -> bytes:

@@ -61,7 +61,7 @@ class _ListedDirectory(Node[Content]):
     """A directory that reads its span when it is first looked into. So a tree costs what is used of it."""
 
     __slots__ = ("unread",)
-    _reading = threading.Lock()
+    _reading = threading.RLock()  # A span may list a directory twice.
 
     def __init__(self, entry: Entry, layer: ListedLayer[Content], span: Span, prefix: int) -> None:
         """`prefix` is the length of what the span's paths have before this directory's names."""

@@ -189,7 +189,7 @@ class Conversation:
     stderr: IO[bytes]
 
     def ask(self, question: bytes, end: bytes) -> bytes | None:
-        """Return what it prints, up to and with `end`. None if it ends first."""
+        """Return what it prints before `end`. None if it ends first."""
         assert self.child.stdin and self.child.stdout
         said = bytearray()
         with contextlib.suppress(BrokenPipeError):
@@ -197,8 +197,8 @@ class Conversation:
                 question = question[self.child.stdin.write(question) :]
         while chunk := self.child.stdout.read(PIPE_BYTES):
             said += chunk
-            if said.endswith(end):
-                return bytes(said)
+            if (size := said.find(end, -len(chunk) - len(end))) >= 0:
+                return bytes(said[:size])
         self.child.wait()
         return None
 

@@ -252,14 +252,6 @@ judge() {
             read_value "$_work/first/end" || _value='wrapper '
             report entrypoint "${_value%% *}" "${_value#* }"
         fi
-        # The same files under another HOME show which values depend on who runs, and where.
-        for _file in "$_work"/first/env/*; do
-            has_changed "${_file##*/}" || continue
-            ln -s "${_home:-/}" "$_work/home"
-            observe "$_work/second" "$_work/home" "$@" || :
-            break
-        done
-
         for _file in "$_work"/first/aliases/*; do
             [ ! -f "$_file" ] || judge_alias "${_file##*/}"
         done
@@ -267,6 +259,13 @@ judge() {
             read_value "$_work/first/env/PATH" || _value=$_path
             printf %s "/opt/imgbuild/bin:$_value" >"$_work/first/env/PATH"
         fi
+        # The same files under another HOME show which values depend on who runs, and where.
+        for _file in "$_work"/first/env/*; do
+            has_changed "${_file##*/}" || continue
+            ln -s "${_home:-/}" "$_work/home"
+            observe "$_work/second" "$_work/home" "$@" || :
+            break
+        done
         for _file in "$_work"/first/env/*; do
             [ ! -f "$_file" ] || judge_variable "${_file##*/}"
         done

@@ -25,14 +25,14 @@ def test_an_edit_stores_neither_a_large_file_nor_most_small_ones_again(remote_bu
     for number in range(2400):
         write(f"project/part-{number % 40}/{number}", random.Random(number).randbytes(2000))
     sizes, env = [], {"IMGBUILD_CACHE": work / "cache"}
-    for edit in ("one", "two"):
+    for edit in ("700", "750"):
         write("project/part-0/code", edit)
-        recipe(remote_busybox, f"run: echo {edit} >/earlier", "copy: {from: project, to: /app}")
+        recipe(remote_busybox, f"run: mkdir -m {edit} /app", "copy: {from: project, to: /app}")
         build("--format=sqsh", env=env)
         sizes.append(cached_bytes(work / "cache"))
     assert sizes[1] - sizes[0] < 1_500_000
     with mounted("out/project-latest.sqsh") as root:
-        assert listing(root / "app") == listing("project")
+        assert listing(root / "app") == listing("project") and (root / "app").stat().st_mode & 0o777 == 0o750
 
 
 def test_docker_gets_a_large_file_without_a_new_copy_until_that_changes(busybox, monkeypatch, work):

@@ -162,7 +162,7 @@ class Copying:
                 node = Node(Entry(b"", stat.S_IFDIR, 0o755, uid, gid, self._now))
             elif node.children is None:
                 raise Error(f"cannot copy into {path}: it is a file")
-            self.placed[path] = node
+            self.placed[path] = Node(node.entry)  # The target's own node changes with the next layer.
 
     def _place(self, path: str, node: Node[Any]) -> None:
         present = self.placed.get(path) or self._target.at(path)

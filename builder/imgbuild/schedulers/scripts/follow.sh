@@ -57,11 +57,11 @@ follow() {
                 [[ $task != *_* || $log == "$last_log" ]] || echo "==> $log <==" >&2
                 { shown[$log]=$(show_log "$log" "${shown[$log]}") || exit; } 3>&"${logs[$log]}"
                 last_log=$log
-                [[ -z $active || $(tail -n 1 "$log") != 'job: the results are in '* ]] || ((running > 1)) || ending=6 pause=0
+                [[ -z $active || $(tail -n 1 "$log") != 'job: the results are in '* ]] || ((running > 1)) || ending=10 pause=0
             done
         done
         [[ -n $active ]] || break
-        if ((ending)); then ending=$((ending - 1)) pause=$((2 ** (6 - ending) / 2)); else pause=$((SECONDS < 10 ? 4 + 2 * SECONDS : SECONDS < 240 ? SECONDS : 240)); fi
+        if ((ending && --ending)); then pause=$((2 ** (9 - ending))); else pause=$((SECONDS < 10 ? 4 + 2 * SECONDS : SECONDS < 240 ? SECONDS : 240)); fi
         if ! facts=$(scontrol show job "$1" 2>&1); then
             ((++failures < 30)) && [[ $facts != *"Invalid job id"* ]] && continue
             echo "error: cannot follow job $1: $facts" >&2 && exit 1
