@@ -253,6 +253,8 @@ def test_a_submission_reads_the_start_up_files_once_and_outlasts_a_sites_idle_li
 
 
 def test_a_bashrc_that_reads_a_line_does_no_harm_and_one_that_takes_the_shell_over_is_an_error(login, small):
+    with (login.directory / "sshd_config").open("a") as config:  # As bash does, which is not this user's shell.
+        config.write('ForceCommand . "$HOME/.bashrc"; eval "$SSH_ORIGINAL_COMMAND"\n')
     write(login.home / ".bashrc", "read answer")
     submit(login, small["sif"], "--dry-run", "--", "true")
     write(login.home / ".bashrc", "exec sh")
