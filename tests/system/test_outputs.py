@@ -82,7 +82,7 @@ os.replace = between_the_two
 
 
 @pytest.mark.testbed
-@pytest.mark.parametrize(("moment", "leftovers"), [("pread", 1), ("fsync", 2)])
+@pytest.mark.parametrize(("moment", "leftovers"), [("replace", 1), ("fsync", 2)])
 @pytest.mark.parametrize("then", ["convert", "prune"])
 def test_the_next_run_removes_what_a_killed_one_has_left(moment, leftovers, then):
     with like_nfs() as nfs:
