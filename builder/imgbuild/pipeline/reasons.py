@@ -1,7 +1,10 @@
 """Why a step has to run, found by comparing a build with the variant's last one. It is the same for every engine."""
 
+import base64
 import contextlib
 import itertools
+import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -60,16 +63,20 @@ class Reasons:
 
 
 def _summary(instruction: Instruction) -> list[object]:
-    """Return an instruction's digest, and the user's files that it copies. For many files, one text is far smaller."""
+    """Return an instruction's digest, and the user's files that it copies. They can be many, so they are packed."""
     files = []
     if isinstance(instruction, Copy) and isinstance(source := instruction.source, Source):
         own = ((path, file) for path, file in source.files if isinstance(file.content, Path))
         files = sorted(f"{file.content!s}\0{source.digests[path][7:23]} {file.traits}\0" for path, file in own)
-    return [fingerprint(described(instruction)), "".join(files)]
+    return [fingerprint(described(instruction)), _packed("".join(files))]
 
 
-def _files(text: str) -> dict[str, str]:
-    words = iter(text.split("\0"))
+def _packed(text: str) -> str:
+    return base64.b64encode(zlib.compress(os.fsencode(text), 1)).decode() if text else ""
+
+
+def _files(packed: str) -> dict[str, str]:
+    words = iter(os.fsdecode(zlib.decompress(base64.b64decode(packed))).split("\0"))
     return dict(zip(words, words, strict=False))
 
 

@@ -1,5 +1,6 @@
 """The parts of a copy that need not be stored again. The rest becomes one more layer."""
 
+import hashlib
 import posixpath
 import stat
 import zlib
@@ -54,17 +55,24 @@ def _is_copied_whole(packed: Packed, placed: Placed) -> bool:
     return True
 
 
-def shards(placed: Placed) -> Iterator[tuple[list[object], Placed]]:
+def shards(placed: Placed) -> Iterator[tuple[str, Placed]]:
     """Yield groups of the context's files that an edit elsewhere leaves alone, each as (cache identity, nodes)."""
-    names = Counter(placed.values())
-    files = {path: node for path, node in placed.items() if node.entry.kind == stat.S_IFREG and names[node] == 1}
-    large = sorted((path for path in files if files[path].entry.size >= LARGE_FILE), key=lambda p: -files[p].entry.size)
+    for paths in _groups(placed):
+        hashed = hashlib.sha256()
+        for path in paths:
+            hashed.update(ascii((path, placed[path].entry[1:], _digest(placed[path]))).encode())
+        yield hashed.hexdigest(), {path: placed[path] for path in (*sorted(_parents(paths)), *paths)}
+
+
+def _groups(placed: Placed) -> list[list[str]]:
+    linked = {node for node, names in Counter(placed.values()).items() if names > 1}
+    files = [path for path, node in placed.items() if node.entry.kind == stat.S_IFREG and node not in linked]
+    large = sorted((p for p in files if placed[p].entry.size >= LARGE_FILE), key=lambda p: -placed[p].entry.size)
     groups = defaultdict[object, list[str]](list, {path: [path] for path in large[:MAX_LARGE_FILES]})
-    for path in files.keys() - groups.keys() if len(files) > MANY_FILES else ():
-        groups[zlib.crc32(ascii(posixpath.dirname(path)).encode()) % SHARDS].append(path)
-    for paths in sorted(map(sorted, groups.values())):
-        identity: list[object] = [(path, repr(placed[path].entry[1:]), _digest(placed[path])) for path in paths]
-        yield identity, {path: placed[path] for path in (*sorted(_parents(paths)), *paths)}
+    for path in files if len(files) > MANY_FILES else ():
+        if path not in groups:
+            groups[zlib.crc32(ascii(posixpath.dirname(path)).encode()) % SHARDS].append(path)
+    return sorted(map(sorted, groups.values()))
 
 
 def rest(placed: Placed, stored: Collection[str], files: Files) -> Placed:
