@@ -174,11 +174,15 @@ def on_terminal(argv: Sequence[str], *, typed: bytes | None = None, **streams: A
     """
     streams |= {} if typed is None else {"stdin": subprocess.PIPE, "bufsize": 0}
     with _spawn(argv, None, _ALL, start_new_session=False, **streams) as child:
-        with contextlib.suppress(BrokenPipeError):
-            while typed and child.stdin:
-                typed = typed[child.stdin.write(typed) :]
+        _send(child, typed or b"")
         status = child.wait()
     return status if status >= 0 else 128 - status
+
+
+def _send(child: subprocess.Popen[bytes], data: bytes) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        while data and child.stdin:
+            data = data[child.stdin.write(data) :]
 
 
 @dataclass(frozen=True)
@@ -190,11 +194,9 @@ class Conversation:
 
     def ask(self, question: bytes, end: bytes) -> bytes | None:
         """Return what it prints before `end`. None if it ends first."""
-        assert self.child.stdin and self.child.stdout
+        assert self.child.stdout
         said = bytearray()
-        with contextlib.suppress(BrokenPipeError):
-            while question:
-                question = question[self.child.stdin.write(question) :]
+        _send(self.child, question)
         while chunk := self.child.stdout.read(PIPE_BYTES):
             said += chunk
             if (size := said.find(end, -len(chunk) - len(end))) >= 0:
