@@ -91,6 +91,7 @@ def in_any_order(changes):
 @given(st.lists(st.lists(CHANGES, min_size=1, max_size=10).map(in_any_order), min_size=1, max_size=3))
 @example([["a/", "a/b/", "a/b/x=1", "a/b/", "a/b/y=2"]])
 @example([["a/", "a/b/", "a/b/x=1"], ["a/", "a/b=file", "a/b/", "a/b/y=2"]])
+@example([["a -> /"], ["a/a/", "a/a/b/", "a/a/b/c=1"]])
 def test_a_tree_that_is_read_on_demand_is_the_one_that_is_converted(stack):
     def facts(opened):
         try:

@@ -110,7 +110,7 @@ class Tree(Generic[Content]):
         self.root: Node[Content] = root or Node(Entry(b"", stat.S_IFDIR))
         self._warn = warn
         self._warned_links: set[bytes] = set()
-        self._implied_count = 0
+        self._implied_count = self._links_followed = 0
 
     def apply(self, entries: Sequence[Entry], contents: Iterable[Content | None]) -> None:
         """Put a layer on top."""
@@ -140,9 +140,15 @@ class Tree(Generic[Content]):
                 # The root's own entry is skipped: builders leave it unwritable, which stops enroot.
                 if not parts or any(part.startswith(WHITEOUT) for part in parts):
                     continue
+                links = self._links_followed
                 directory = self._walk(parts[:-1], create=path)
                 assert directory is not None
-                if name == parts[-1]:
+                is_direct = links == self._links_followed
+                if not is_direct and (unread := _unread(node)):  # Its own entries may change where the link leads.
+                    self.add_all([(path, Node(node.entry)), *_nodes(*unread[:2], 0, lazily=False)])
+                    known.clear()
+                    continue
+                if is_direct and name == parts[-1]:
                     known[parent] = directory
                 name = parts[-1]
             if name.startswith(WHITEOUT):
@@ -225,6 +231,7 @@ class Tree(Generic[Content]):
                         return None
                     raise Error(f"{_shown(create)} lies behind a loop of symbolic links")
                 if create is not None:
+                    self._links_followed += 1
                     self._warn_of_link(create, node.entry)
                 if node.entry.target.startswith(b"/"):
                     del trail[1:]
