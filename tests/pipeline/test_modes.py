@@ -52,7 +52,7 @@ def test_another_user_runs_the_bases_programs_and_writes_but_reads_no_credential
         "run: umask 077; mkdir /app; touch /app/solver; ln -s /app/solver /usr/local/bin/",
         "run: umask 077; mkdir -p /var/lib/own/bin; touch /var/lib/own/bin/s; ln -s /var/lib/own/bin/s /usr/local/bin/",
         "run: umask 077; mkdir -p /home/me/bin; touch /home/me/bin/s; echo 'export OWN=/home/me/bin' >>/root/.profile",
-        "workdir: /app\n  - run: mkdir data; cd data; touch $(seq 500); chmod 700 77",
+        "workdir: /app\n  - run: mkdir data; cd data; seq 10500 | xargs touch; chmod 700 77",
     ],
 )
 def test_what_a_step_closes_stays_so_and_is_named(busybox, step):

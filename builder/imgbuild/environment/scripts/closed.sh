@@ -2,31 +2,11 @@
 # Part of bake.sh: looks for signs of what a job cannot read, find or write. This runs after every edit, so it only
 # looks near the top of the usual places. If it reports anything, imgbuild examines all the files.
 
-# closed_among PATH... OPTION...
-closed_among() { find -H "$@" ! -type l \( ! -perm -004 -o -perm -100 ! -perm -001 \) -print 2>/dev/null || :; }
-
-# note_crowded DIRECTORY LEVELS: adds to _crowded those that have hundreds of entries, as data has.
-note_crowded() {
-    set -- "$1" "$2" "$1"/*
-    if [ "$#" -gt 400 ]; then
-        _crowded=$_crowded$1$_newline
-    elif [ "$2" -gt 0 ]; then
-        for _inner in "$1"/*/; do note_crowded "${_inner%/}" "$(($2 - 1))"; done
-    fi
+# closed_among DEPTH PATH...
+closed_among() {
+    _depth=$1 && shift
+    [ "$#" -eq 0 ] || find -H "$@" -maxdepth "$_depth" ! -type l \( ! -perm -004 -o -perm -100 ! -perm -001 \) 2>/dev/null || :
 }
-
-# closed_near_top PATH...: three levels down, but in a crowded directory only the first entries.
-closed_near_top() (
-    _crowded='' IFS=$_newline
-    for _file; do note_crowded "$_file" 2; done
-    set -f -- "$@" -maxdepth 3
-    for _file in $_crowded; do
-        set -- "$@" ! \( -path "$_file" -prune -name '' \)
-        # shellcheck disable=SC2046
-        closed_among $(set +f && printf '%s\n' "$_file"/* | sed 2000q) -maxdepth 0
-    done
-    closed_among "$@"
-)
 
 # Prints the paths that the variables, the aliases, the working directory and the links in /usr/local/bin name.
 named_paths() {
@@ -47,7 +27,8 @@ find_closed() {
             *) set -- "$@" "$_file" ;;
         esac
     done
-    closed_near_top "$@"
+    # Among this many files, imgbuild finds the closed ones sooner than find does.
+    find -H "$@" -maxdepth 3 2>/dev/null | sed -n '10000{p;q;}' | grep . || closed_among 3 "$@"
 
     _named=$(named_paths)
     set -f --
@@ -59,7 +40,7 @@ find_closed() {
             _file=${_file%/*}
         done
     done
-    [ "$#" -eq 0 ] || closed_among "$@" -maxdepth 0
+    closed_among 0 "$@"
 }
 
 # Whether there is something in /tmp, a setting in the home directory, or a variable that names a place to write.
