@@ -122,6 +122,9 @@ class FileCalls:
         if me.uid and flags & os.O_TMPFILE == os.O_TMPFILE:
             raise Refused(errno.EOPNOTSUPP)  # We could not find a file without a name.
         path, follow = _path(pid, me, (directory, address, NO_FOLLOW if is_new or flags & os.O_NOFOLLOW else 0))
+        if flags & os.O_CREAT and follow and os.path.islink(path) and not os.path.exists(path):
+            parent, _, name = path.rpartition(b"/")  # The new file is where this dangling link leads.
+            path = permissions.search(me, b"%d/root" % pid, parent, name, follow=True)
         if flags & os.O_CREAT and not os.path.lexists(path):
             self._expect(pid, path, mode)
         elif me.uid and not is_new and not flags & os.O_PATH:
@@ -137,7 +140,7 @@ class FileCalls:
 
     def _expect(self, pid: int, path: bytes, mode: int) -> None:
         me, parent = self._who[pid], parent_of(path)
-        require(me, parent, os.W_OK)
+        require(me, parent, permissions.CHANGE_NAMES)
         mark = Mark(me.uid, parent.mark.gid if parent.status.st_mode & stat.S_ISGID else me.gid)
         if (default := acl.read(parent.path, acl.DEFAULT, 0)) or mark != owners.ROOT:
             self.expected[pid] = _Expected(

@@ -11,6 +11,7 @@ from imgbuild.sandbox.seccomp import Refused
 from imgbuild.system import owners
 
 MAX_LINKS = 40
+CHANGE_NAMES = os.W_OK | os.X_OK  # One entry of a directory's access list must grant both.
 
 
 class File(NamedTuple):
@@ -90,7 +91,7 @@ def require_owner(me: Identity, *any_of: File) -> None:
 
 def require_changing(me: Identity, path: bytes) -> None:
     """Check that `me` may add this name to its directory or, if it exists, take it away."""
-    require(me, parent := parent_of(path), os.W_OK)
+    require(me, parent := parent_of(path), CHANGE_NAMES)
     if parent.status.st_mode & stat.S_ISVTX and os.path.lexists(path):
         require_owner(me, parent, look(path, follow=False))
 

@@ -17,6 +17,7 @@ from testbed.runtimes import mounted
 pytestmark = pytest.mark.usefixtures("work", "machine")
 SCRIPT = CHECKOUT / "tests/testbed/system_calls.py"
 PYTHON = "/usr/bin/python3"
+RARE = (856, 870)  # Root creates a file through a dangling link; two groups each grant half of what unlink needs.
 
 
 def supervised(argv, work):
@@ -29,14 +30,16 @@ def supervised(argv, work):
 
 
 def agree(real, ours):
-    """An open or a rename that has two faults may report either."""
+    """A call that has two faults may report either."""
     has_other_fault = re.search("-> E(INVAL|NOTEMPTY|ISDIR|LOOP)$", f"{real}\n{ours}", re.MULTILINE)
     return real == ours or (
-        real.startswith(("open", "rename")) and has_other_fault and "-> E" in real and "-> E" in ours
+        real.startswith(("open", "rename", "truncate")) and has_other_fault and "-> E" in real and "-> E" in ours
     )
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.heavy)], ids=len)
+@pytest.mark.parametrize(
+    "seeds", [[*range(40), *RARE], pytest.param(range(40, 1000), marks=pytest.mark.heavy)], ids=len
+)
 def test_random_calls_by_several_users(seeds, work):
     argv = [json.dumps(seccomp.NUMBERS), *map(str, seeds)]
     right = run(PYTHON, SCRIPT, work / "real", *argv).stdout.strip()
