@@ -12,7 +12,7 @@ from testbed.runtimes import apptainer, docker_config, docker_run
 from testbed.slurm import srun, submit
 from testbed.vendors import PARAVIEW_PROGRAMS, isaac_sim_base, isaaclab_wheels, library, package_index
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("work")]
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("work", "pruned_afterwards")]
 MPIS = {"mpich": ["mpich"], "openmpi": ["openmpi"], "mpich-pmix": ["mpich"], "hpcx": ["hpcx"]}
 MPIS["mpich-hpcx"] = ["mpich", "hpcx"]
 

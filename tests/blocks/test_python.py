@@ -10,7 +10,7 @@ from testbed.indexes import wheel
 from testbed.machine import imgbuild, new_directory, write
 from testbed.projects import build, inside, installed, recipe
 
-pytestmark = [pytest.mark.usefixtures("work"), pytest.mark.heavy]
+pytestmark = [pytest.mark.usefixtures("work", "pruned_afterwards"), pytest.mark.heavy]
 SETUP = "import setuptools\nsetuptools.setup(name={!r}, version='1', {})\n"
 
 

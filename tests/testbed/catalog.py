@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import imgbuild_json, new_directory
+from testbed.machine import imgbuild, imgbuild_json, new_directory, run
 from testbed.runtimes import mounted
 
 COMPILERS = ("usr/bin/*gcc*", "usr/bin/cc", "usr/bin/*g++*", "usr/bin/gfortran*", "usr/bin/clang*", "opt/*/bin/*-gcc")
@@ -27,6 +27,14 @@ def complaints(source):
 def leftovers(sqsh):
     with mounted(sqsh) as root:
         return [str(path.relative_to(root)) for pattern in COMPILERS + LEFTOVERS for path in root.glob(pattern)]
+
+
+@pytest.fixture(scope="module")
+def pruned_afterwards():
+    """For a file of large builds, whose caches would fill the disk before the heavy tests end."""
+    yield
+    imgbuild("cache", "prune")
+    run("docker", "builder", "prune", "--all", "--force", status=None)  # No test may have needed the daemon.
 
 
 @pytest.fixture(scope="session")
