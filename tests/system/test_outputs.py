@@ -4,6 +4,7 @@ import fcntl
 import grp
 import os
 import random
+import shutil
 import stat
 import struct
 import sys
@@ -44,7 +45,8 @@ def test_outputs_are_whole_after_a_power_cut():
         with (disk / "other").open("w") as other:
             os.fsync(other.fileno())  # Commits the renames to the journal, as happens every five seconds.
             fcntl.ioctl(other, SHUT_DOWN, struct.pack("I", WITHOUT_FLUSHING))
-    with mount("mount", "-o", "loop", "disk") as disk:
+    # While another test's mount namespace holds the dead filesystem, mounting the same file would give that again.
+    with mount("mount", "-o", "loop", shutil.copy("disk", "after")) as disk:
         assert all((disk / name).read_bytes() == Path(name).read_bytes() for name in ("a.sqsh", "a.sif"))
 
 
