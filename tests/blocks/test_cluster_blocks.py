@@ -65,6 +65,7 @@ def test_a_user_without_a_home_or_terminal_gets_both(baked_debian):
     assert found.stdout == "xterm /tmp/imgbuild-1457/home/data\n"
 
 
+@pytest.mark.heavy
 def test_mesa_wins_over_injected_gl_while_the_hosts_cuda_still_loads(debian, work):
     write("imgbuild.yaml", f"name: soft\nbase: {debian}\nsteps: [use: osmesa]")
     [built] = imgbuild_json("build", "--engine", "docker", "--format", "sif")

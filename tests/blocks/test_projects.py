@@ -21,7 +21,8 @@ def edit_lock(old, new):
     write("imgbuild.lock", text.replace(old, new))
 
 
-def test_a_locked_build_has_the_same_packages_after_newer_releases(python_base, index):
+def locked_project(python_base, index):
+    """Returns its git repository, its entry in the lock, and the pin of its apt package."""
     for release in (("demo", "1.0", ["helper"]), ("helper", "1.0"), ("loose", "1.0")):
         index.publish(*release)
     write("requirements.txt", "\ufeffdemo>=1  # with a comment\r\n")
@@ -38,7 +39,11 @@ def test_a_locked_build_has_the_same_packages_after_newer_releases(python_base, 
     assert [pin.partition(":")[0] for pin in pins["pip"]] == ["demo==1.0 --hash=sha256", "helper==1.0 --hash=sha256"]
     [bc] = pins["bc"]
     assert entry["others"] == ["pip /opt/venv loose 1.0"] and index.address not in Path("imgbuild.lock").read_text()
+    return source, entry, bc
 
+
+def test_a_locked_build_has_the_same_packages_after_newer_releases(python_base, index):
+    source, _, bc = locked_project(python_base, index)
     for release in (("demo", "2.0", ["helper"]), ("helper", "2.0"), ("loose", "2.0")):
         index.publish(*release)
     commit(source, {"version": "2"})
@@ -48,6 +53,10 @@ def test_a_locked_build_has_the_same_packages_after_newer_releases(python_base, 
     imgbuild("generate", "--locked")
     assert bc in Path("images/latest/Dockerfile").read_text()
 
+
+@pytest.mark.heavy
+def test_a_pin_that_can_no_longer_be_had_is_named(python_base, index):
+    _, entry, bc = locked_project(python_base, index)
     edit_lock("helper==1.0", "helper==0.9")
     said = build("--locked", status=1).stderr
     assert "imgbuild.yaml:5:" in said and "helper==0.9" in said and "can no longer be had" in said

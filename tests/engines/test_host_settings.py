@@ -87,7 +87,7 @@ def test_a_bootstrapped_base_says_so_and_holds_nothing_of_the_host(debian):
     assert servers and not [line for line in servers if b"\0" + line in image or b"\n" + line in image]
 
 
-@pytest.mark.parametrize("engine", ["docker", "builtin"])
+@pytest.mark.parametrize("engine", [pytest.param("docker", marks=pytest.mark.heavy), "builtin"])
 def test_a_steps_own_edit_of_the_sources_stays_and_goes_through_the_mirror(remote_debian, private_mirror, work, engine):
     script = "sed -i.bak 's/ main$/ main contrib/' /etc/apt/sources.list && apt-get update && apt-get download sl"
     write("imgbuild.yaml", f"name: edited\nbase: {DEBIAN}\nsteps:\n  - run: {script}\n")

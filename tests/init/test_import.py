@@ -122,7 +122,7 @@ def test_an_imported_dockerfile_gives_the_same_files_and_config(context, text, r
     assert files_of(built["image"]) == files_of(direct)
 
 
-@pytest.mark.parametrize("engine", ["builtin", "docker"])
+@pytest.mark.parametrize("engine", ["builtin", pytest.param("docker", marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("text", [STAGES, OLD_STYLE], ids=["stages", "old style"])
 def test_a_dockerfile_builds_as_it_is(context, remote_debian, remote_busybox, text, engine):
     context(text.replace("@DEBIAN@", remote_debian).replace("@BUSYBOX@", remote_busybox) + "LABEL last=1\n")

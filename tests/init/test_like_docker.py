@@ -291,7 +291,7 @@ def test_a_recipe_is_valid_whatever_variables_its_base_has(busybox):
     assert imgbuild("run", "--engine=builtin", f"--base={busybox}", "--", "ls", "/Dockerfile").stdout == "/Dockerfile\n"
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin", "apptainer"])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy), "builtin", "apptainer"])
 def test_a_definitions_directory_goes_into_one_that_exists(remote_busybox, engine):
     write("src/a", "")
     header = f"Bootstrap: docker\nFrom: {remote_busybox}\n"

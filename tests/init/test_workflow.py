@@ -49,6 +49,7 @@ def test_a_pull_request_from_a_fork_needs_no_variable_to_install_imgbuild(origin
     assert ("pull requests from forks will fail" in said) == (not wanted)
 
 
+@pytest.mark.heavy
 def test_the_workflows_own_commands_publish_what_has_changed(busybox, password_registry, authority, work):
     write("imgbuild.yaml", f"name: app\nbase: {busybox}\nvariants: {{a: {{}}}}\nchecks: ['true']")
     imgbuild("init", "--github")

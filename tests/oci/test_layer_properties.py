@@ -136,6 +136,7 @@ HEADERS = tar(
 BYTES = st.sampled_from([b"\0", b"\xff", b"\x80", b"7", b"-", b"/", b"S", b"L", b"x", b"g", b"3", b"inf"])
 
 
+@pytest.mark.heavy
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 345), BYTES), min_size=1, max_size=4))
 def test_a_layer_with_damaged_headers_never_crashes_the_reader(edits):
@@ -158,6 +159,7 @@ JUNK = st.sampled_from(
 FIELDS = ["config", "layers", "manifests", "rootfs", "created", "os", "architecture", "digest", "size", "mediaType"]
 
 
+@pytest.mark.heavy
 @settings(max_examples=300)
 @given(st.sampled_from([*FIELDS, "diff_ids", "Env", "Cmd", "Labels", "WorkingDir"]), JUNK, st.booleans())
 def test_a_manifest_or_config_with_junk_never_crashes_the_reader(field, junk, in_config):

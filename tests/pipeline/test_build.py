@@ -47,7 +47,9 @@ def test_the_starter_recipe_builds(debian):
     assert "Engine: Docker" in done.stderr and "no bridge" in done.stderr and "\x1b" not in done.stderr
 
 
-@pytest.mark.parametrize("engine", ["docker", pytest.param("podman", marks=pytest.mark.heavy), "buildah", "builtin"])
+@pytest.mark.parametrize(
+    "engine", ["docker", "builtin", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("podman", "buildah"))]
+)
 def test_building_again_runs_and_compresses_nothing(busybox, engine):
     steps = "steps:\n  - run: od -N8 /dev/urandom >/random; echo export A=1 >/root/.profile\n  - run: echo %s >/last"
     recipe(busybox, steps % engine)
@@ -148,7 +150,7 @@ def test_what_the_recipe_leaves_open_stays_as_in_the_base(busybox):
     )
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy), "builtin"])
 def test_a_download_is_made_once_and_then_works_offline(busybox, engine):
     files = {"/a.tar": tar([f"top/file={engine}"]), "/b": engine.encode()}
     a, b = (hashlib.sha256(data).hexdigest() for data in files.values())
@@ -277,7 +279,7 @@ def test_a_terminal_gets_live_progress(busybox):
     assert process.returncode == 0 and b"\x1b[2K" in screen and b"imgbuild.yaml:3" in screen
 
 
-@pytest.mark.parametrize("engine", ["docker", "buildah", "builtin"])
+@pytest.mark.parametrize("engine", ["docker", pytest.param("buildah", marks=pytest.mark.heavy), "builtin"])
 def test_thousands_of_links_and_names_outside_ascii_are_copied(busybox, engine):
     long_name = "n" * 120
     for name in ("données.txt", "plain", "tree/été/データ", f"tree/{long_name}"):

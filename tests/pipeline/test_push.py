@@ -24,7 +24,7 @@ def remote_digest(image, *options):
     return json.loads(run("skopeo", "inspect", "--tls-verify=false", *options, f"docker://{image}").stdout)["Digest"]
 
 
-@each_engine
+@pytest.mark.parametrize("engine", ["docker", pytest.param("podman", marks=pytest.mark.heavy), "buildah", "builtin"])
 def test_push_sends_what_was_built_last(registry, engine):
     options = ["--engine", engine, "--tag-suffix", f"-{engine}"]
     remote = [*options, "--image", f"{registry}/pushed"]

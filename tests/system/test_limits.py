@@ -23,6 +23,7 @@ def small_image():
     return layout("image", [[entry("noise", random.Random(1).randbytes(3_000_000))], ["a=1"]])
 
 
+@pytest.mark.heavy
 def test_under_ulimit_v_doctor_works_or_names_the_limit():
     layout("image", [["bin/sh=", *(f"d{n // 500}/file-{n}={n}" for n in range(150_000))]])
     statuses = []

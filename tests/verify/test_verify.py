@@ -41,6 +41,7 @@ def test_a_baked_image_agrees_on_every_route_of_this_machine(baked_debian, clust
     assert verdict["ok"] and (verdict["compared"]["commands"], verdict["compared"]["checks"]) == (5, 1)
 
 
+@pytest.mark.heavy
 def test_the_same_image_unbaked_differs(debian, cluster):
     image = trapped(
         "unbaked", debian, 'ENV PATH=/opt/env/bin:$PATH\nENTRYPOINT ["/bin/sh", "-c", "/sim/runheadless.sh"]'

@@ -75,7 +75,9 @@ cmd: [a b, $c]
 checks: [{run: echo $(id -un) $FROM_BASHRC $PWD, expect: ada yes /srv/ada}]
 """
 BLOCK = "build:\n  - run: mkdir /opt/word && echo hi >/opt/word/w && touch /litter\noutputs: [/opt/word]"
-machines = pytest.mark.parametrize("scratch", ["with overlays", "without overlays"], indirect=True)
+machines = pytest.mark.parametrize(
+    "scratch", ["with overlays", pytest.param("without overlays", marks=pytest.mark.heavy)], indirect=True
+)
 
 
 @pytest.fixture(scope="module")

@@ -95,6 +95,7 @@ def installs(*lines):
     return sorted(re.findall(r"\]  \+ (\w+)==", log))
 
 
+@pytest.mark.heavy
 def test_a_new_dependency_is_all_that_is_installed_and_any_other_change_starts_afresh(python_base, index, other_index):
     for server, name in ((index, "usual"), (other_index, "other")):
         for release in (("demo", "1.0", ["helper"]), ("helper", "1.0", []), ("more", "1.0", [])):
