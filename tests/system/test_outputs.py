@@ -39,7 +39,8 @@ def test_outputs_are_whole_after_a_power_cut():
     os.truncate(write("disk", ""), 100_000_000)
     run("mkfs.ext4", "-q", "disk")
     imgbuild("convert", "new", *BOTH)
-    with mount("mount", "-o", "loop", "disk") as disk:
+    # By default ext4 flushes a file that is renamed over another, which would hide a missing fsync.
+    with mount("mount", "-o", "loop,noauto_da_alloc", "disk") as disk:
         for name in ("old", "new"):
             imgbuild("convert", name, "--sqsh", disk / "a.sqsh", "--sif", disk / "a.sif")
         with (disk / "other").open("w") as other:
