@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.machine import imgbuild, imgbuild_json, new_directory, run
+from testbed.machine import imgbuild_json, new_directory, run
 from testbed.runtimes import mounted
 
 COMPILERS = ("usr/bin/*gcc*", "usr/bin/cc", "usr/bin/*g++*", "usr/bin/gfortran*", "usr/bin/clang*", "opt/*/bin/*-gcc")
@@ -31,9 +31,11 @@ def leftovers(sqsh):
 
 @pytest.fixture(scope="module")
 def pruned_afterwards():
-    """For a file of large builds, whose caches would fill the disk before the heavy tests end."""
+    """For a file of large builds, whose cache in Docker would fill the disk before the heavy tests end.
+
+    imgbuild's own cache stays, since it holds the base images that other files share.
+    """
     yield
-    imgbuild("cache", "prune")
     run("docker", "builder", "prune", "--all", "--force", status=None)  # No test may have needed the daemon.
 
 
