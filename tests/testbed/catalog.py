@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from imgbuild.system import local
 from testbed.machine import imgbuild_json, new_directory, run
 from testbed.runtimes import mounted
 
@@ -31,11 +32,12 @@ def leftovers(sqsh):
 
 @pytest.fixture(scope="module")
 def pruned_afterwards():
-    """For a file of large builds, whose cache in Docker would fill the disk before the heavy tests end.
+    """For a file of large builds, whose unpacked layers and cache in Docker would fill the disk.
 
     imgbuild's own cache stays, since it holds the base images that other files share.
     """
     yield
+    local.prune(0)
     run("docker", "builder", "prune", "--all", "--force", status=None)  # No test may have needed the daemon.
 
 
